@@ -1,0 +1,95 @@
+"""Side-by-side timing, and the rows of the results table."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+THREADS = 2
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    ratio: float
+    # What the ratio is of, such as "4.1 ms / 9.2 ms".
+    detail: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        too_low = self.at_least is not None and self.ratio < self.at_least
+        return not too_low and not (self.at_most is not None and self.ratio > self.at_most)
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}"
+        return "" if self.at_most is None else f"≤ {self.at_most:g}"
+
+    def row(self) -> str:
+        verdict = "" if not self.target else "yes" if self.met else "**no**"
+        return f"| {self.work} | {self.ratio:.3g} | {self.target} | {verdict} | {self.detail} |"
+
+
+HEADER = "| ratio | measured | target | met | from |\n|---|---|---|---|---|"
+
+
+def times(work: str, top: float, bottom: float, **target: float) -> Result:
+    return Result(work, top / bottom, f"{top * 1e3:,.4g} / {bottom * 1e3:,.4g} ms", **target)
+
+
+def sizes(work: str, top: float, bottom: float, **target: float) -> Result:
+    return Result(work, top / bottom, f"{top / 1e6:,.4g} / {bottom / 1e6:,.4g} MB", **target)
+
+
+def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[str, float]:
+    """Seconds per call: the median over `rounds` of the best in a burst of `burst` seconds.
+
+    Contenders take turns, so that a noisy spell slows all of them.
+    """
+    bests: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            best, end = float("inf"), time.perf_counter() + burst
+            while (start := time.perf_counter()) < end:
+                call()
+                best = min(best, time.perf_counter() - start)
+            bests[name].append(best)
+    return {name: statistics.median(values) for name, values in bests.items()}
+
+
+@contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    before = os.environ.get("VORTEX_RS_ISA", "")
+    os.environ["VORTEX_RS_ISA"] = name
+    try:
+        yield
+    finally:
+        os.environ["VORTEX_RS_ISA"] = before
+
+
+def status_bytes(field: str, process: int | str = "self") -> int:
+    """A memory figure from Linux's /proc, or 0 if the process has ended."""
+    for line in Path(f"/proc/{process}/status").read_text().splitlines():
+        if line.startswith(field + ":"):
+            return int(line.split()[1]) * 1024
+    return 0
+
+
+def extra_memory(call: Call) -> int:
+    """How far `call` raises the peak resident memory, after freed memory has been given back."""
+    import ctypes
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_bytes("VmRSS")
+    call()
+    return status_bytes("VmHWM") - before

@@ -1,0 +1,29 @@
+"""A nuisance atlas for activations and a selective scan, on a Rust core.
+
+This module needs only NumPy. The torch operator and layer are in `vortex_rs.torch`.
+"""
+
+from vortex_rs._native import __version__
+from vortex_rs._scan import selective_scan
+from vortex_rs._threads import get_num_threads, set_num_threads
+from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig
+from vortex_rs.atlas._design import nuisance_design
+from vortex_rs.atlas._fitter import AtlasFitter, fit_atlas
+from vortex_rs.atlas._ols import OlsFit, fit_ols, solve_symmetric
+
+__all__ = [
+    "DEFAULT_ROPE_BASE",
+    "Atlas",
+    "AtlasConfig",
+    "AtlasFitter",
+    "OlsFit",
+    "__version__",
+    "fit_atlas",
+    "fit_ols",
+    "get_num_threads",
+    "nuisance_design",
+    "selective_scan",
+    "set_num_threads",
+    "solve_symmetric",
+]

@@ -1,0 +1,4 @@
+from vortex_rs.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="vortex-rs")

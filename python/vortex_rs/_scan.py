@@ -1,0 +1,84 @@
+"""The selective scan on NumPy arrays."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vortex_rs import _arrays, _native
+from vortex_rs._arrays import Array
+from vortex_rs._scan_shapes import check_shapes
+from vortex_rs._threads import get_num_threads
+
+
+def selective_scan(
+    u: ArrayLike,
+    delta: ArrayLike,
+    A: ArrayLike,
+    B: ArrayLike,
+    C: ArrayLike,
+    D: ArrayLike | None = None,
+    *,
+    z: ArrayLike | None = None,
+    delta_bias: ArrayLike | None = None,
+    delta_softplus: bool = False,
+    scale_input: bool = True,
+    initial_state: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Runs the recurrence of a Mamba-style layer. For each sequence, channel d and step t:
+
+        dt   = delta[t,d] + delta_bias[d];  dt = softplus(dt) if delta_softplus
+        h[d] = exp(dt · A[d]) · h[d] + (dt if scale_input else 1) · B[t] · u[t,d]
+        y    = (C[t]·h[d] + D[d] · u[t,d]) · silu(z[t,d])
+
+    Arrays may be float16, bfloat16, float32 or float64, mixed, with any strides. Arithmetic is
+    float32, or float64 if `u` is. For gradients use `vortex_rs.torch.selective_scan`.
+
+    Args:
+        u, delta, z: (batch, length, dim).
+        A: (dim, n), with n up to 1,024.
+        B, C: (batch, length, n), or (batch, length, groups, n) where channel d uses group
+            d // (dim // groups).
+        D, delta_bias: (dim,).
+        initial_state: (batch, dim, n); zeros by default.
+        reset: bool (batch, length). True zeroes the state before that step.
+        mask: bool (batch, length). False skips the step: the state stays and y is 0.
+
+    Returns:
+        y, (batch, length, dim) in the dtype of `u`, and the final state, (batch, dim, n) in the
+        dtype of the arithmetic.
+    """
+    required = {"u": u, "delta": delta, "A": A, "B": B, "C": C}
+    optional = {"D": D, "z": z, "delta_bias": delta_bias, "initial_state": initial_state}
+    given = required | {name: value for name, value in optional.items() if value is not None}
+    arrays = {name: _arrays.floats(name, value) for name, value in given.items()}
+    flags = {"reset": _flags("reset", reset), "mask": _flags("mask", mask)}
+    check_shapes(**(dict.fromkeys(optional) | arrays | flags))
+
+    batch, _, dim = arrays["u"].shape
+    y = np.empty(arrays["u"].shape, arrays["u"].dtype)
+    final_state = np.empty((batch, dim, arrays["A"].shape[1]), _arrays.wide_dtype(y))
+    for name in "BC":
+        if arrays[name].ndim == 3:
+            arrays[name] = arrays[name][:, :, None]
+    *inputs, state = (
+        _arrays.for_kernel(arrays[name]) if name in arrays else None for name in required | optional
+    )
+    _native.scan_forward(
+        (*inputs, *flags.values(), bool(delta_softplus), bool(scale_input)),
+        state,
+        _arrays.for_kernel(y),
+        final_state,
+        None,
+        get_num_threads(),
+    )
+    return y, final_state
+
+
+def _flags(name: str, value: ArrayLike | None) -> Array | None:
+    if value is None:
+        return None
+    array = _arrays.to_numpy(name, value)
+    if array.dtype != np.bool_:
+        raise TypeError(f"{name} has dtype {array.dtype}; expected bool")
+    return _arrays.dense(array, np.bool_).view(np.uint8)

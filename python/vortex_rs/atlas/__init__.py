@@ -1,0 +1,1 @@
+"""The nuisance atlas. Its public names are exported by `vortex_rs`."""

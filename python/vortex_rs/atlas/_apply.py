@@ -1,0 +1,83 @@
+"""Subtracts or adds a prediction, into a new array or the user's `out`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vortex_rs import _arrays, _native
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._rows import Activations, Selection, as_sequences
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A fitted model on some rows, as the extension reads it."""
+
+    design: Design
+    constant: Array
+    slopes: Array
+    # For each leading position, the mean that replaces the regression there, if it has one.
+    sinks: list[Array | None]
+    # -1 subtracts the prediction and 1 adds it.
+    sign: float
+
+
+def apply(predictor: Predictor, x: Activations, rows: Selection, out: Any = None) -> Any:
+    """Changes `rows` of `x` and passes the others through."""
+    if out is None:
+        result = np.empty(x.array.shape, _arrays.wide_dtype(x.array))
+    else:
+        result = _checked_out(out, x.array)
+        design = predictor.design
+        if design.covariates is not None and np.may_share_memory(design.covariates, result):
+            design = replace(design, covariates=design.covariates.copy())
+            predictor = replace(predictor, design=design)
+    source, target = as_sequences(x.array), as_sequences(result)
+    _native.apply(source, predictor, rows.indices, target, out is not None, x.threads)
+    if out is None:
+        return _arrays.to_tensor(result) if x.is_tensor else result
+    if _arrays.is_tensor(out):
+        import torch
+
+        # So that autograd refuses to use what was saved of the old values.
+        torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _checked_out(out: Any, x: Array) -> Array:
+    if not isinstance(out, np.ndarray) and not _arrays.is_tensor(out):
+        raise TypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
+    if getattr(out, "requires_grad", False):
+        raise ValueError("out requires a gradient, which it would not get; pass out.detach()")
+    array = _arrays.to_numpy("out", out)
+    if array.dtype not in _arrays.FLOAT_DTYPES:
+        raise TypeError(f"out has dtype {array.dtype}; expected {_arrays.FLOAT_NAMES}")
+    if array.shape != x.shape:
+        raise ValueError(f"out has shape {array.shape}; expected that of x, {x.shape}")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only")
+    if _overlaps_itself(array):
+        raise ValueError("out has elements that share memory, as an expanded view does")
+    if _layout(array) != _layout(x) and np.shares_memory(array, x):
+        raise ValueError("out overlaps x without being x itself")
+    return array
+
+
+def _axes(array: Array) -> list[tuple[int, int]]:
+    """The stride and size of each axis along which there is more than one element."""
+    return [axis for axis in zip(array.strides, array.shape, strict=True) if axis[1] > 1]
+
+
+def _layout(array: Array) -> tuple[object, ...]:
+    return array.ctypes.data, array.dtype, _axes(array)
+
+
+def _overlaps_itself(array: Array) -> bool:
+    span = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in _axes(array)):
+        if stride < span:
+            return array.size > 0
+        span += stride * (size - 1)
+    return False

@@ -1,0 +1,16 @@
+"""The `vortex-rs` command."""
+
+import click
+
+from vortex_rs import __version__
+from vortex_rs.cli._common import Commands
+from vortex_rs.cli._demo import demo
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="vortex-rs")
+def main() -> None:
+    """Regress position and token frequency out of activations, and run selective scans."""
+
+
+main.add_command(demo)

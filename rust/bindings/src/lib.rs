@@ -1,0 +1,27 @@
+//! `vortex_rs._native`: converts arguments and errors, and releases the GIL. It is private, and
+//! trusts the Python layer to have validated shapes.
+
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+use pyo3::prelude::*;
+
+mod array;
+mod atlas;
+mod runtime;
+mod scan;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::atlas::{Moments, accumulate, apply, design_matrix, solve_symmetric};
+    #[pymodule_export]
+    use super::runtime::{available_cpus, available_isas, isa};
+    #[pymodule_export]
+    use super::scan::scan_forward;
+
+    #[pymodule_export]
+    const CHUNK: usize = vortex_core::scan::CHUNK;
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

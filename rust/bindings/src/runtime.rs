@@ -1,0 +1,57 @@
+//! Runs a kernel without the GIL, on the chosen instruction set, and converts its errors.
+
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use vortex_core::error::{Error, Result};
+use vortex_core::pool::Workers;
+use vortex_core::simd::Isa;
+
+pub fn value_error(error: Error) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+/// Reads the environment, so it must be called with the GIL, which Python holds to change it.
+fn chosen_isa() -> PyResult<Isa> {
+    let cap = std::env::var("VORTEX_RS_ISA").ok().filter(|name| !name.is_empty());
+    Isa::widest(cap.as_deref()).map_err(value_error)
+}
+
+#[pyfunction]
+pub fn isa() -> PyResult<&'static str> {
+    Ok(chosen_isa()?.name())
+}
+
+#[pyfunction]
+pub fn available_isas() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
+/// If `interruptible`, Ctrl-C stops the kernel. Otherwise it is raised after the kernel ends.
+pub fn run<T: Send>(
+    py: Python,
+    threads: usize,
+    interruptible: bool,
+    kernel: impl FnOnce(&Workers) -> Result<T> + Send,
+) -> PyResult<T> {
+    let raised = OnceLock::new();
+    let interrupted = || {
+        if interruptible && let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
+            let _ = raised.set(error);
+        }
+        raised.get().is_some()
+    };
+    let workers = Workers::new(chosen_isa()?, threads, &interrupted).map_err(value_error)?;
+    let result = py.detach(|| kernel(&workers));
+    match raised.get() {
+        Some(error) => Err(error.clone_ref(py)),
+        None => result.map_err(value_error),
+    }
+}
+
+/// Honours the affinity mask and container quotas.
+#[pyfunction]
+pub fn available_cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -1,0 +1,237 @@
+//! The boundary with foreign memory: strided arrays of any float dtype, read and written in place.
+//!
+//! Every access is checked against the shape. Nothing needs to be aligned, and no reference into
+//! the memory is ever made, so an [`Output`] may be the same array as a [`View`].
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use crate::simd::{Real, math::round_for};
+
+/// Evaluates `$body` with `$constant` bound to the dtype, so that each gets a loop of its own.
+macro_rules! with_dtype {
+    ($dtype:expr, $constant:ident => $body:expr) => {
+        match $dtype {
+            DType::F16 => {
+                const $constant: DType = DType::F16;
+                $body
+            }
+            DType::BF16 => {
+                const $constant: DType = DType::BF16;
+                $body
+            }
+            DType::F32 => {
+                const $constant: DType = DType::F32;
+                $body
+            }
+            DType::F64 => {
+                const $constant: DType = DType::F64;
+                $body
+            }
+        }
+    };
+}
+
+mod row;
+mod strip;
+
+pub(crate) use strip::{Lookahead, STRIP};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DType {
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+impl DType {
+    #[inline(always)]
+    pub const fn size(self) -> usize {
+        match self {
+            DType::F16 | DType::BF16 => 2,
+            DType::F32 => 4,
+            DType::F64 => 8,
+        }
+    }
+
+    /// The smallest magnitude that rounds to infinity.
+    pub fn overflow(self) -> f64 {
+        match self {
+            DType::F16 => 65_520.0,
+            DType::BF16 => 2f64.powi(128) - 2f64.powi(119),
+            DType::F32 => 2f64.powi(128) - 2f64.powi(103),
+            DType::F64 => f64::INFINITY,
+        }
+    }
+
+    /// # Safety
+    /// One value must be readable at `from`.
+    #[inline(always)]
+    pub(crate) unsafe fn read(self, from: *const u8) -> f64 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                DType::F16 => from.cast::<f16>().read_unaligned().to_f32() as f64,
+                DType::BF16 => from.cast::<bf16>().read_unaligned().to_f32() as f64,
+                DType::F32 => from.cast::<f32>().read_unaligned() as f64,
+                DType::F64 => from.cast::<f64>().read_unaligned(),
+            }
+        }
+    }
+
+    /// # Safety
+    /// One value must be writable at `to`.
+    #[inline(always)]
+    pub(crate) unsafe fn write(self, to: *mut u8, value: f64) {
+        let single = round_for(value, self) as f32;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                DType::F16 => to.cast::<f16>().write_unaligned(f16::from_f32(single)),
+                DType::BF16 => to.cast::<bf16>().write_unaligned(bf16::from_f32(single)),
+                DType::F32 => to.cast::<f32>().write_unaligned(single),
+                DType::F64 => to.cast::<f64>().write_unaligned(value),
+            }
+        }
+    }
+}
+
+pub const MAX_AXES: usize = 4;
+
+/// A readable array. Axes past its own have size 1.
+#[derive(Debug, Clone, Copy)]
+pub struct View<'a> {
+    data: *mut u8,
+    dtype: DType,
+    shape: [usize; MAX_AXES],
+    /// In bytes.
+    strides: [isize; MAX_AXES],
+    borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a view only reads, and the tasks that share an `Output` write disjoint parts of it.
+unsafe impl Send for View<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for View<'_> {}
+
+impl<'a> View<'a> {
+    /// # Safety
+    /// Every element that `shape` and `strides` (in bytes) reach must be readable for `'a`.
+    pub unsafe fn from_raw(
+        data: *mut u8,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Self {
+        let mut view =
+            View { data, dtype, shape: [1; MAX_AXES], strides: [0; MAX_AXES], borrow: PhantomData };
+        view.shape[..shape.len()].copy_from_slice(shape);
+        view.strides[..shape.len()].copy_from_slice(strides);
+        view
+    }
+
+    /// A slice, seen in C order.
+    pub fn new<T: Real>(values: &'a [T], shape: &[usize]) -> Self {
+        // SAFETY: the slice is borrowed for `'a`, and is never written through a view.
+        unsafe { Self::contiguous(values.as_ptr().cast_mut(), values.len(), shape) }
+    }
+
+    /// # Safety
+    /// `len` values must be readable for `'a`.
+    unsafe fn contiguous<T: Real>(data: *mut T, len: usize, shape: &[usize]) -> Self {
+        assert_eq!(len, shape.iter().product::<usize>());
+        let stride = |axis| shape[axis + 1..].iter().product::<usize>() * size_of::<T>();
+        let strides: Vec<isize> = (0..shape.len()).map(|axis| stride(axis) as isize).collect();
+        // SAFETY: C order reaches exactly `len` values.
+        unsafe { Self::from_raw(data.cast(), T::DTYPE, shape, &strides) }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> [usize; MAX_AXES] {
+        self.shape
+    }
+
+    /// Fixes one axis at `index`. Later axes move down.
+    #[inline]
+    pub fn at(mut self, axis: usize, index: usize) -> Self {
+        assert!(index < self.shape[axis]);
+        self.data = self.data.wrapping_offset(index as isize * self.strides[axis]);
+        for later in axis..MAX_AXES - 1 {
+            self.shape[later] = self.shape[later + 1];
+            self.strides[later] = self.strides[later + 1];
+        }
+        (self.shape[MAX_AXES - 1], self.strides[MAX_AXES - 1]) = (1, 0);
+        self
+    }
+
+    /// Swaps the first two axes.
+    #[inline]
+    pub fn transposed(mut self) -> Self {
+        self.shape.swap(0, 1);
+        self.strides.swap(0, 1);
+        self
+    }
+
+    /// The element at these indices of the first two axes.
+    #[inline]
+    pub fn get(&self, i: usize, j: usize) -> f64 {
+        self.check(i + 1, j + 1);
+        // SAFETY: checked above.
+        unsafe { self.dtype.read(self.address(i, j)) }
+    }
+
+    /// Asserts that the first `rows` by `columns` elements exist.
+    #[inline(always)]
+    fn check(&self, rows: usize, columns: usize) {
+        let [a, b, c, d] = self.shape;
+        assert!(rows <= a && columns <= b && c > 0 && d > 0);
+    }
+
+    #[inline(always)]
+    fn address(&self, i: usize, j: usize) -> *mut u8 {
+        let offset = i as isize * self.strides[0] + j as isize * self.strides[1];
+        self.data.wrapping_offset(offset)
+    }
+
+    #[inline(always)]
+    fn is_dense_along(&self, axis: usize) -> bool {
+        self.strides[axis] == self.dtype.size() as isize
+    }
+}
+
+/// A writable array. It is `Copy` so that tasks can share it; each writes a part of its own.
+#[derive(Debug, Clone, Copy)]
+pub struct Output<'a>(View<'a>);
+
+impl<'a> Output<'a> {
+    /// # Safety
+    /// Every element of `view` must be writable for `'a`, and no two may overlap.
+    pub unsafe fn from_view(view: View<'a>) -> Self {
+        Output(view)
+    }
+
+    /// A slice, seen in C order.
+    pub fn new<T: Real>(values: &'a mut [T], shape: &[usize]) -> Self {
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        Output(unsafe { View::contiguous(values.as_mut_ptr(), values.len(), shape) })
+    }
+
+    pub fn view(&self) -> View<'a> {
+        self.0
+    }
+
+    #[inline]
+    pub fn at(self, axis: usize, index: usize) -> Self {
+        Output(self.0.at(axis, index))
+    }
+
+    #[inline]
+    pub fn transposed(self) -> Self {
+        Output(self.0.transposed())
+    }
+}

@@ -1,0 +1,128 @@
+//! A few whole rows of a `(sequences, length, dims)` array, numbered in C order, read side by side.
+
+use super::{DType, Output, View};
+use crate::simd::{Vector, prefetch};
+
+#[derive(Clone, Copy)]
+pub struct Rows<'a, const R: usize> {
+    /// Describes every row, as a matrix of one row, but for where it starts.
+    layout: View<'a>,
+    starts: [*mut u8; R],
+}
+
+pub struct OutputRows<'a, const R: usize>(Rows<'a, R>);
+
+impl<'a> View<'a> {
+    /// The row as a matrix of one column.
+    #[inline(always)]
+    pub(crate) fn flat_row(&self, row: usize) -> View<'a> {
+        let length = self.shape[1];
+        self.at(0, row / length).at(0, row % length)
+    }
+
+    /// The first `R` of these rows. If there are fewer, the last one repeats.
+    #[inline(always)]
+    pub(crate) fn rows<const R: usize>(&self, rows: &[usize]) -> Rows<'a, R> {
+        let layout = self.flat_row(rows[0]).transposed();
+        layout.check(1, 0);
+        let starts = std::array::from_fn(|r| self.flat_row(rows[r.min(rows.len() - 1)]).data);
+        Rows { layout, starts }
+    }
+}
+
+impl<'a, const R: usize> Rows<'a, R> {
+    #[inline(always)]
+    fn is_whole<V: Vector>(&self, column: usize) -> bool {
+        self.layout.is_dense_along(1) && column + V::LANES <= self.layout.shape[1]
+    }
+
+    /// Row `r`, and the columns of it that a vector at `column` covers.
+    #[inline(always)]
+    fn part<V: Vector>(&self, r: usize, column: usize) -> (View<'a>, std::ops::Range<usize>) {
+        let row = View { data: self.starts[r], ..self.layout };
+        (row, column..row.shape[1].min(column + V::LANES))
+    }
+
+    /// The vector of each row that starts at `column`, with zeros past the end.
+    #[inline(always)]
+    pub fn read<V: Vector>(&self, column: usize) -> [V; R] {
+        let mut vectors = [V::zero(); R];
+        if self.is_whole::<V>(column) {
+            with_dtype!(self.layout.dtype, D => for r in 0..R {
+                // SAFETY: these values exist and are adjacent.
+                vectors[r] = unsafe { V::read(self.starts[r].add(column * D.size()), D) };
+            });
+        } else {
+            let mut lanes = [Default::default(); R];
+            for r in 0..R {
+                let (row, columns) = self.part::<V>(r, column);
+                // SAFETY: the row and these columns exist.
+                lanes[r] = unsafe { row.gather(0, &columns) };
+            }
+            for r in 0..R {
+                vectors[r] = V::load(&lanes[r]);
+            }
+        }
+        vectors
+    }
+
+    /// Prefetches each row's cache line at `column`, once per line as the column advances.
+    #[inline(always)]
+    pub fn prefetch(&self, column: usize) {
+        let offset = column as isize * self.layout.strides[1];
+        if offset % 64 == 0 {
+            for start in self.starts {
+                prefetch(start.wrapping_offset(offset));
+            }
+        }
+    }
+}
+
+impl<const R: usize> OutputRows<'_, R> {
+    /// The inverse of [`Rows::read`], rounding each value once.
+    #[inline(always)]
+    pub fn write<V: Vector>(&self, column: usize, vectors: [V; R]) {
+        let rows = &self.0;
+        if rows.is_whole::<V>(column) {
+            with_dtype!(rows.layout.dtype, D => for r in 0..R {
+                // SAFETY: these values exist and are adjacent.
+                unsafe { vectors[r].write(rows.starts[r].add(column * D.size()), D) };
+            });
+        } else {
+            let mut lanes = [Default::default(); R];
+            for r in 0..R {
+                lanes[r] = vectors[r].lanes();
+            }
+            for r in 0..R {
+                let (row, columns) = rows.part::<V>(r, column);
+                // SAFETY: the row and these columns exist, and came from an `Output`.
+                unsafe { Output(row).scatter(0, &columns, &lanes[r]) };
+            }
+        }
+    }
+}
+
+impl<'a> Output<'a> {
+    #[inline(always)]
+    pub(crate) fn rows<const R: usize>(&self, rows: &[usize]) -> OutputRows<'a, R> {
+        OutputRows(self.0.rows(rows))
+    }
+
+    /// Copies a row of `from` to the same place here, bit for bit if the dtypes match.
+    pub(crate) fn copy_row(&self, row: usize, from: &View) {
+        let (to, from) = (self.0.flat_row(row), from.flat_row(row));
+        let len = from.shape[0];
+        to.check(len, 1);
+        from.check(len, 1);
+        // SAFETY: both have `len` values, as checked above. `copy_from` allows overlap.
+        with_dtype!(from.dtype, D => unsafe {
+            if to.dtype != D {
+                (0..len).for_each(|i| to.dtype.write(to.address(i, 0), D.read(from.address(i, 0))));
+            } else if to.is_dense_along(0) && from.is_dense_along(0) {
+                to.data.copy_from(from.data, len * D.size());
+            } else {
+                (0..len).for_each(|i| to.address(i, 0).copy_from(from.address(i, 0), D.size()));
+            }
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! Strips: some rows of a matrix by one vector of its columns, moved to and from vectors.
+//!
+//! This is where dtypes and strides end. A matrix whose rows are adjacent in memory, such as a
+//! time-contiguous input, is transposed square by square in registers.
+
+use std::ops::Range;
+
+use super::{DType, Output, View};
+use crate::simd::{MAX_LANES, Real, Vector, prefetch, transpose};
+
+/// The rows in a full strip.
+pub const STRIP: usize = 64;
+
+impl View<'_> {
+    /// Fills `strip[i]` with `columns` of row `first + i`, and zeros in the spare lanes.
+    #[inline(always)]
+    pub(crate) fn load<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &mut [V]) {
+        assert!(columns.len() <= V::LANES);
+        self.check(first + strip.len(), columns.end);
+        // SAFETY: checked above.
+        with_dtype!(self.dtype, D => unsafe { self.load_as(D, first, columns, strip) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_as<V: Vector>(
+        &self,
+        dtype: DType,
+        first: usize,
+        columns: &Range<usize>,
+        strip: &mut [V],
+    ) {
+        let mut done = 0;
+        if columns.len() == V::LANES && self.is_dense_along(1) {
+            for i in 0..strip.len() {
+                // SAFETY: these `LANES` columns exist and are adjacent.
+                strip[i] = unsafe { V::read(self.address(first + i, columns.start), dtype) };
+            }
+            return;
+        }
+        if columns.len() == V::LANES && self.is_dense_along(0) {
+            while done + V::LANES <= strip.len() {
+                let mut square = [V::zero(); MAX_LANES];
+                for j in 0..V::LANES {
+                    let from = self.address(first + done, columns.start + j);
+                    // SAFETY: these `LANES` rows exist and are adjacent.
+                    square[j] = unsafe { V::read(from, dtype) };
+                }
+                transpose(&mut square);
+                strip[done..][..V::LANES].copy_from_slice(&square[..V::LANES]);
+                done += V::LANES;
+            }
+        }
+        for i in done..strip.len() {
+            // SAFETY: the row and the columns exist.
+            strip[i] = V::load(&unsafe { self.gather(first + i, columns) });
+        }
+    }
+
+    #[inline(never)]
+    pub(super) unsafe fn gather<T: Real>(
+        &self,
+        row: usize,
+        columns: &Range<usize>,
+    ) -> [T; MAX_LANES] {
+        let mut lanes = [T::default(); MAX_LANES];
+        with_dtype!(self.dtype, D => for (lane, j) in lanes.iter_mut().zip(columns.clone()) {
+            // SAFETY: the caller's promise that the row and the columns exist.
+            *lane = T::from_f64(unsafe { D.read(self.address(row, j)) });
+        });
+        lanes
+    }
+}
+
+impl Output<'_> {
+    /// The inverse of [`View::load`]. Spare lanes are dropped.
+    #[inline(always)]
+    pub(crate) fn store<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {
+        assert!(columns.len() <= V::LANES);
+        self.0.check(first + strip.len(), columns.end);
+        // SAFETY: checked above.
+        with_dtype!(self.0.dtype, D => unsafe { self.store_as(D, first, columns, strip) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_as<V: Vector>(
+        &self,
+        dtype: DType,
+        first: usize,
+        columns: &Range<usize>,
+        strip: &[V],
+    ) {
+        let (view, mut done) = (&self.0, 0);
+        if columns.len() == V::LANES && view.is_dense_along(1) {
+            for i in 0..strip.len() {
+                // SAFETY: these `LANES` columns exist and are adjacent.
+                unsafe { strip[i].write(view.address(first + i, columns.start), dtype) };
+            }
+            return;
+        }
+        if columns.len() == V::LANES && view.is_dense_along(0) {
+            while done + V::LANES <= strip.len() {
+                let mut square = [V::zero(); MAX_LANES];
+                square[..V::LANES].copy_from_slice(&strip[done..][..V::LANES]);
+                transpose(&mut square);
+                for j in 0..V::LANES {
+                    // SAFETY: these `LANES` rows exist and are adjacent.
+                    unsafe {
+                        square[j].write(view.address(first + done, columns.start + j), dtype)
+                    };
+                }
+                done += V::LANES;
+            }
+        }
+        for i in done..strip.len() {
+            // SAFETY: the row and the columns exist.
+            unsafe { self.scatter(first + i, columns, &strip[i].lanes()) };
+        }
+    }
+
+    #[inline(never)]
+    pub(super) unsafe fn scatter<T: Real>(&self, row: usize, columns: &Range<usize>, lanes: &[T]) {
+        with_dtype!(self.0.dtype, D => for (lane, j) in lanes.iter().zip(columns.clone()) {
+            // SAFETY: the caller's promise that the row and the columns exist.
+            unsafe { D.write(self.0.address(row, j), lane.to_f64()) };
+        });
+    }
+}
+
+/// The cache lines of a strip that will be needed soon.
+///
+/// A strip's rows are a page or more apart, which defeats the hardware prefetcher. The recurrence
+/// therefore asks for one line per step, and memory works while it computes.
+pub struct Lookahead<'a> {
+    view: View<'a>,
+    origin: *const u8,
+    offsets: [isize; STRIP],
+}
+
+impl<'a> Lookahead<'a> {
+    pub fn new(view: View<'a>, lanes: usize) -> Self {
+        let [down, across, ..] = view.strides;
+        let offsets = std::array::from_fn(|i| match view.is_dense_along(0) {
+            true => (i % lanes) as isize * across + (i - i % lanes) as isize * down,
+            false => i as isize * down,
+        });
+        Lookahead { view, origin: view.data, offsets }
+    }
+
+    /// Aims at the strip that starts at this row and column, which need not exist.
+    #[inline(always)]
+    pub fn aim(&mut self, row: usize, column: usize) {
+        self.origin = self.view.address(row, column);
+    }
+
+    #[inline(always)]
+    pub fn fetch(&self, i: usize) {
+        prefetch(self.origin.wrapping_offset(self.offsets[i]));
+    }
+}

@@ -1,0 +1,19 @@
+//! Least squares of activations on a nuisance design, in `f64`.
+//!
+//! [`accumulate`] reads the activations once and keeps only their [`Moments`], [`regress`] turns
+//! moments into coefficients, and [`apply`] subtracts or restores the prediction.
+
+mod accumulate;
+mod design;
+mod moments;
+mod regress;
+mod residual;
+mod solve;
+
+pub use accumulate::accumulate;
+pub use design::Design;
+pub use faer::{Mat, MatRef};
+pub use moments::{Mean, Moments};
+pub use regress::{Model, Regression, regress, residual_squares};
+pub use residual::{Prediction, apply};
+pub use solve::{Factorization, solve_symmetric};

@@ -1,0 +1,222 @@
+//! Subtracts a fit's prediction from activations, or adds it back.
+//!
+//! The intercept and the Fourier terms reach 5e6 and cancel, so they are summed in `f64`, once for
+//! each position, into a table. A row then costs one table row and its dense terms. Every sum runs
+//! in a fixed order, so a row's result does not depend on what else is in its batch.
+
+use super::design::{Design, sorted_by};
+use crate::array::{DType, Output, View};
+use crate::error::{Error, Result};
+use crate::pool::Workers;
+use crate::simd::{Kernel, Simd, Vector};
+
+/// Values in the table at a time. Positions beyond that are taken in bands.
+const TABLE: usize = 1 << 21;
+/// Rows, or vectors of a table row, computed side by side.
+const TOGETHER: usize = 4;
+/// Table and coefficient rows are padded to whole groups of the widest vectors.
+const PADDING: usize = 8 * TOGETHER;
+/// Elements in a task: enough that threads seldom fault on the same huge page.
+const TASK: usize = 1 << 21;
+
+pub struct Prediction<'a> {
+    pub design: Design<'a>,
+    /// `(dims)`.
+    pub constant: &'a [f64],
+    /// `(columns, dims)` in C order.
+    pub slopes: &'a [f64],
+    /// For each leading position, the mean that replaces the regression there, if it has one.
+    pub sinks: Vec<Option<&'a [f64]>>,
+    /// -1 subtracts the prediction and 1 adds it.
+    pub sign: f64,
+}
+
+impl Prediction<'_> {
+    fn sink(&self, position: i64) -> Option<&[f64]> {
+        *self.sinks.get(usize::try_from(position).ok()?)?
+    }
+
+    /// Rows with the same key share a table row. A sink's key is negative.
+    fn key(&self, row: usize) -> i64 {
+        match self.design.positions.get(row) {
+            Some(&position) if self.sink(position).is_some() => !position,
+            _ => self.design.key(row),
+        }
+    }
+}
+
+/// Writes `x + sign * prediction` to `rows` of `out`, and copies the other rows.
+///
+/// `rows` is ascending, and `out` may be `x`. With `check_only` nothing is written, but a value that
+/// is not finite or would overflow is still an error.
+pub fn apply(
+    workers: &Workers,
+    x: &View,
+    prediction: &Prediction,
+    rows: &[usize],
+    out: &Output,
+    check_only: bool,
+) -> Result<()> {
+    let [sequences, length, dims, _] = x.shape();
+    let signed = |row: &[f64]| {
+        let mut row: Vec<f64> = row.iter().map(|value| value * prediction.sign).collect();
+        row.resize(dims.next_multiple_of(PADDING), 0.0);
+        row
+    };
+    let slopes: Vec<Vec<f64>> = prediction.slopes.chunks(dims).map(signed).collect();
+    let (fourier, dense) = slopes.split_at(prediction.design.fourier_columns());
+    let constant = signed(prediction.constant);
+    let task_rows = (TASK / dims / (1 + dense.len() / 8)).min(rows.len() / 16).max(32);
+
+    let sorted = sorted_by(rows, |row| prediction.key(row));
+    let groups: Vec<&[usize]> =
+        sorted.chunk_by(|&a, &b| prediction.key(a) == prediction.key(b)).collect();
+    for band in groups.chunks((TABLE / dims).max(1)) {
+        let keys: Vec<i64> = band.iter().map(|group| prediction.key(group[0])).collect();
+        let mut table = Vec::with_capacity(keys.len());
+        let entry = |key: i64| match prediction.sink(!key) {
+            Some(mean) => signed(mean),
+            None => workers.isa.run(TableRow {
+                design: &prediction.design,
+                key,
+                constant: &constant,
+                fourier,
+            }),
+        };
+        let work = keys.len() * dims * fourier.len() / 4;
+        workers.reduce(keys.len(), work, |i, _| Ok(entry(keys[i])), |_, row| table.push(row))?;
+
+        let mut some = Vec::new();
+        if band.len() < groups.len() {
+            some = band.concat();
+            some.sort_unstable();
+        }
+        let rows = if some.is_empty() { rows } else { &some };
+        let tasks: Vec<&[usize]> = rows.chunks(task_rows).collect();
+        let (limit, out) = (out.view().dtype(), (!check_only).then_some(out));
+        let pass = Pass { x, prediction, dense, keys: &keys, table: &table, out, limit };
+        let work = rows.len() * dims * (1 + dense.len() / 4);
+        workers.for_each(tasks.len(), work, |i, _| workers.isa.run((&pass, tasks[i])))?;
+    }
+
+    if check_only || rows.len() == sequences * length {
+        return Ok(());
+    }
+    let padding: Vec<usize> =
+        (0..sequences * length).filter(|row| rows.binary_search(row).is_err()).collect();
+    let tasks: Vec<&[usize]> = padding.chunks(task_rows).collect();
+    workers.for_each(tasks.len(), padding.len() * dims, |i, _| {
+        tasks[i].iter().for_each(|&row| out.copy_row(row, x));
+        Ok(())
+    })
+}
+
+struct TableRow<'a> {
+    design: &'a Design<'a>,
+    key: i64,
+    constant: &'a [f64],
+    fourier: &'a [Vec<f64>],
+}
+
+impl Kernel for TableRow<'_> {
+    type Output = Vec<f64>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Vec<f64> {
+        let lanes = S::F64::LANES;
+        let (mut weights, mut row) = (vec![0.0; self.fourier.len()], self.constant.to_vec());
+        self.design.fourier(self.key, &mut weights);
+        for (group, values) in row.chunks_exact_mut(lanes * TOGETHER).enumerate() {
+            let mut sums = [S::F64::zero(); TOGETHER];
+            for i in 0..TOGETHER {
+                sums[i] = S::F64::load(&values[i * lanes..]);
+            }
+            for (slopes, &weight) in self.fourier.iter().zip(&weights) {
+                let slopes = &slopes[group * values.len()..][..values.len()];
+                for i in 0..TOGETHER {
+                    sums[i] =
+                        S::F64::splat(weight).mul_add(S::F64::load(&slopes[i * lanes..]), sums[i]);
+                }
+            }
+            for i in 0..TOGETHER {
+                sums[i].store(&mut values[i * lanes..]);
+            }
+        }
+        row
+    }
+}
+
+struct Pass<'a> {
+    x: &'a View<'a>,
+    prediction: &'a Prediction<'a>,
+    dense: &'a [Vec<f64>],
+    keys: &'a [i64],
+    table: &'a [Vec<f64>],
+    out: Option<&'a Output<'a>>,
+    /// The dtype that results must fit.
+    limit: DType,
+}
+
+impl Kernel for (&Pass<'_>, &[usize]) {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<()> {
+        self.0.run::<S::F64>(self.1)
+    }
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn run<V: Vector<Scalar = f64>>(&self, rows: &[usize]) -> Result<()> {
+        let (design, dims) = (&self.prediction.design, self.x.shape()[2]);
+        let (limit, one) = (V::splat(self.limit.overflow()), V::splat(1.0));
+        let mut columns = vec![0.0; self.dense.len()];
+        let mut weights = vec![[0.0; TOGETHER]; self.dense.len()];
+        for (index, some) in rows.chunks(TOGETHER).enumerate() {
+            // A short last group repeats its last row, which is read before it is written.
+            let mut table = [&[][..]; TOGETHER];
+            for r in 0..TOGETHER {
+                let row = some[r.min(some.len() - 1)];
+                let key = self.prediction.key(row);
+                table[r] = &self.table[self.keys.partition_point(|&other| other < key)];
+                design.dense(row, &mut columns);
+                for (weights, column) in weights.iter_mut().zip(&columns) {
+                    weights[r] = if key < 0 { 0.0 } else { *column };
+                }
+            }
+            let from = self.x.rows::<TOGETHER>(some);
+            let ahead =
+                self.x.rows::<TOGETHER>(&rows[((index + 1) * TOGETHER).min(rows.len() - 1)..]);
+            let to = self.out.map(|out| out.rows::<TOGETHER>(some));
+            let mut faults = [V::zero(); TOGETHER];
+            for column in (0..dims).step_by(V::LANES) {
+                ahead.prefetch(column);
+                let mut sums = [V::zero(); TOGETHER];
+                for r in 0..TOGETHER {
+                    sums[r] = V::load(&table[r][column..]);
+                }
+                for (slopes, weights) in self.dense.iter().zip(&weights) {
+                    let slope = V::load(&slopes[column..]);
+                    for r in 0..TOGETHER {
+                        sums[r] = V::splat(weights[r]).mul_add(slope, sums[r]);
+                    }
+                }
+                let values = from.read::<V>(column);
+                for r in 0..TOGETHER {
+                    sums[r] = sums[r] + values[r];
+                    faults[r] = sums[r].abs().if_below(limit, faults[r], one);
+                }
+                if let Some(to) = &to {
+                    to.write(column, sums);
+                }
+            }
+            for (&row, fault) in some.iter().zip(faults) {
+                if fault.lanes()[..V::LANES].contains(&1.0) {
+                    return Err(design.find_fault(self.x, row).unwrap_or(Error::Overflow { row }));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! 512-bit vectors. `vreduce` and `vscalef` do the range reduction of exp with no clamping.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Kernel, Simd, Vector, avx2, math, read_lanes, write_lanes};
+use crate::array::DType;
+
+pub struct Avx512;
+
+impl Simd for Avx512 {
+    type F32 = F32x16;
+    type F64 = F64x8;
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")]
+pub fn run<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Avx512>()
+}
+
+vector_type! { F32x16(__m512), _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps }
+vector_type! { F64x8(__m512d), _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_div_pd }
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+impl Vector for F32x16 {
+    type Scalar = f32;
+    const LANES: usize = 16;
+    const HEADROOM: f64 = 1.0;
+
+    methods! {
+        fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn mul_add(self, b: Self, c: Self) -> Self { Self(_mm512_fmadd_ps(self.0, b.0, c.0)) }
+        fn and(self, other: Self) -> Self { Self(_mm512_and_ps(self.0, other.0)) }
+        fn abs(self) -> Self { Self(_mm512_abs_ps(self.0)) }
+        fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
+            let below = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0);
+            Self(_mm512_mask_blend_ps(below, otherwise.0, then.0))
+        }
+        fn split(self) -> (Self, Self) {
+            let fraction = Self(_mm512_reduce_ps::<NEAREST>(self.0));
+            (fraction, self - fraction)
+        }
+        fn scale(self, k: Self) -> Self {
+            let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(k.0, _mm512_set1_ps(-125.0));
+            Self(_mm512_maskz_scalef_ps(normal, self.0, k.0))
+        }
+        fn zip(self, other: Self) -> (Self, Self) {
+            let low = transmute::<[i32; 16], __m512i>(
+                [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23],
+            );
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            (
+                Self(_mm512_permutex2var_ps(self.0, low, other.0)),
+                Self(_mm512_permutex2var_ps(self.0, high, other.0)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read(from: *const u8, dtype: DType) -> Self {
+        // SAFETY: each arm reads 16 values of `dtype`.
+        unsafe {
+            match dtype {
+                DType::F16 => Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
+                DType::BF16 => {
+                    let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+                    Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide)))
+                }
+                _ => read_lanes(from, dtype),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut u8, dtype: DType) {
+        // SAFETY: each arm writes 16 values of `dtype`.
+        unsafe {
+            let halves = match dtype {
+                DType::F16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0),
+                DType::BF16 => {
+                    let bits = _mm512_castps_si512(self.0);
+                    let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+                    let bias = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff));
+                    let number = _mm512_cmp_ps_mask::<_CMP_ORD_Q>(self.0, self.0);
+                    let nan = _mm512_set1_epi32(0x7fc0_0000);
+                    let rounded = _mm512_mask_add_epi32(nan, number, bits, bias);
+                    _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded))
+                }
+                _ => return write_lanes(self, to, dtype),
+            };
+            _mm256_storeu_si256(to.cast(), halves);
+        }
+    }
+}
+
+impl Vector for F64x8 {
+    type Scalar = f64;
+    const LANES: usize = 8;
+    const HEADROOM: f64 = 1.0;
+
+    methods! {
+        fn splat(value: f64) -> Self { Self(_mm512_set1_pd(value)) }
+        fn mul_add(self, b: Self, c: Self) -> Self { Self(_mm512_fmadd_pd(self.0, b.0, c.0)) }
+        fn and(self, other: Self) -> Self { Self(_mm512_and_pd(self.0, other.0)) }
+        fn abs(self) -> Self { Self(_mm512_abs_pd(self.0)) }
+        fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
+            let below = _mm512_cmp_pd_mask::<_CMP_LT_OQ>(self.0, bound.0);
+            Self(_mm512_mask_blend_pd(below, otherwise.0, then.0))
+        }
+        fn split(self) -> (Self, Self) {
+            let fraction = Self(_mm512_reduce_pd::<NEAREST>(self.0));
+            (fraction, self - fraction)
+        }
+        fn scale(self, k: Self) -> Self {
+            let normal = _mm512_cmp_pd_mask::<_CMP_NLT_UQ>(k.0, _mm512_set1_pd(-1021.0));
+            Self(_mm512_maskz_scalef_pd(normal, self.0, k.0))
+        }
+        fn zip(self, other: Self) -> (Self, Self) {
+            let low = transmute::<[i64; 8], __m512i>([0, 8, 1, 9, 2, 10, 3, 11]);
+            let high = _mm512_add_epi64(low, _mm512_set1_epi64(4));
+            (
+                Self(_mm512_permutex2var_pd(self.0, low, other.0)),
+                Self(_mm512_permutex2var_pd(self.0, high, other.0)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read(from: *const u8, dtype: DType) -> Self {
+        // SAFETY: each arm reads 8 values of `dtype`.
+        unsafe {
+            match dtype {
+                DType::F64 => read_lanes(from, dtype),
+                _ => Self(_mm512_cvtps_pd(avx2::F32x8::read(from, dtype).raw())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut u8, dtype: DType) {
+        // SAFETY: each arm writes 8 values of `dtype`.
+        unsafe {
+            match dtype {
+                DType::F64 => write_lanes(self, to, dtype),
+                _ => {
+                    let narrow = _mm512_cvtpd_ps(math::round_for(self, dtype).0);
+                    avx2::F32x8::from_raw(narrow).write(to, dtype)
+                }
+            }
+        }
+    }
+}

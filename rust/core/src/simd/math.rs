@@ -1,0 +1,202 @@
+//! Elementary functions on vectors. The tests below hold each to its stated error.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use super::{Real, Vector};
+use crate::array::DType;
+
+/// Minimax fit of `2^f` on `[-1/2, 1/2]`. The constant term is exactly 1, because an error in a
+/// decay near 1 compounds over the whole sequence.
+const EXP2_32: [f64; 6] = [
+    1.0,
+    0.693_147_003_650_665_3,
+    0.240_222_558_379_173_28,
+    0.055_507_216_602_563_86,
+    0.009_670_853_614_807_129,
+    0.001_326_583_442_278_206_3,
+];
+
+/// Taylor series of `2^f`.
+const EXP2_64: [f64; 14] = {
+    let (mut terms, mut i) = ([1.0; 14], 1);
+    while i < terms.len() {
+        terms[i] = terms[i - 1] * LN_2 / i as f64;
+        i += 1;
+    }
+    terms
+};
+
+/// Series of `2 atanh(s) / s` in `s²`.
+const ATANH: [f64; 17] = {
+    let (mut terms, mut i) = ([0.0; 17], 0);
+    while i < terms.len() {
+        terms[i] = 2.0 / (2 * i + 1) as f64;
+        i += 1;
+    }
+    terms
+};
+
+#[inline(always)]
+fn is_single<V: Vector>() -> bool {
+    V::Scalar::DTYPE == DType::F32
+}
+
+#[inline(always)]
+fn polynomial<V: Vector>(x: V, terms: &[f64], factor: f64) -> V {
+    let mut sum = V::constant(terms[terms.len() - 1] * factor);
+    for i in (0..terms.len() - 1).rev() {
+        sum = sum.mul_add(x, V::constant(terms[i] * factor));
+    }
+    sum
+}
+
+/// `2^x`, within 2 epsilons, relative. Exactly 1 at 0, and never denormal.
+#[inline(always)]
+pub fn exp2<V: Vector>(x: V) -> V {
+    let (fraction, token) = x.split();
+    let terms: &[f64] = if is_single::<V>() { &EXP2_32 } else { &EXP2_64 };
+    polynomial(fraction, terms, V::HEADROOM).scale(token)
+}
+
+/// `1 / (1 + e^-x)`, within `3 + |x|` epsilons, relative.
+#[inline(always)]
+pub fn sigmoid<V: Vector>(x: V) -> V {
+    let one = V::constant(1.0);
+    one / (one + exp2(x * V::constant(-LOG2_E)))
+}
+
+/// `x sigmoid(x)` and its derivative.
+#[inline(always)]
+pub fn silu<V: Vector>(x: V) -> (V, V) {
+    let gate = sigmoid(x);
+    let value = x * gate;
+    (value, value.mul_add(V::constant(1.0) - gate, gate))
+}
+
+/// `log(1 + e^x)`, within `3 + |x|` epsilons, relative, also for very negative `x`.
+#[inline(always)]
+pub fn softplus<V: Vector>(x: V) -> V {
+    // log(1 + w) = 2 atanh(w / (2 + w)), which never forms 1 + w.
+    let w = exp2(x.abs() * V::constant(-LOG2_E));
+    let s = w / (V::constant(2.0) + w);
+    let terms = if is_single::<V>() { &ATANH[..7] } else { &ATANH[..] };
+    polynomial(s * s, terms, 1.0).mul_add(s, x.if_below(V::zero(), V::zero(), x))
+}
+
+/// Replaces values within a factor of 1,000 of the denormal range by 0. A decaying state would
+/// otherwise stick there, where many CPUs run 15 to 20 times slower.
+#[inline(always)]
+pub fn flush<V: Vector>(x: V) -> V {
+    let tiny = if is_single::<V>() { 1e-35 } else { 1e-305 };
+    x.abs().if_below(V::constant(tiny), V::zero(), x)
+}
+
+/// Rounds to the precision of a 16-bit `dtype`, so that narrowing through `f32` rounds only once.
+#[inline(always)]
+pub(crate) fn round_for<V: Vector<Scalar = f64>>(x: V, dtype: DType) -> V {
+    let (fraction_bits, smallest_normal) = match dtype {
+        DType::F16 => (10, half::f16::MIN_POSITIVE.to_f64_const()),
+        DType::BF16 => (7, half::bf16::MIN_POSITIVE.to_f64_const()),
+        _ => return x,
+    };
+    let (low, high) = (V::splat(smallest_normal), V::splat(1e200));
+    let power = x.and(V::splat(f64::INFINITY));
+    let power = power.if_below(low, low, power.if_below(high, power, high));
+    let magic = power * V::splat((3u64 << (51 - fraction_bits)) as f64);
+    (x + magic) - magic
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{Isa, Kernel, Simd, sum_each, transpose};
+
+    /// Gives exp2, sigmoid and softplus of one value.
+    struct Evaluate<T>(T);
+
+    impl<T: Real> Kernel for Evaluate<T> {
+        type Output = [f64; 3];
+        #[inline(always)]
+        fn run<S: Simd>(self) -> [f64; 3] {
+            let x = T::Vector::<S>::splat(self.0);
+            [exp2(x).lanes(), sigmoid(x).lanes(), softplus(x).lanes()].map(|v| v[0].to_f64())
+        }
+    }
+
+    fn check_bounds<T: Real>(epsilon: f64, reach: f64) {
+        for isa in Isa::available() {
+            for i in -20_000..=20_000 {
+                let x = T::from_f64((i as f64 / 20_000.0).powi(3) * reach);
+                let (got, x) = (isa.run(Evaluate(x)), x.to_f64());
+                let softplus = x.max(0.0) + (-x.abs()).exp().ln_1p();
+                let want = [x.exp2(), 1.0 / (1.0 + (-x).exp()), softplus];
+                for (f, bound) in [2.0, 3.0 + x.abs(), 3.0 + x.abs()].into_iter().enumerate() {
+                    let error = (got[f] / want[f] - 1.0).abs() / epsilon;
+                    assert!(error <= bound, "{isa:?} function {f} at {x}: {error}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn errors_are_within_the_stated_bounds() {
+        check_bounds::<f32>(f32::EPSILON as f64, 85.0);
+        check_bounds::<f64>(f64::EPSILON, 700.0);
+    }
+
+    fn check_extremes<T: Real>(largest: f64) {
+        for isa in Isa::available() {
+            let at = |x: f64| isa.run(Evaluate(T::from_f64(x)));
+            assert_eq!(at(0.0)[..2], [1.0, 0.5]);
+            for huge in [5e3, 1e30, f64::INFINITY] {
+                assert_eq!(at(huge), [f64::INFINITY, 1.0, T::from_f64(huge).to_f64()]);
+                assert_eq!(at(-huge), [0.0; 3]);
+            }
+            assert!(at(f64::NAN).iter().all(|value| value.is_nan()));
+            assert!((at(largest)[0] / largest.exp2() - 1.0).abs() < 1e-6);
+            assert_eq!(at(-largest)[0], 0.0);
+        }
+    }
+
+    #[test]
+    fn extremes_are_right() {
+        check_extremes::<f32>(127.875);
+        check_extremes::<f64>(1023.875);
+    }
+
+    struct Shuffles;
+
+    impl Shuffles {
+        #[inline(always)]
+        fn check<V: Vector>() {
+            let values: Vec<V::Scalar> = (0..256).map(|i| Real::from_f64(i as f64)).collect();
+            let mut square = [V::zero(); 16];
+            for i in 0..16 {
+                square[i] = V::load(&values[16 * i..]);
+            }
+            let sums = sum_each(&square).lanes();
+            transpose(&mut square);
+            for i in 0..V::LANES {
+                let want: usize = (0..V::LANES).map(|j| 16 * i + j).sum();
+                assert_eq!(sums[i].to_f64(), want as f64);
+                for j in 0..V::LANES {
+                    assert_eq!(square[i].lanes()[j].to_f64(), (16 * j + i) as f64);
+                }
+            }
+        }
+    }
+
+    impl Kernel for Shuffles {
+        type Output = ();
+        #[inline(always)]
+        fn run<S: Simd>(self) {
+            Self::check::<S::F32>();
+            Self::check::<S::F64>();
+        }
+    }
+
+    #[test]
+    fn shuffles_move_the_right_lanes() {
+        Isa::available().for_each(|isa| isa.run(Shuffles));
+    }
+}
