@@ -25,7 +25,7 @@ def blocked_numpy(x: np.ndarray, z: np.ndarray) -> float:
 
 
 def oracle(x: torch.Tensor, z: torch.Tensor) -> object:
-    # concept-erasure scripts a helper that this never calls, with a function that torch has dropped.
+    # concept-erasure scripts a helper, never called here, by a function that torch has dropped.
     with mock.patch("torch.jit.script", lambda function: function, create=True):
         from concept_erasure import OracleFitter
 
@@ -39,7 +39,11 @@ def run() -> Iterator[Result]:
     rng = np.random.default_rng(0)
     x = rng.standard_normal((SEQUENCES, LENGTH, DIMS), np.float32)
     ids = rng.zipf(1.2, (SEQUENCES, LENGTH)) % 50_000
-    flat, flat_ids, positions = x.reshape(-1, DIMS), ids.ravel(), np.tile(np.arange(LENGTH), SEQUENCES)
+    flat, flat_ids, positions = (
+        x.reshape(-1, DIMS),
+        ids.ravel(),
+        np.tile(np.arange(LENGTH), SEQUENCES),
+    )
     shuffled = rng.permutation(positions)
     z = vx.nuisance_design(positions, np.log(np.bincount(flat_ids)[flat_ids] / ids.size))
     tensor, z32 = torch.from_numpy(flat), torch.from_numpy(z[:, 1:]).float()
@@ -67,7 +71,9 @@ def run() -> Iterator[Result]:
     yield times("`OracleFitter` / `fit_atlas`", took["oracle"], took["fit"], at_least=3)
     yield times("blocked NumPy / `fit_atlas`", took["numpy"], took["fit"], at_least=6)
     yield times("`fit_atlas`, H 64 / H 8", took["wide"], took["fit"], at_most=1.3)
-    yield times("`fit_atlas`, shuffled / ordered rows", took["shuffled"], took["ordered"], at_most=2)
+    yield times(
+        "`fit_atlas`, shuffled / ordered rows", took["shuffled"], took["ordered"], at_most=2
+    )
     yield sizes("`fit_atlas` extra memory / X", extra, x.nbytes, at_most=0.05)
     yield times("`transform` / a copy of X", took["transform"], took["copy"], at_most=1.2)
     yield times("blocked NumPy / `fit_ols`, 19 columns", took["numpy"], took["ols"], at_least=3)

@@ -17,7 +17,9 @@ def scan_inputs(batch: int, length: int, dim: int, n: int, device: str = "cpu") 
     return inputs | {"A": -(10 ** torch.empty(dim, n, device=device).uniform_(-3, 1))}
 
 
-def step(h: Tensor, u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
+def step(
+    h: Tensor, u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor
+) -> tuple[Tensor, Tensor]:
     h = torch.exp(dt[..., None] * A) * h + (dt * u)[..., None] * B[:, None]
     return h, (h * C[:, None]).sum(-1)
 
@@ -34,5 +36,7 @@ def torch_loop(x: Inputs, step: Callable[..., tuple[Tensor, Tensor]] = step) -> 
 def mambapy_scan(x: Inputs) -> Tensor:
     from mambapy.mamba import MambaBlock
 
-    y = MambaBlock.selective_scan(None, x["u"], softplus(x["delta"]), x["A"], x["B"], x["C"], x["D"])
+    y = MambaBlock.selective_scan(
+        None, x["u"], softplus(x["delta"]), x["A"], x["B"], x["C"], x["D"]
+    )
     return y * silu(x["z"])

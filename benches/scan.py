@@ -17,6 +17,8 @@ def ours(inputs: Inputs) -> Call:
 
 def run() -> Iterator[Result]:
     inputs = scan_inputs(BATCH, LENGTH, DIM, N)
-    torch.testing.assert_close(torch.from_numpy(ours(inputs)()), torch_loop(inputs), atol=1e-2, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.from_numpy(ours(inputs)()), torch_loop(inputs), atol=1e-2, rtol=1e-4
+    )
     took = race({"ours": ours(inputs), "loop": lambda: torch_loop(inputs)})
     yield times("torch loop / scan forward", took["loop"], took["ours"], at_least=40)

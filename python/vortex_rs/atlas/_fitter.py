@@ -170,7 +170,7 @@ def fit_atlas(
     Args:
         x: (sequences, length, dims) or (rows, dims): a NumPy array, memmap or CPU tensor of
             float16, bfloat16, float32 or float64, with any strides.
-        token_ids: Each row's token. Give this or `log_frequency`, or neither for no frequency block.
+        token_ids: Each row's token. Give this, `log_frequency`, or neither for no frequency block.
         positions: Each row's position. For sequences it may be (length,), and by default it counts
             the real rows of each sequence from 0.
         log_frequency: Each row's log token frequency.

@@ -55,7 +55,11 @@ class Layout:
     def blocks(self) -> tuple[range, range, range]:
         """The columns of position, frequency and covariates, not counting the intercept."""
         dense = self.fourier + self.degree
-        return range(self.fourier), range(self.fourier, dense), range(dense, dense + self.n_covariates)
+        return (
+            range(self.fourier),
+            range(self.fourier, dense),
+            range(dense, dense + self.n_covariates),
+        )
 
     def check_same(self, new: Self, source: str) -> None:
         for what, before, now in (
@@ -66,7 +70,9 @@ class Layout:
             if before != now:
                 raise ValueError(f"{source} has {now} {what}; earlier rows had {before}")
         if self.has_positions != new.has_positions:
-            raise ValueError(f"positions must be known for both {source} and earlier rows, or neither")
+            raise ValueError(
+                f"positions must be known for both {source} and earlier rows, or neither"
+            )
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,9 @@ class Tally:
 
     def merged(self, other: Self) -> Self:
         shared = self.sinks.keys() & other.sinks.keys()
-        sinks = {position: self.sinks[position].merged(other.sinks[position]) for position in shared}
+        sinks = {
+            position: self.sinks[position].merged(other.sinks[position]) for position in shared
+        }
         return type(self)(
             self.layout,
             combine(self.seen, other.seen, _span),

@@ -63,7 +63,9 @@ def _atlas_figures(x: Array, ids: Array) -> dict[str, str]:
     plain = vx.AtlasConfig(sink_positions=atlas.sink_positions)
     refit = vx.fit_atlas(atlas.transform(x[:split], ids[:split]), ids[:split], config=plain)
     return {
-        "sink (position 0), of all variance": f"{atlas.sink_share:.3f}" if atlas.sink_positions else "none",
+        "sink (position 0), of all variance": f"{atlas.sink_share:.3f}"
+        if atlas.sink_positions
+        else "none",
         "absorbed, of the rest": f"{atlas.variance_absorbed:.3f}",
         "  by position alone": f"{atlas.absorbed_by_block['position']:.3f}",
         "  by frequency alone": f"{atlas.absorbed_by_block['frequency']:.3f}",

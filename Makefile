@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv. The machine needs only Python and Rust.
+PYTHON ?= python3
+VENV := .venv
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench build
+
+demo: $(VENV)/.has-hf build
+	$(BIN)/vortex-rs demo
+
+test: $(VENV)/.has-dev lint
+	cargo test --release --package vortex-core
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+lint: $(VENV)/.has-dev build
+	cargo fmt --check
+	cargo clippy --release --all-targets -- --deny warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-bench build
+	$(BIN)/python -m benches $(SUITES)
+
+build: $(BIN)/uv
+	$(BIN)/maturin develop --release --uv --quiet
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv maturin
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --requirements pyproject.toml --extra $*
+	touch $@

@@ -1,0 +1,51 @@
+"""Small activations with a planted signal, and the plain NumPy answers for them."""
+
+import numpy as np
+
+import vortex_rs as vx
+
+# Two harmonics over 48 positions are well conditioned, so lstsq is an exact reference.
+TAME = vx.AtlasConfig(positional_harmonics=2, rope_base=30.0, sink_positions=0)
+
+
+def corpus(sequences=12, length=48, dims=19, seed=0, dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    ids = rng.zipf(1.3, (sequences, length)) % 200
+    z = design(ids, TAME)
+    x = z @ rng.normal(size=(z.shape[1], dims)) + rng.normal(size=(len(z), dims))
+    return x.reshape(sequences, length, dims).astype(dtype), ids
+
+
+def positions_of(ids):
+    return np.tile(np.arange(ids.shape[1]), len(ids))
+
+
+def log_frequency_of(ids):
+    return np.log(np.bincount(ids.ravel())[ids.ravel()] / ids.size)
+
+
+def design(ids, config):
+    p, f = positions_of(ids), log_frequency_of(ids)
+    s, harmonics = (f - f.mean()) / f.std(), config.positional_harmonics
+    angles = [p * config.rope_base ** (-k / harmonics) for k in range(harmonics)]
+    waves = [wave(angle) for angle in angles for wave in (np.cos, np.sin)]
+    powers = [s ** (k + 1) for k in range(config.token_frequency_degree)]
+    return np.column_stack([np.ones(ids.size), *waves, *powers])
+
+
+def rows(x):
+    return np.asarray(x, np.float64).reshape(-1, x.shape[-1])
+
+
+def svd_residual(x, z, rcond=None):
+    return rows(x) - z @ np.linalg.lstsq(z, rows(x), rcond=rcond)[0]
+
+
+def share(x, residual):
+    return 1 - np.square(rows(residual)).sum() / np.square(rows(x) - rows(x).mean(0)).sum()
+
+
+def assert_same_atlas(a, b, tolerance=1e-9):
+    assert (a.rank, a.n_rows, a.sink_positions) == (b.rank, b.n_rows, b.sink_positions)
+    for field in ("coefficients", "variance_absorbed", "per_dim_absorbed", "sink_share"):
+        np.testing.assert_allclose(getattr(a, field), getattr(b, field), tolerance, tolerance)

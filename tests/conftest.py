@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from vortex_rs import _native, _threads
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=_native.available_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("VORTEX_RS_ISA", request.param)
+    assert _native.isa() == request.param
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _thread_count_is_restored(monkeypatch):
+    monkeypatch.setattr(_threads, "_chosen", None)
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside test data is absent")
+    return folder
