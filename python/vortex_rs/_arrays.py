@@ -30,7 +30,7 @@ def to_numpy(name: str, value: Any) -> Array:
             return np.asarray(value)
         torch, tensor = sys.modules["torch"], value.detach().resolve_neg()
         if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
+            return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
         return np.asarray(tensor.numpy())
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as an array: {error}") from error

@@ -170,7 +170,8 @@ def _count(real: Selection) -> Array | None:
         return None
     if real.flags is None:
         return np.tile(np.arange(real.shape[1], dtype=np.int64), real.shape[0])
-    return real.flags.reshape(real.shape).cumsum(axis=1, dtype=np.int64).reshape(-1) - 1
+    counts: Array = real.flags.reshape(real.shape).cumsum(axis=1, dtype=np.int64) - 1
+    return counts.reshape(-1)
 
 
 def _covariates(value: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -41,7 +41,7 @@ def _activations() -> tuple[Array, list[Array]]:
         import transformers
 
     click.echo(f"Loading {MODEL}", err=True)
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     # The last hidden state is normalised, so keep one block more than is read.
     model = transformers.AutoModel.from_pretrained(MODEL, n_layer=max(LAYERS) + 1)
@@ -49,7 +49,7 @@ def _activations() -> tuple[Array, list[Array]]:
     windows = tokens[: len(tokens) // CONTEXT * CONTEXT].reshape(-1, CONTEXT)
     # Topics quote each other, so held-out windows come from a different stretch of the text.
     ids = windows[:WINDOWS]
-    batches, states = torch.from_numpy(ids).split(BATCH), []  # type: ignore[no-untyped-call]
+    batches, states = torch.from_numpy(ids).split(BATCH), []
     with torch.inference_mode():
         for batch in progress(batches, len(batches), "Running the model"):
             hidden = model(batch, output_hidden_states=True, use_cache=False).hidden_states
@@ -84,7 +84,7 @@ def _show_scan(x: Array) -> None:
     u = torch.nn.functional.layer_norm(u, u.shape[-1:])
     dim, generator = u.shape[-1], torch.Generator().manual_seed(0)
     weights = torch.randn(dim, dim + 2 * STATES, generator=generator) / dim**0.5
-    delta, B, C = (u @ weights).split([dim, STATES, STATES], -1)  # type: ignore[no-untyped-call]
+    delta, B, C = (u @ weights).split([dim, STATES, STATES], -1)
     A = -torch.logspace(-2, 1, STATES).repeat(dim, 1)
     inputs = (u, delta, A, B, C)
 

@@ -36,6 +36,7 @@ macro_rules! with_dtype {
 mod row;
 mod strip;
 
+pub(crate) use row::{OutputRows, Rows};
 pub(crate) use strip::{Lookahead, STRIP};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

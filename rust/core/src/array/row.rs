@@ -16,24 +16,41 @@ impl<'a> View<'a> {
     /// The row as a matrix of one column.
     #[inline(always)]
     pub(crate) fn flat_row(&self, row: usize) -> View<'a> {
-        let length = self.shape[1];
-        self.at(0, row / length).at(0, row % length)
+        let ([sequences, length, dims, last], [apart, down, across, _]) =
+            (self.shape, self.strides);
+        assert!(row < sequences * length && last > 0);
+        // Division is slow enough to matter, and evenly spaced rows need none.
+        let data = match sequences == 1 || apart == down * length as isize {
+            true => self.address(0, row),
+            false => self.address(row / length, row % length),
+        };
+        View { data, shape: [dims, 1, 1, 1], strides: [across, 0, 0, 0], ..*self }
     }
 
-    /// The first `R` of these rows. If there are fewer, the last one repeats.
+    /// The first `R` of these rows. If there are fewer, row `spare` fills the rest.
     #[inline(always)]
-    pub(crate) fn rows<const R: usize>(&self, rows: &[usize]) -> Rows<'a, R> {
-        let layout = self.flat_row(rows[0]).transposed();
-        layout.check(1, 0);
-        let starts = std::array::from_fn(|r| self.flat_row(rows[r.min(rows.len() - 1)]).data);
+    pub(crate) fn rows<const R: usize>(&self, rows: &[usize], spare: usize) -> Rows<'a, R> {
+        let layout = self.flat_row(spare).transposed();
+        let mut starts = [layout.data; R];
+        for (start, &row) in starts.iter_mut().zip(rows) {
+            *start = self.flat_row(row).data;
+        }
         Rows { layout, starts }
+    }
+
+    /// How many vectors at the start of each row are whole and adjacent in memory.
+    #[inline(always)]
+    pub(crate) fn whole_vectors<V: Vector>(&self) -> usize {
+        if self.is_dense_along(2) { self.shape[2] / V::LANES } else { 0 }
     }
 }
 
 impl<'a, const R: usize> Rows<'a, R> {
     #[inline(always)]
-    fn is_whole<V: Vector>(&self, column: usize) -> bool {
-        self.layout.is_dense_along(1) && column + V::LANES <= self.layout.shape[1]
+    fn check_whole<V: Vector>(&self, column: usize, dtype: DType) {
+        let View { shape, strides, .. } = self.layout;
+        assert!((dtype == self.layout.dtype) & (strides[1] == dtype.size() as isize));
+        assert!(column + V::LANES <= shape[1]);
     }
 
     /// Row `r`, and the columns of it that a vector at `column` covers.
@@ -44,11 +61,15 @@ impl<'a, const R: usize> Rows<'a, R> {
     }
 
     /// The vector of each row that starts at `column`, with zeros past the end.
+    ///
+    /// For [`View::whole_vectors`], pass the dtype as `whole`, if possible as a constant. A loop
+    /// over those then has no call in it, which would evict every vector from its register.
     #[inline(always)]
-    pub fn read<V: Vector>(&self, column: usize) -> [V; R] {
+    pub fn read<V: Vector>(&self, column: usize, whole: Option<DType>) -> [V; R] {
         let mut vectors = [V::zero(); R];
-        if self.is_whole::<V>(column) {
-            with_dtype!(self.layout.dtype, D => for r in 0..R {
+        if let Some(dtype) = whole {
+            self.check_whole::<V>(column, dtype);
+            with_dtype!(dtype, D => for r in 0..R {
                 // SAFETY: these values exist and are adjacent.
                 vectors[r] = unsafe { V::read(self.starts[r].add(column * D.size()), D) };
             });
@@ -68,11 +89,11 @@ impl<'a, const R: usize> Rows<'a, R> {
 
     /// Prefetches each row's cache line at `column`, once per line as the column advances.
     #[inline(always)]
-    pub fn prefetch(&self, column: usize) {
-        let offset = column as isize * self.layout.strides[1];
-        if offset % 64 == 0 {
+    pub fn prefetch(&self, column: usize, dtype: DType) {
+        let offset = column * dtype.size();
+        if offset.is_multiple_of(64) {
             for start in self.starts {
-                prefetch(start.wrapping_offset(offset));
+                prefetch(start.wrapping_add(offset));
             }
         }
     }
@@ -81,10 +102,11 @@ impl<'a, const R: usize> Rows<'a, R> {
 impl<const R: usize> OutputRows<'_, R> {
     /// The inverse of [`Rows::read`], rounding each value once.
     #[inline(always)]
-    pub fn write<V: Vector>(&self, column: usize, vectors: [V; R]) {
+    pub fn write<V: Vector>(&self, column: usize, whole: Option<DType>, vectors: [V; R]) {
         let rows = &self.0;
-        if rows.is_whole::<V>(column) {
-            with_dtype!(rows.layout.dtype, D => for r in 0..R {
+        if let Some(dtype) = whole {
+            rows.check_whole::<V>(column, dtype);
+            with_dtype!(dtype, D => for r in 0..R {
                 // SAFETY: these values exist and are adjacent.
                 unsafe { vectors[r].write(rows.starts[r].add(column * D.size()), D) };
             });
@@ -104,8 +126,8 @@ impl<const R: usize> OutputRows<'_, R> {
 
 impl<'a> Output<'a> {
     #[inline(always)]
-    pub(crate) fn rows<const R: usize>(&self, rows: &[usize]) -> OutputRows<'a, R> {
-        OutputRows(self.0.rows(rows))
+    pub(crate) fn rows<const R: usize>(&self, rows: &[usize], spare: usize) -> OutputRows<'a, R> {
+        OutputRows(self.0.rows(rows, spare))
     }
 
     /// Copies a row of `from` to the same place here, bit for bit if the dtypes match.

@@ -4,15 +4,17 @@
 //! their Fourier columns once, so neither the number of harmonics nor the order of rows matters
 //! much. Values widen to `f64` in registers, shifted by the task's first row.
 
+use std::ops::Range;
+
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 
 use super::design::{Design, sorted_by};
 use super::moments::{Mean, Moments, add_outer};
-use crate::array::View;
+use crate::array::{DType, Rows, View};
 use crate::error::{Error, Result};
 use crate::pool::{Stop, Workers};
-use crate::simd::{Kernel, Simd, Vector};
+use crate::simd::{Kernel, MAX_LANES, Simd, Vector};
 
 /// Rows sorted at a time. This bounds the index memory, and how far reads jump within a file.
 const SLAB: usize = 1 << 18;
@@ -66,32 +68,46 @@ impl Kernel for Task<'_> {
         let Task { x, design, rows, stop } = self;
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
         let mut sums = DesignSums::new(design, rows[0], x.shape()[2]);
-        let mut next = 0;
-        for group in rows.chunk_by(|&a, &b| design.key(a) == design.key(b)) {
-            for some in group.chunks(TOGETHER) {
-                if next % 64 < some.len() {
+        let groups: Vec<&[usize]> =
+            rows.chunk_by(|&a, &b| design.key(a) == design.key(b)).collect();
+        for tile in groups.chunks(GROUP_TILE) {
+            let turns = in_turns(tile);
+            for (turn, &(group, some)) in turns.iter().enumerate() {
+                if turn % 32 == 0 {
                     stop.check()?;
                 }
-                next += some.len();
-                let (weights, ahead) = (sums.add_rows(some), &rows[next.min(rows.len() - 1)..]);
+                let ahead = turns[(turn + 1).min(turns.len() - 1)].1;
+                let (weights, total) = sums.add_rows(group, some);
                 match some.len() {
-                    1 => data.add::<1>(x, some, weights, ahead),
-                    2..=4 => data.add::<4>(x, some, weights, ahead),
-                    _ => data.add::<TOGETHER>(x, some, weights, ahead),
+                    1 => data.add::<1>(x, some, weights, total, ahead),
+                    2..=4 => data.add::<4>(x, some, weights, total, ahead),
+                    _ => data.add::<TOGETHER>(x, some, weights, total, ahead),
                 }
             }
-            data.take_group(sums.add_group(design.key(group[0]), group.len()));
+            sums.add_groups(tile);
         }
         Ok(data.finish(sums, rows.len()))
     }
 }
 
+/// Lets the groups take turns, a few rows at a time. Consecutive turns then read consecutive rows of
+/// the same sequences, which the hardware prefetcher follows.
+fn in_turns<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
+    let mut left: Vec<_> = groups.iter().map(|rows| rows.chunks(TOGETHER)).enumerate().collect();
+    let mut turns = Vec::new();
+    while !left.is_empty() {
+        left.retain_mut(|(group, rows)| {
+            rows.next().map(|some| turns.push((*group, some))).is_some()
+        });
+    }
+    turns
+}
+
 /// The sums that involve every element of `x`, by vector of dims.
 struct DataSums<V> {
+    /// The row that every other is shifted by, and its values.
+    first: usize,
     origin: Vec<V>,
-    total: Vec<V>,
-    /// The sum over the current position's rows.
-    group: Vec<V>,
     squares: Vec<V>,
     /// `(vectors, dense columns)`.
     products: Vec<V>,
@@ -102,70 +118,81 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
     #[inline(always)]
     fn new(x: &View, first: usize, dense: usize) -> Self {
         let zeros = vec![V::zero(); x.shape()[2].div_ceil(V::LANES)];
-        let (mut origin, first) = (zeros.clone(), x.rows::<1>(&[first]));
+        let (mut origin, row) = (zeros.clone(), x.rows::<1>(&[], first));
         for v in 0..origin.len() {
-            [origin[v]] = first.read(v * V::LANES);
+            [origin[v]] = row.read(v * V::LANES, None);
         }
         DataSums {
             products: vec![V::zero(); zeros.len() * dense],
             weights: vec![[0.0; TOGETHER]; dense],
+            first,
             origin,
-            total: zeros.clone(),
-            group: zeros.clone(),
             squares: zeros,
         }
     }
 
-    /// Adds up to `R` rows, whose dense columns are the rows of `dense`.
+    /// Adds up to `R` rows, whose dense columns are the rows of `dense`, and their sum to `total`.
     #[inline(always)]
-    fn add<const R: usize>(&mut self, x: &View, rows: &[usize], dense: &[f64], ahead: &[usize]) {
+    fn add<const R: usize>(
+        &mut self,
+        x: &View,
+        rows: &[usize],
+        dense: &[f64],
+        total: &mut [f64],
+        ahead: &[usize],
+    ) {
         let (count, columns) = (rows.len(), self.weights.len());
         for (j, weights) in self.weights.iter_mut().enumerate() {
             (0..count).for_each(|r| weights[r] = dense[r * columns + j]);
         }
-        let (rows, ahead) = (x.rows::<R>(rows), x.rows::<R>(ahead));
-        let sums = self.origin.iter().zip(&mut self.group).zip(&mut self.squares);
-        for (v, ((origin, group), squares)) in sums.enumerate() {
-            ahead.prefetch(v * V::LANES);
-            let mut values = rows.read::<V>(v * V::LANES);
-            for r in 0..R {
-                values[r] = values[r] - *origin;
-            }
-            if count < R {
-                for r in 0..R {
-                    values[r] = if r < count { values[r] } else { V::zero() };
-                }
-            }
-            let (mut sum, mut square) = (*group, *squares);
-            for value in values {
-                (sum, square) = (sum + value, value.mul_add(value, square));
-            }
-            (*group, *squares) = (sum, square);
-            for (product, weights) in self.products[v * columns..].iter_mut().zip(&self.weights) {
-                let mut sum = *product;
-                for r in 0..R {
-                    sum = V::splat(weights[r]).mul_add(values[r], sum);
-                }
-                *product = sum;
-            }
+        // A spare place reads the first row, which shifts to zero.
+        let rows = [x.rows::<R>(rows, self.first), x.rows::<R>(ahead, self.first)];
+        let whole = x.whole_vectors::<V>();
+        match x.dtype() {
+            DType::F32 => self.sweep(&rows, total, 0..whole, Some(DType::F32)),
+            DType::BF16 => self.sweep(&rows, total, 0..whole, Some(DType::BF16)),
+            other => self.sweep(&rows, total, 0..whole, Some(other)),
         }
+        self.sweep(&rows, total, whole..self.origin.len(), None);
     }
 
-    /// Moves the current position's sum to `to`, which may be overwritten past its dims.
     #[inline(always)]
-    fn take_group(&mut self, to: &mut [f64]) {
-        for v in 0..self.group.len() {
-            self.group[v].store(&mut to[v * V::LANES..]);
-            (self.total[v], self.group[v]) = (self.total[v] + self.group[v], V::zero());
+    fn sweep<const R: usize>(
+        &mut self,
+        [rows, ahead]: &[Rows<R>; 2],
+        total: &mut [f64],
+        vectors: Range<usize>,
+        whole: Option<DType>,
+    ) {
+        let (weights, end) = (&self.weights[..], vectors.end);
+        let (origin, squares) = (&self.origin[..end], &mut self.squares[..end]);
+        let mut products = self.products[vectors.start * weights.len()..].iter_mut();
+        for v in vectors {
+            if let Some(dtype) = whole {
+                ahead.prefetch(v * V::LANES, dtype);
+            }
+            let mut values = rows.read::<V>(v * V::LANES, whole);
+            for r in 0..R {
+                values[r] = values[r] - origin[v];
+            }
+            let total = &mut total[v * V::LANES..];
+            (V::load(total) + sum_of(values)).store(total);
+            squares[v] = dot(squares[v], &values, &values);
+            for (weights, product) in weights.iter().zip(&mut products) {
+                let mut factors = values;
+                for r in 0..R {
+                    factors[r] = V::splat(weights[r]);
+                }
+                *product = dot(*product, &factors, &values);
+            }
         }
     }
 
     /// Centres the shifted sums.
     #[inline(always)]
     fn finish(self, mut sums: DesignSums, count: usize) -> Moments {
-        sums.flush_groups();
         sums.flush_rows();
-        let DesignSums { design, dims, origin, total, mut zz, mut zx, .. } = sums;
+        let DesignSums { design, dims, origin, total, x_total, mut zz, mut zx, .. } = sums;
         let (fourier, dense) = (design.fourier_columns(), design.dense_columns());
         for j in 0..dense {
             zx.extend(unpack(&self.products[j..], dense, dims));
@@ -179,13 +206,34 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
             offset: total.iter().map(|t| t / n).collect(),
         };
         let z = mean(origin, total);
-        let x = mean(unpack(&self.origin, 1, dims), unpack(&self.total, 1, dims));
+        let x = mean(unpack(&self.origin, 1, dims), x_total);
         let mut xx = unpack(&self.squares, 1, dims);
         xx.iter_mut().zip(&x.offset).for_each(|(sum, mean)| *sum -= n * mean * mean);
         add_outer(&mut zz, -n, &z.offset, &z.offset);
         add_outer(&mut zx, -n, &z.offset, &x.offset);
         Moments { count: count as u64, z, x, zz, zx, xx }
     }
+}
+
+/// Adds pairwise, so that the additions do not all wait for each other. `R` is a power of two.
+#[inline(always)]
+fn sum_of<V: Vector, const R: usize>(mut values: [V; R]) -> V {
+    for round in 1..=R.ilog2() {
+        for r in 0..R >> round {
+            values[r] = values[r] + values[r + (R >> round)];
+        }
+    }
+    values[0]
+}
+
+/// `sum + a·b`, in two chains for the same reason.
+#[inline(always)]
+fn dot<V: Vector, const R: usize>(sum: V, a: &[V; R], b: &[V; R]) -> V {
+    let mut chains = [a[0] * b[0], sum];
+    for r in 1..R {
+        chains[r % 2] = a[r].mul_add(b[r], chains[r % 2]);
+    }
+    chains[0] + chains[1]
 }
 
 /// The first `len` lanes of every `step`-th vector.
@@ -205,18 +253,20 @@ struct DesignSums<'a> {
     dims: usize,
     origin: Vec<f64>,
     total: Vec<f64>,
+    x_total: Vec<f64>,
     /// Lacks the block of dense rows and Fourier columns.
     zz: Vec<f64>,
     /// Only the Fourier rows.
     zx: Vec<f64>,
     /// Waiting rows: their dense columns.
     rows: Vec<f64>,
-    /// The current position's sum of each column.
-    group: Vec<f64>,
-    /// Waiting positions: their Fourier columns, and their sums of `z` and of `x`.
-    fourier: Vec<f64>,
+    /// For each position of the tile: its sums of `z` and, padded to whole vectors, of `x`.
     group_z: Vec<f64>,
     group_x: Vec<f64>,
+}
+
+fn add_to(total: &mut [f64], values: &[f64]) {
+    total.iter_mut().zip(values).for_each(|(total, value)| *total += value);
 }
 
 /// `sum += leftᵀ right`.
@@ -239,15 +289,14 @@ impl<'a> DesignSums<'a> {
             zz: vec![0.0; columns * columns],
             zx,
             rows: Vec::new(),
-            group: vec![0.0; columns],
-            fourier: Vec::new(),
-            group_z: Vec::new(),
-            group_x: vec![0.0; GROUP_TILE * dims + crate::simd::MAX_LANES],
+            x_total: vec![0.0; dims],
+            group_z: vec![0.0; GROUP_TILE * columns],
+            group_x: vec![0.0; GROUP_TILE * dims.next_multiple_of(MAX_LANES)],
         }
     }
 
-    /// Adds rows to the current position, and gives their shifted dense columns.
-    fn add_rows(&mut self, rows: &[usize]) -> &[f64] {
+    /// Adds rows to a position of the tile. Gives their shifted dense columns, and its sum of `x`.
+    fn add_rows(&mut self, group: usize, rows: &[usize]) -> (&[f64], &mut [f64]) {
         let (fourier, dense) = (self.design.fourier_columns(), self.design.dense_columns());
         if self.rows.len() >= ROW_TILE * dense {
             self.flush_rows();
@@ -258,29 +307,42 @@ impl<'a> DesignSums<'a> {
             self.design.dense(row, columns);
             for j in 0..dense {
                 columns[j] -= self.origin[fourier + j];
-                self.group[fourier + j] += columns[j];
+                self.group_z[group * (fourier + dense) + fourier + j] += columns[j];
             }
         }
-        &self.rows[start..]
+        (&self.rows[start..], &mut self.group_x[group * self.dims.next_multiple_of(MAX_LANES)..])
     }
 
-    /// Ends the current position, and gives the place for its sum of `x`.
-    fn add_group(&mut self, key: i64, count: usize) -> &mut [f64] {
-        let fourier = self.design.fourier_columns();
-        if self.fourier.len() >= GROUP_TILE * fourier {
-            self.flush_groups();
+    /// Ends the tile, whose positions had these rows.
+    fn add_groups(&mut self, groups: &[&[usize]]) {
+        let (columns, fourier) = (self.origin.len(), self.design.fourier_columns());
+        let (count, padded) = (groups.len(), self.dims.next_multiple_of(MAX_LANES));
+        let mut waves = vec![0.0; count * fourier];
+        for (group, rows) in groups.iter().enumerate() {
+            let waves = &mut waves[group * fourier..][..fourier];
+            let sums = &mut self.group_z[group * columns..][..columns];
+            self.design.fourier(self.design.key(rows[0]), waves);
+            for j in 0..fourier {
+                waves[j] -= self.origin[j];
+                sums[j] = waves[j] * rows.len() as f64;
+            }
+            add_to(&mut self.total, sums);
+            add_to(&mut self.x_total, &self.group_x[group * padded..]);
         }
-        let waiting = self.fourier.len() / fourier.max(1);
-        self.design.fourier(key, &mut self.group[..fourier]);
-        for j in 0..fourier {
-            let shifted = self.group[j] - self.origin[j];
-            self.fourier.push(shifted);
-            self.group[j] = shifted * count as f64;
+        let left = MatRef::from_row_major_slice(&waves, count, fourier);
+        for (sum, right, width, stride) in [
+            (&mut self.zz, &mut self.group_z, columns, columns),
+            (&mut self.zx, &mut self.group_x, self.dims, padded),
+        ] {
+            let sum = MatMut::from_row_major_slice_mut(&mut sum[..fourier * width], fourier, width);
+            let right = &mut right[..count * stride];
+            add_product(
+                sum,
+                left,
+                MatRef::from_row_major_slice(right, count, stride).get(.., ..width),
+            );
+            right.fill(0.0);
         }
-        self.total.iter_mut().zip(&self.group).for_each(|(total, sum)| *total += sum);
-        self.group_z.extend(&self.group);
-        self.group.fill(0.0);
-        &mut self.group_x[waiting * self.dims..]
     }
 
     fn flush_rows(&mut self) {
@@ -291,23 +353,5 @@ impl<'a> DesignSums<'a> {
             add_product(zz.get_mut(columns - dense.., columns - dense..), rows, rows);
         }
         self.rows.clear();
-    }
-
-    fn flush_groups(&mut self) {
-        let (columns, fourier) = (self.origin.len(), self.design.fourier_columns());
-        if !self.fourier.is_empty() {
-            let groups = self.fourier.len() / fourier;
-            let left = MatRef::from_row_major_slice(&self.fourier, groups, fourier);
-            let pairs =
-                [(&mut self.zz, &self.group_z, columns), (&mut self.zx, &self.group_x, self.dims)];
-            for (sum, right, width) in pairs {
-                let sum =
-                    MatMut::from_row_major_slice_mut(&mut sum[..fourier * width], fourier, width);
-                let right = MatRef::from_row_major_slice(&right[..groups * width], groups, width);
-                add_product(sum, left, right);
-            }
-        }
-        self.fourier.clear();
-        self.group_z.clear();
     }
 }

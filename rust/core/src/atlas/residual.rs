@@ -4,8 +4,10 @@
 //! each position, into a table. A row then costs one table row and its dense terms. Every sum runs
 //! in a fixed order, so a row's result does not depend on what else is in its batch.
 
+use std::ops::Range;
+
 use super::design::{Design, sorted_by};
-use crate::array::{DType, Output, View};
+use crate::array::{DType, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
 use crate::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector};
@@ -16,8 +18,8 @@ const TABLE: usize = 1 << 21;
 const TOGETHER: usize = 4;
 /// Table and coefficient rows are padded to whole groups of the widest vectors.
 const PADDING: usize = 8 * TOGETHER;
-/// Elements in a task: enough that threads seldom fault on the same huge page.
-const TASK: usize = 1 << 21;
+/// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
+const TASK: usize = 1 << 22;
 
 pub struct Prediction<'a> {
     pub design: Design<'a>,
@@ -68,11 +70,8 @@ pub fn apply(
     let constant = signed(prediction.constant);
     let task_rows = (TASK / dims / (1 + dense.len() / 8)).min(rows.len() / 16).max(32);
 
-    let sorted = sorted_by(rows, |row| prediction.key(row));
-    let groups: Vec<&[usize]> =
-        sorted.chunk_by(|&a, &b| prediction.key(a) == prediction.key(b)).collect();
-    for band in groups.chunks((TABLE / dims).max(1)) {
-        let keys: Vec<i64> = band.iter().map(|group| prediction.key(group[0])).collect();
+    let all_keys = distinct(rows, |row| prediction.key(row));
+    for keys in all_keys.chunks((TABLE / dims).max(1)) {
         let mut table = Vec::with_capacity(keys.len());
         let entry = |key: i64| match prediction.sink(!key) {
             Some(mean) => signed(mean),
@@ -87,14 +86,13 @@ pub fn apply(
         workers.reduce(keys.len(), work, |i, _| Ok(entry(keys[i])), |_, row| table.push(row))?;
 
         let mut some = Vec::new();
-        if band.len() < groups.len() {
-            some = band.concat();
-            some.sort_unstable();
+        if keys.len() < all_keys.len() {
+            let band = keys[0]..=keys[keys.len() - 1];
+            some.extend(rows.iter().filter(|&&row| band.contains(&prediction.key(row))));
         }
         let rows = if some.is_empty() { rows } else { &some };
         let tasks: Vec<&[usize]> = rows.chunks(task_rows).collect();
-        let (limit, out) = (out.view().dtype(), (!check_only).then_some(out));
-        let pass = Pass { x, prediction, dense, keys: &keys, table: &table, out, limit };
+        let pass = Pass { x, prediction, dense, keys, table: &table, out, check_only };
         let work = rows.len() * dims * (1 + dense.len() / 4);
         workers.for_each(tasks.len(), work, |i, _| workers.isa.run((&pass, tasks[i])))?;
     }
@@ -109,6 +107,18 @@ pub fn apply(
         tasks[i].iter().for_each(|&row| out.copy_row(row, x));
         Ok(())
     })
+}
+
+/// The keys of `rows` in ascending order, each once.
+fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
+    // Keys are mostly a few thousand small numbers, so this small cache catches nearly all repeats.
+    let mut recent = vec![None; rows.len().next_power_of_two().min(1 << 14)];
+    let slots = recent.len() - 1;
+    let is_new = |&key: &i64| recent[key as usize & slots].replace(key) != Some(key);
+    let mut keys: Vec<i64> = rows.iter().map(|&row| key(row)).filter(is_new).collect();
+    keys.sort_unstable();
+    keys.dedup();
+    keys
 }
 
 struct TableRow<'a> {
@@ -152,9 +162,8 @@ struct Pass<'a> {
     dense: &'a [Vec<f64>],
     keys: &'a [i64],
     table: &'a [Vec<f64>],
-    out: Option<&'a Output<'a>>,
-    /// The dtype that results must fit.
-    limit: DType,
+    out: &'a Output<'a>,
+    check_only: bool,
 }
 
 impl Kernel for (&Pass<'_>, &[usize]) {
@@ -166,57 +175,105 @@ impl Kernel for (&Pass<'_>, &[usize]) {
     }
 }
 
+/// Rows that are computed side by side.
+struct Together<'a> {
+    from: Rows<'a, TOGETHER>,
+    ahead: Rows<'a, TOGETHER>,
+    to: Option<OutputRows<'a, TOGETHER>>,
+    table: [&'a [f64]; TOGETHER],
+    /// Their dense columns.
+    weights: &'a [[f64; TOGETHER]],
+}
+
 impl Pass<'_> {
     #[inline(always)]
     fn run<V: Vector<Scalar = f64>>(&self, rows: &[usize]) -> Result<()> {
-        let (design, dims) = (&self.prediction.design, self.x.shape()[2]);
-        let (limit, one) = (V::splat(self.limit.overflow()), V::splat(1.0));
+        let Pass { x, prediction, .. } = self;
+        let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
+        // Rows of one position then share their table row while it is in cache.
+        let sorted = sorted_by(rows, |row| prediction.key(row));
         let mut columns = vec![0.0; self.dense.len()];
         let mut weights = vec![[0.0; TOGETHER]; self.dense.len()];
-        for (index, some) in rows.chunks(TOGETHER).enumerate() {
+        let (mut entry, mut first_fault) = (0, None::<usize>);
+        for (index, some) in sorted.chunks(TOGETHER).enumerate() {
             // A short last group repeats its last row, which is read before it is written.
+            let last = some[some.len() - 1];
             let mut table = [&[][..]; TOGETHER];
             for r in 0..TOGETHER {
-                let row = some[r.min(some.len() - 1)];
-                let key = self.prediction.key(row);
-                table[r] = &self.table[self.keys.partition_point(|&other| other < key)];
-                design.dense(row, &mut columns);
+                let row = *some.get(r).unwrap_or(&last);
+                let key = prediction.key(row);
+                if self.keys[entry] != key {
+                    entry = self.keys.partition_point(|&other| other < key);
+                }
+                table[r] = &self.table[entry];
+                prediction.design.dense(row, &mut columns);
                 for (weights, column) in weights.iter_mut().zip(&columns) {
                     weights[r] = if key < 0 { 0.0 } else { *column };
                 }
             }
-            let from = self.x.rows::<TOGETHER>(some);
-            let ahead =
-                self.x.rows::<TOGETHER>(&rows[((index + 1) * TOGETHER).min(rows.len() - 1)..]);
-            let to = self.out.map(|out| out.rows::<TOGETHER>(some));
+            let together = Together {
+                from: x.rows(some, last),
+                ahead: x.rows(&sorted[index * TOGETHER + some.len()..], last),
+                to: (!self.check_only).then(|| self.out.rows(some, last)),
+                table,
+                weights: &weights,
+            };
             let mut faults = [V::zero(); TOGETHER];
-            for column in (0..dims).step_by(V::LANES) {
-                ahead.prefetch(column);
-                let mut sums = [V::zero(); TOGETHER];
-                for r in 0..TOGETHER {
-                    sums[r] = V::load(&table[r][column..]);
+            match [x.dtype(), self.out.view().dtype()] {
+                [DType::F32, DType::F32] => {
+                    self.sweep(&together, 0..whole, Some([DType::F32; 2]), &mut faults)
                 }
-                for (slopes, weights) in self.dense.iter().zip(&weights) {
-                    let slope = V::load(&slopes[column..]);
-                    for r in 0..TOGETHER {
-                        sums[r] = V::splat(weights[r]).mul_add(slope, sums[r]);
-                    }
-                }
-                let values = from.read::<V>(column);
-                for r in 0..TOGETHER {
-                    sums[r] = sums[r] + values[r];
-                    faults[r] = sums[r].abs().if_below(limit, faults[r], one);
-                }
-                if let Some(to) = &to {
-                    to.write(column, sums);
-                }
+                others => self.sweep(&together, 0..whole, Some(others), &mut faults),
             }
+            self.sweep(&together, whole..x.shape()[2].div_ceil(V::LANES), None, &mut faults);
             for (&row, fault) in some.iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
-                    return Err(design.find_fault(self.x, row).unwrap_or(Error::Overflow { row }));
+                    first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
                 }
             }
         }
-        Ok(())
+        match first_fault {
+            Some(row) => {
+                Err(prediction.design.find_fault(x, row).unwrap_or(Error::Overflow { row }))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Sets a lane of `faults` to 1 where a result is NaN or would overflow.
+    #[inline(always)]
+    fn sweep<V: Vector<Scalar = f64>>(
+        &self,
+        rows: &Together,
+        vectors: Range<usize>,
+        whole: Option<[DType; 2]>,
+        faults: &mut [V; TOGETHER],
+    ) {
+        let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
+        let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
+        for v in vectors {
+            let column = v * V::LANES;
+            if let Some(dtype) = source {
+                rows.ahead.prefetch(column, dtype);
+            }
+            let mut sums = [V::zero(); TOGETHER];
+            for r in 0..TOGETHER {
+                sums[r] = V::load(&rows.table[r][column..column + V::LANES]);
+            }
+            for (slopes, weights) in self.dense.iter().zip(rows.weights) {
+                let slope = V::load(&slopes[column..column + V::LANES]);
+                for r in 0..TOGETHER {
+                    sums[r] = V::splat(weights[r]).mul_add(slope, sums[r]);
+                }
+            }
+            let values = rows.from.read::<V>(column, source);
+            for r in 0..TOGETHER {
+                sums[r] = sums[r] + values[r];
+                faults[r] = sums[r].abs().if_below(limit, faults[r], one);
+            }
+            if let Some(to) = &rows.to {
+                to.write(column, target, sums);
+            }
+        }
     }
 }
