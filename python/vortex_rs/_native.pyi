@@ -8,7 +8,7 @@ from vortex_rs.atlas._apply import Predictor
 from vortex_rs.atlas._design import Design
 
 _Doubles = NDArray[np.float64]
-# A float array of any strides, with bfloat16 seen as uint16.
+# A CPU tensor or a float array, of any strides. NumPy's bfloat16 is seen as uint16.
 _Array = Any
 
 __version__: str
@@ -49,9 +49,24 @@ def apply(
 def solve_symmetric(a: _Doubles, b: _Doubles) -> tuple[_Doubles, str]: ...
 def scan_forward(
     inputs: tuple[Any, ...],
-    initial_state: _Array | None,
     y: _Array,
     final_state: _Array,
     checkpoints: _Array | None,
+    threads: int,
+) -> None: ...
+def scan_backward(
+    inputs: tuple[Any, ...],
+    checkpoints: _Array,
+    of_y: _Array,
+    of_final_state: _Array | None,
+    gradients: tuple[_Array | None, ...],
+    threads: int,
+) -> None: ...
+def conv_forward(inputs: tuple[Any, ...], y: _Array, final_state: _Array, threads: int) -> None: ...
+def conv_backward(
+    inputs: tuple[Any, ...],
+    of_y: _Array,
+    of_final_state: _Array | None,
+    gradients: tuple[_Array | None, ...],
     threads: int,
 ) -> None: ...

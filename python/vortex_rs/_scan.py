@@ -61,17 +61,11 @@ def selective_scan(
     for name in "BC":
         if arrays[name].ndim == 3:
             arrays[name] = arrays[name][:, :, None]
-    *inputs, state = (
+    floats = tuple(
         _arrays.for_kernel(arrays[name]) if name in arrays else None for name in required | optional
     )
-    _native.scan_forward(
-        (*inputs, *flags.values(), bool(delta_softplus), bool(scale_input)),
-        state,
-        _arrays.for_kernel(y),
-        final_state,
-        None,
-        get_num_threads(),
-    )
+    inputs = (floats, *flags.values(), bool(delta_softplus), bool(scale_input))
+    _native.scan_forward(inputs, _arrays.for_kernel(y), final_state, None, get_num_threads())
     return y, final_state
 
 

@@ -5,6 +5,7 @@ import click
 from vortex_rs import __version__
 from vortex_rs.cli._common import Commands
 from vortex_rs.cli._demo import demo
+from vortex_rs.cli._parity import parity
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,3 +15,4 @@ def main() -> None:
 
 
 main.add_command(demo)
+main.add_command(parity)

@@ -1,5 +1,6 @@
-"""What the commands share: one-line errors and progress bars."""
+"""What the commands share: one-line errors, progress bars and JSON."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -22,3 +23,11 @@ class Commands(click.Group):
 def progress(items: Iterable[T], length: int, label: str) -> Iterator[T]:
     with click.progressbar(items, length, label, show_pos=True, file=sys.stderr) as bar:
         yield from bar
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def echo_json(fields: dict[str, Any]) -> None:
+    """JSON has no infinity, so that becomes null."""
+    click.echo(json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None)))

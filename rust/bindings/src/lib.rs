@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 
 mod array;
 mod atlas;
+mod conv;
 mod runtime;
 mod scan;
 
@@ -15,12 +16,14 @@ mod _native {
     #[pymodule_export]
     use super::atlas::{Moments, accumulate, apply, design_matrix, solve_symmetric};
     #[pymodule_export]
+    use super::conv::{conv_backward, conv_forward};
+    #[pymodule_export]
     use super::runtime::{available_cpus, available_isas, isa};
     #[pymodule_export]
-    use super::scan::scan_forward;
+    use super::scan::{scan_backward, scan_forward};
 
     #[pymodule_export]
-    const CHUNK: usize = vortex_core::scan::CHUNK;
+    const CHUNK: usize = vortex_core::CHUNK;
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");

@@ -2,7 +2,8 @@
 
 use numpy::PyReadonlyArray2;
 use pyo3::prelude::*;
-use vortex_core::scan::{self, Forward, Scan, Steps};
+use vortex_core::Steps;
+use vortex_core::scan::{self, Backward, Forward, Scan};
 
 use crate::array::{Array, output, view};
 use crate::runtime::run;
@@ -17,9 +18,9 @@ pub fn steps<'a>(reset: &'a Flags, mask: &'a Flags) -> PyResult<Steps<'a>> {
     })
 }
 
-/// u, delta, A, B, C, D, z, delta_bias, reset, mask, delta_softplus and scale_input.
+/// u, delta, A, B, C, D, z, delta_bias and initial_state, or their gradients.
 #[derive(FromPyObject)]
-pub struct Inputs<'py>(
+pub struct Floats(
     Array,
     Array,
     Array,
@@ -28,15 +29,16 @@ pub struct Inputs<'py>(
     Option<Array>,
     Option<Array>,
     Option<Array>,
-    Flags<'py>,
-    Flags<'py>,
-    bool,
-    bool,
+    Option<Array>,
 );
+
+/// The float arrays, then reset, mask, delta_softplus and scale_input.
+#[derive(FromPyObject)]
+pub struct Inputs<'py>(Floats, Flags<'py>, Flags<'py>, bool, bool);
 
 impl Inputs<'_> {
     fn scan(&self) -> PyResult<Scan<'_>> {
-        let Inputs(u, delta, a, b, c, d, z, delta_bias, reset, mask, softplus, scale_input) = self;
+        let Inputs(Floats(u, delta, a, b, c, d, z, bias, _), reset, mask, softplus, scale) = self;
         Ok(Scan {
             u: u.view(),
             delta: delta.view(),
@@ -45,9 +47,9 @@ impl Inputs<'_> {
             b: b.view(),
             c: c.view(),
             d: view(d),
-            delta_bias: view(delta_bias),
+            delta_bias: view(bias),
             delta_softplus: *softplus,
-            scale_input: *scale_input,
+            scale_input: *scale,
             steps: steps(reset, mask)?,
         })
     }
@@ -57,7 +59,6 @@ impl Inputs<'_> {
 pub fn scan_forward(
     py: Python,
     inputs: Inputs,
-    initial_state: Option<Array>,
     y: Array,
     final_state: Array,
     checkpoints: Option<Array>,
@@ -65,10 +66,38 @@ pub fn scan_forward(
 ) -> PyResult<()> {
     let scan = inputs.scan()?;
     let arrays = Forward {
-        initial_state: view(&initial_state),
+        initial_state: view(&inputs.0.8),
         final_state: final_state.output()?,
         y: y.output()?,
         checkpoints: output(&checkpoints)?,
     };
     run(py, threads, true, |workers| scan::forward(workers, &scan, &arrays))
+}
+
+#[pyfunction]
+pub fn scan_backward(
+    py: Python,
+    inputs: Inputs,
+    checkpoints: Array,
+    of_y: Array,
+    of_final_state: Option<Array>,
+    gradients: Floats,
+    threads: usize,
+) -> PyResult<()> {
+    let (scan, Floats(u, delta, a, b, c, d, z, bias, initial_state)) = (inputs.scan()?, &gradients);
+    let grads = Backward {
+        checkpoints: checkpoints.view(),
+        y: of_y.view(),
+        final_state: view(&of_final_state),
+        u: u.output()?,
+        delta: delta.output()?,
+        a: a.output()?,
+        b: b.output()?,
+        c: c.output()?,
+        d: output(d)?,
+        z: output(z)?,
+        delta_bias: output(bias)?,
+        initial_state: output(initial_state)?,
+    };
+    run(py, threads, true, |workers| scan::backward(workers, &scan, &grads))
 }

@@ -10,8 +10,12 @@
 #[allow(unsafe_code)]
 pub mod array;
 pub mod atlas;
+pub mod conv;
 pub mod error;
+mod plan;
 pub mod pool;
 pub mod scan;
 #[allow(unsafe_code)]
 pub mod simd;
+
+pub use plan::{CHUNK, Steps};

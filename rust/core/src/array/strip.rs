@@ -50,6 +50,14 @@ impl View<'_> {
                 done += V::LANES;
             }
         }
+        // The gradient of a sum arrives as one value, expanded.
+        if columns.len() == V::LANES && self.strides[1] == 0 {
+            for i in 0..strip.len() {
+                // SAFETY: the row and the column exist.
+                strip[i] = V::constant(unsafe { dtype.read(self.address(first + i, 0)) });
+            }
+            return;
+        }
         for i in done..strip.len() {
             // SAFETY: the row and the columns exist.
             strip[i] = V::load(&unsafe { self.gather(first + i, columns) });
@@ -72,6 +80,13 @@ impl View<'_> {
 }
 
 impl Output<'_> {
+    /// Writes the start of one row, a value at a time.
+    pub(crate) fn set_row<T: Real>(&self, row: usize, values: &[T]) {
+        self.0.check(row + 1, values.len());
+        // SAFETY: checked above.
+        unsafe { self.scatter(row, &(0..values.len()), values) }
+    }
+
     /// The inverse of [`View::load`]. Spare lanes are dropped.
     #[inline(always)]
     pub(crate) fn store<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {

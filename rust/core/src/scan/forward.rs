@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use super::Scan;
-use super::inputs::{Inputs, Strip};
-use super::plan::{Block, Blocks, CHUNK, PerStrip, clear_masked, pieces};
+use super::inputs::Inputs;
 use crate::array::{DType, Lookahead, Output, View};
 use crate::error::Result;
+use crate::plan::{Block, Blocks, CHUNK, PerStrip, Strip, clear_masked, pieces};
 use crate::pool::{Stop, Workers};
 use crate::simd::{Kernel, Real, Simd, Vector, math};
 
@@ -28,10 +28,8 @@ pub struct Forward<'a> {
 }
 
 pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
-    // A channel's result does not depend on its block, so blocks can follow the thread count.
     let threads = workers.threads_for(scan.work());
-    let wanted = if threads == 1 { 1 } else { 4 * threads };
-    let blocks = Blocks::new(&scan.u, scan.channels_per_group(), wanted);
+    let blocks = Blocks::for_threads(&scan.u, scan.channels_per_group(), threads);
     workers.for_each(blocks.len(), scan.work(), |index, stop| {
         let task = Task { scan, arrays, block: blocks.get(index), stop };
         match scan.u.dtype() {
@@ -75,12 +73,7 @@ impl Task<'_> {
                 states.store(checkpoints.at(0, block.sequence).at(0, chunk).transposed(), block);
             }
             for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-                for array in &mut ahead {
-                    match channels.end < block.channels.end {
-                        true => array.aim(steps.start, channels.end),
-                        false => array.aim(steps.end, block.channels.start),
-                    }
-                }
+                block.aim(&mut ahead, &channels, steps.start, steps.end);
                 inputs.load_strip(strip, &channels, &mut y);
                 let (state, mut k) = (&mut states[strip], 0);
                 while k < n {
@@ -133,9 +126,7 @@ fn advance<V: Vector, const K: usize>(
                 }
                 y[t] = sum;
             }
-            for k in 0..K {
-                h[k] = math::flush(h[k]);
-            }
+            math::flush_all(&mut h);
         }
     }
     state[first..][..K].copy_from_slice(&h);

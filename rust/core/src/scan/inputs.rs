@@ -4,12 +4,9 @@ use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
 use super::Scan;
-use super::plan::{Block, CHUNK, PerStrip, Run, pieces};
 use crate::array::{Lookahead, View};
+use crate::plan::{Block, CHUNK, PerStrip, Run, Strip, pieces};
 use crate::simd::{Vector, math};
-
-/// One value for each step of a chunk.
-pub type Strip<V> = [V; CHUNK];
 
 /// The inputs of one block, at one chunk and one strip.
 pub struct Inputs<'a, V: Vector> {

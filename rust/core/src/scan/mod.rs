@@ -1,17 +1,18 @@
 //! The selective scan.
 //!
 //! Channels sit in the vector lanes. A task takes one sequence and a block of channels, and walks
-//! time in chunks of [`CHUNK`] steps. Within a chunk it copies one vector of channels (a strip) to
+//! time in chunks of 64 steps. Within a chunk it copies one vector of channels (a strip) to
 //! the stack, so the recurrence itself never sees a dtype, a stride or a distant cache line.
 
+mod backward;
 mod forward;
 mod inputs;
-mod plan;
 
+pub use backward::{Backward, backward};
 pub use forward::{Forward, forward};
-pub use plan::{CHUNK, Steps};
 
 use crate::array::View;
+use crate::plan::Steps;
 
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]

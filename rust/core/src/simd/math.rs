@@ -86,9 +86,11 @@ pub fn softplus<V: Vector>(x: V) -> V {
 /// Replaces values within a factor of 1,000 of the denormal range by 0. A decaying state would
 /// otherwise stick there, where many CPUs run 15 to 20 times slower.
 #[inline(always)]
-pub fn flush<V: Vector>(x: V) -> V {
+pub fn flush_all<V: Vector>(vectors: &mut [V]) {
     let tiny = if is_single::<V>() { 1e-35 } else { 1e-305 };
-    x.abs().if_below(V::constant(tiny), V::zero(), x)
+    for x in vectors {
+        *x = x.abs().if_below(V::constant(tiny), V::zero(), *x);
+    }
 }
 
 /// Rounds to the precision of a 16-bit `dtype`, so that narrowing through `f32` rounds only once.

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use crate::array::{Output, STRIP, View};
-use crate::simd::{MAX_LANES, Vector};
+use crate::array::{Lookahead, Output, STRIP, View};
+use crate::simd::{MAX_LANES, Real, Vector};
 
 /// The steps in a chunk, and so between two checkpoints.
 pub const CHUNK: usize = STRIP;
+
+/// One value for each step of a chunk.
+pub type Strip<V> = [V; CHUNK];
 
 /// Cuts `range` into pieces of at most `size`.
 #[inline(always)]
@@ -25,6 +28,25 @@ pub struct Block {
     pub channels: Range<usize>,
 }
 
+impl Block {
+    /// Aims at the strip after `channels`: in the chunk at `step`, or else in that at `next_step`.
+    #[inline(always)]
+    pub fn aim(
+        &self,
+        ahead: &mut [Lookahead],
+        channels: &Range<usize>,
+        step: usize,
+        next_step: usize,
+    ) {
+        for array in ahead {
+            match channels.end < self.channels.end {
+                true => array.aim(step, channels.end),
+                false => array.aim(next_step, self.channels.start),
+            }
+        }
+    }
+}
+
 pub struct Blocks {
     batch: usize,
     channels: Vec<Range<usize>>,
@@ -34,8 +56,18 @@ impl Blocks {
     /// Wider blocks share each page and each copy of B and C among more strips.
     const WIDEST: usize = 256;
 
+    /// For work in which a channel's result does not depend on its block.
+    pub fn for_threads(u: &View, per_group: usize, threads: usize) -> Self {
+        Self::new(u, per_group, if threads == 1 { 1 } else { 4 * threads })
+    }
+
+    /// For work that sums over blocks. These depend on the shape alone, and so do the sums' bits.
+    pub fn for_sums(u: &View, per_group: usize) -> Self {
+        Self::new(u, per_group, 16)
+    }
+
     /// Makes at least `wanted` blocks if it can do so without leaving lanes empty.
-    pub fn new(u: &View, per_group: usize, wanted: usize) -> Self {
+    fn new(u: &View, per_group: usize, wanted: usize) -> Self {
         let [batch, _, dim, _] = u.shape();
         let width = (batch * dim / wanted).clamp(MAX_LANES, Self::WIDEST);
         let per_group = per_group.max(1);
@@ -72,14 +104,19 @@ pub struct Run {
 }
 
 impl Steps<'_> {
+    pub(crate) fn counts(&self, index: usize) -> bool {
+        self.mask.is_none_or(|mask| mask[index] != 0)
+    }
+
+    pub(crate) fn resets(&self, index: usize) -> bool {
+        self.reset.is_some_and(|reset| reset[index] != 0)
+    }
+
     /// Finds the runs among the `count` steps from flat index `first` on.
     pub(crate) fn runs(&self, first: usize, count: usize, runs: &mut Vec<Run>) {
         runs.clear();
-        for t in 0..count {
-            if self.mask.is_some_and(|mask| mask[first + t] == 0) {
-                continue;
-            }
-            let reset = self.reset.is_some_and(|reset| reset[first + t] != 0);
+        for t in (0..count).filter(|t| self.counts(first + t)) {
+            let reset = self.resets(first + t);
             match runs.last_mut() {
                 Some(run) if run.steps.end == t && !reset => run.steps.end += 1,
                 _ => runs.push(Run { steps: t..t + 1, reset }),
@@ -127,6 +164,15 @@ impl<V: Vector> PerStrip<V> {
         }
     }
 
+    /// The block's rows as a matrix of their own.
+    #[inline(always)]
+    pub fn sums(&self, block: &Block) -> Sums<V::Scalar> {
+        let mut sums = Sums::zeros(block.channels.len(), self.count);
+        let whole = Block { sequence: 0, channels: 0..block.channels.len() };
+        self.store(Output::new(&mut sums.values, &sums.shape), &whole);
+        sums
+    }
+
     #[inline(always)]
     pub fn scale(&mut self, factor: f64) {
         for vector in &mut self.vectors {
@@ -147,5 +193,35 @@ impl<V> std::ops::IndexMut<usize> for PerStrip<V> {
     #[inline(always)]
     fn index_mut(&mut self, strip: usize) -> &mut [V] {
         &mut self.vectors[strip * self.count..][..self.count]
+    }
+}
+
+/// A matrix of gradients that blocks add to in the precision of the arithmetic.
+#[derive(Clone)]
+pub struct Sums<T> {
+    values: Vec<T>,
+    shape: [usize; 2],
+}
+
+impl<T: Real> Sums<T> {
+    pub fn zeros(rows: usize, columns: usize) -> Self {
+        Sums { values: vec![T::default(); rows * columns], shape: [rows, columns] }
+    }
+
+    pub fn row(&mut self, row: usize) -> &mut [T] {
+        &mut self.values[row * self.shape[1]..][..self.shape[1]]
+    }
+
+    /// Adds `part` to the rows from `first` on.
+    pub fn add(&mut self, first: usize, part: &Self) {
+        for (total, &value) in self.values[first * self.shape[1]..].iter_mut().zip(&part.values) {
+            *total = *total + value;
+        }
+    }
+
+    pub fn write(&self, output: &Output) {
+        for (row, values) in self.values.chunks(self.shape[1].max(1)).enumerate() {
+            output.set_row(row, values);
+        }
     }
 }

@@ -1,0 +1,1 @@
+"""The cases and the measure of error behind `vortex_rs.testing`."""

@@ -1,0 +1,99 @@
+"""Checks a backend, or your own scan, against the definition in float64."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vortex_rs._extras import needs
+
+with needs("torch"):
+    import torch
+
+    from vortex_rs._parity.cases import cases
+    from vortex_rs._parity.compare import compare
+    from vortex_rs.torch import _backends, selective_scan
+
+__all__ = ["ParityReport", "check_parity"]
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    """The result of `check_parity`. Printing it gives a table.
+
+    Attributes:
+        errors: `errors[case][tensor]` is the worst channel's max|error| / max|reference|. For the
+            gradients of A, B, C, D and delta_bias it is taken over the whole tensor.
+        limits: The largest errors that pass, arranged like `errors`.
+        exceptions: The message for each case that raised, or broke a rule such as a result's dtype.
+    """
+
+    errors: dict[str, dict[str, float]]
+    limits: dict[str, dict[str, float]]
+    exceptions: dict[str, str]
+
+    @property
+    def failures(self) -> list[str]:
+        """One line for each exception, and for each error over its limit."""
+        return [f"{case}: {message}" for case, message in self.exceptions.items()] + [
+            f"{case}: {tensor} has error {error:.2g}, over the limit of {limit:g}"
+            for case, errors in self.errors.items()
+            for tensor, error in errors.items()
+            if error > (limit := self.limits[case][tensor])
+        ]
+
+    @property
+    def passed(self) -> bool:
+        """Whether there are no failures."""
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        lines = [f"{'case':16}{'nearest to its limit':22}{'error':>9}{'limit':>9}"]
+        for case, errors in self.errors.items():
+            limits = self.limits[case]
+            _, tensor = max((errors[name] / limits[name], name) for name in errors)
+            lines.append(f"{case:16}{tensor:22}{errors[tensor]:9.1e}{limits[tensor]:9.1e}")
+        return "\n".join([*lines, *self.failures, "passed" if self.passed else "FAILED"])
+
+
+def check_parity(
+    scan: str | Callable[..., Any],
+    *,
+    device: torch.device | str | None = None,
+    gradients: bool = True,
+) -> ParityReport:
+    """Compares y, the final state and every gradient with the reference, on seeded cases.
+
+    The cases have shape (2, 131, 19) with n 16, or near that. They cover every option, groups,
+    strides, float16 and bfloat16.
+
+    Args:
+        scan: A backend's name, or a callable with the signature of `selective_scan` that returns
+            `(y, final_state)`. It is not passed `backend`.
+        device: Where to put the inputs: by default a backend's own device, else the CPU.
+        gradients: False for a scan with no backward pass.
+
+    Raises:
+        ValueError: If the named backend cannot run here.
+    """
+    if isinstance(scan, str):
+        device = device or _backends.home(scan)
+        _backends.require(scan, torch.device(device).type, torch.float32)
+        scan = functools.partial(selective_scan, backend=scan)
+    elif not callable(scan):
+        raise TypeError(f"scan is a {type(scan).__name__}; expected a backend's name or a callable")
+    report = ParityReport({}, {}, {})
+    for case, arguments in cases():
+        try:
+            found = compare(scan, arguments, device or "cpu", gradients)
+        except (
+            Exception
+        ) as error:  # Someone's kernel can fail in any way, and other cases may pass.
+            report.exceptions[case] = f"{type(error).__name__}: {error}"
+        else:
+            report.errors[case] = {tensor: pair[0] for tensor, pair in found.items()}
+            report.limits[case] = {tensor: pair[1] for tensor, pair in found.items()}
+    return report

@@ -1,0 +1,10 @@
+"""The selective scan as a torch operator, and the `VortexSSM` layer on it."""
+
+from vortex_rs._extras import needs as _needs
+
+with _needs("torch"):
+    from vortex_rs.torch._layer import VortexSSM
+    from vortex_rs.torch._scan import selective_scan
+    from vortex_rs.torch._state import SSMState
+
+__all__ = ["SSMState", "VortexSSM", "selective_scan"]

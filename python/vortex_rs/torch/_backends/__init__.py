@@ -1,0 +1,46 @@
+"""The backends, and the choice among them.
+
+`reference` is plain torch, differentiated by autograd. The others are kernels behind the operators
+in `_ops`: each is a module with `scan_forward`, `scan_backward`, `conv_forward` and
+`conv_backward`, which fill tensors that the operators allocate.
+"""
+
+import torch
+
+NAMES = ("reference", "rust")
+
+
+def check_name(backend: object) -> str:
+    if not isinstance(backend, str) or (backend != "auto" and backend not in NAMES):
+        raise ValueError(f"backend is {backend!r}; expected 'auto' or one of {NAMES}")
+    return backend
+
+
+def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
+    """Why `backend` cannot run on this type of device and this dtype, or None if it can."""
+    if backend == "rust" and device not in ("cpu", "meta"):
+        return f"it runs on the CPU, and the tensors are on {device}"
+    return None
+
+
+def home(backend: str) -> str:
+    """The type of device on which to check a backend."""
+    return "cpu"
+
+
+def obstacles() -> dict[str, str | None]:
+    """For each backend, why this machine cannot run it, or None if it can."""
+    return {name: obstacle(name, home(name), torch.float32) for name in NAMES}
+
+
+def require(backend: str, device: str, dtype: torch.dtype) -> str:
+    reason = obstacle(check_name(backend), device, dtype)
+    if reason is not None:
+        raise ValueError(f"backend {backend!r} cannot run: {reason}")
+    return backend
+
+
+def choose(backend: str, tensor: torch.Tensor) -> str:
+    if backend == "auto":
+        return "rust" if tensor.is_cpu or tensor.is_meta else "reference"
+    return require(backend, tensor.device.type, tensor.dtype)

@@ -1,0 +1,158 @@
+"""The `VortexSSM` layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vortex_rs import _checks
+from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
+from vortex_rs.torch import _backends, _dispatch
+from vortex_rs.torch._state import SSMState
+from vortex_rs.torch._tensors import ConvInputs, ScanInputs, check_tensors, state_dtype
+
+State = SSMState | Tensor | None
+
+
+class VortexSSM(nn.Module):
+    """A Mamba-style layer: a projection, a causal convolution, a gated scan and a projection.
+
+    Args:
+        d_model: The width of the input and the output.
+        d_state: States per channel, up to 1,024.
+        d_conv: Taps of the convolution.
+        expand: The scan has `d_inner = d_model · expand` channels.
+        dt_rank: The rank of delta's projection; by default `max(1, d_model // 16)`.
+        stable: If false, the parameter `A_log` is A itself. It can train to above zero, where long
+            sequences overflow. If true, A is `−exp(log_neg_A)`, and starts with long memory.
+        backend: As in `selective_scan`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: int = 2,
+        dt_rank: int | None = None,
+        *,
+        stable: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = _checks.integer("d_model", d_model, 1)
+        self.d_state = _checks.integer("d_state", d_state, 1, MAX_N)
+        self.d_conv = _checks.integer("d_conv", d_conv, 1)
+        self.expand = _checks.integer("expand", expand, 1)
+        rank = max(1, self.d_model // 16) if dt_rank is None else dt_rank
+        self.dt_rank = _checks.integer("dt_rank", rank, 1)
+        self.d_inner = inner = self.d_model * self.expand
+        self.stable, self.backend = bool(stable), _backends.check_name(backend)
+
+        where: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias=False, **where)
+        self.conv1d = nn.Conv1d(
+            inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=False, **where
+        )
+        self.x_proj = nn.Linear(inner, rank + 2 * d_state, bias=False, **where)
+        self.dt_proj = nn.Linear(rank, inner, **where)
+        if self.stable:
+            self.log_neg_A = nn.Parameter(torch.empty(inner, d_state, **where))
+        else:
+            self.A_log = nn.Parameter(torch.empty(inner, d_state, **where))
+        self.D = nn.Parameter(torch.empty(inner, **where))
+        self.out_proj = nn.Linear(inner, d_model, bias=False, **where)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws every parameter afresh, as after `to_empty`."""
+        self.dt_proj.reset_parameters()
+        for module in (self.in_proj, self.conv1d, self.x_proj, self.dt_proj, self.out_proj):
+            module.weight.normal_(0, 0.02)
+        self.D.normal_(0, 0.1)
+        if self.stable:
+            # dt starts near ln 2, so a channel's half-lives run from 1,000 tokens down to 1.
+            self.log_neg_A.copy_(torch.linspace(math.log(1e-3), 0, self.d_state))
+        else:
+            self.A_log.normal_(-4, 0.5)
+
+    def extra_repr(self) -> str:
+        names = ("d_model", "d_state", "d_conv", "expand", "dt_rank", "stable", "backend")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State = None,
+        return_state: bool = False,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> Any:
+        """Runs the layer over sequences. Any split into chunks gives the same result.
+
+        Args:
+            x: (batch, length, d_model).
+            state: An `SSMState`, a bare (batch, d_inner, d_state) scan state with an empty
+                convolution history, or None. It is never changed.
+            mask: bool (batch, length). False marks padding, which gives 0 and affects nothing.
+            reset: bool (batch, length). True starts a new document at that step.
+
+        Returns:
+            y in the shape of `x`, or `(y, state)` if `return_state`.
+        """
+        check_tensors({"x": x}, mask=mask, reset=reset)
+        expect_axes("x", x, "batch length d_model")
+        batch, length, _ = x.shape
+        expect_shape("x", x, "batch length d_model", batch, length, self.d_model)
+        expect_shape("mask", mask, "batch length", batch, length)
+        expect_shape("reset", reset, "batch length", batch, length)
+        if mask is not None:
+            # Padding may hold NaN, which would reach the gradient of the projection.
+            x = torch.where(mask[..., None], x, 0)
+        y, state = self._run(x, state, reset, mask)
+        return (y, state) if return_state else y
+
+    def step(self, x_t: Tensor, state: State = None) -> tuple[Tensor, SSMState]:
+        """Runs one token, (batch, d_model). Gives its output, in that shape, and the next state."""
+        check_tensors({"x_t": x_t})
+        expect_axes("x_t", x_t, "batch d_model")
+        expect_shape("x_t", x_t, "batch d_model", x_t.shape[0], self.d_model)
+        y, state = self._run(x_t.unsqueeze(1), state, None, None)
+        return y.squeeze(1), state
+
+    def _run(
+        self, x: Tensor, state: State, reset: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, SSMState]:
+        scan, history = self._unpack(state, x)
+        x, z = self.in_proj(x).chunk(2, -1)
+        taps = self.conv1d.weight.squeeze(1)
+        conv = ConvInputs(x, taps, None, history, reset, mask, False)
+        u, history = _dispatch.conv(conv, self.backend)
+        low_rank, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], -1)
+        delta, B, C = self.dt_proj(low_rank), B.unsqueeze(2), C.unsqueeze(2)
+        A = -self.log_neg_A.to(state_dtype(u)).exp() if self.stable else self.A_log
+        inputs = ScanInputs(u, delta, A, B, C, self.D, z, None, scan, reset, mask, True, False)
+        y, scan = _dispatch.scan(inputs, self.backend)
+        return self.out_proj(y), SSMState(scan, history)
+
+    def _unpack(self, state: State, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if state is None:
+            return None, None
+        if not isinstance(state, Tensor) and not (isinstance(state, tuple) and len(state) == 2):
+            kind = type(state).__name__
+            raise TypeError(f"state is a {kind}; expected an SSMState, a tensor or None")
+        scan, history = (state, None) if isinstance(state, Tensor) else state
+        check_tensors({"x": x, "state": scan}, **{"state.conv": history})
+        sizes = x.shape[0], self.d_inner
+        expect_shape("state", scan, "batch d_inner d_state", *sizes, self.d_state)
+        expect_shape("state.conv", history, "batch d_inner d_conv-1", *sizes, self.d_conv - 1)
+        return scan, history
+
+
+# Pickles name the public module, so that they outlive any move of this file.
+VortexSSM.__module__ = "vortex_rs.torch"

@@ -1,0 +1,319 @@
+//! The backward pass. It takes chunks last to first, and recomputes each from its checkpoint.
+
+use std::f64::consts::LN_2;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::Scan;
+use super::forward::FLUSH_EVERY;
+use super::inputs::Inputs;
+use crate::array::{DType, Lookahead, Output, View};
+use crate::error::Result;
+use crate::plan::{Block, Blocks, CHUNK, PerStrip, Strip, Sums, clear_masked, pieces};
+use crate::pool::{Stop, Workers};
+use crate::simd::{Kernel, Real, Simd, Vector, math, sum_each};
+
+/// States that go through a chunk together. Each keeps two strips in the first-level cache.
+const TOGETHER: usize = 2;
+
+/// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    pub checkpoints: View<'a>,
+    pub y: View<'a>,
+    pub final_state: Option<View<'a>>,
+
+    pub u: Output<'a>,
+    pub delta: Output<'a>,
+    pub a: Output<'a>,
+    pub b: Output<'a>,
+    pub c: Output<'a>,
+    pub d: Option<Output<'a>>,
+    pub z: Option<Output<'a>>,
+    pub delta_bias: Option<Output<'a>>,
+    pub initial_state: Option<Output<'a>>,
+}
+
+pub fn backward(workers: &Workers, scan: &Scan, grads: &Backward) -> Result<()> {
+    match scan.u.dtype() {
+        DType::F64 => backward_as::<f64>(workers, scan, grads),
+        _ => backward_as::<f32>(workers, scan, grads),
+    }
+}
+
+fn backward_as<T: Real>(workers: &Workers, scan: &Scan, grads: &Backward) -> Result<()> {
+    let ([batch, length, dim, _], n) = (scan.u.shape(), scan.n());
+    let blocks = Blocks::for_sums(&scan.u, scan.channels_per_group());
+    let mut per_channel = [n, 1, 1].map(|count| Sums::<T>::zeros(dim, count));
+    let groups = [scan.b, scan.c].map(|view| view.shape()[2]);
+    let mut per_step = groups.map(|groups| vec![Sums::<T>::zeros(n, length); batch * groups]);
+    workers.reduce(
+        blocks.len(),
+        scan.work().saturating_mul(3),
+        |index, stop| {
+            let task = Task { scan, grads, block: blocks.get(index), stop };
+            workers.isa.run((task, PhantomData::<T>))
+        },
+        |index, part: Part<T>| {
+            let Block { sequence, channels } = blocks.get(index);
+            for (total, part) in per_channel.iter_mut().zip(&part.per_channel) {
+                total.add(channels.start, part);
+            }
+            for ((totals, groups), part) in per_step.iter_mut().zip(groups).zip(&part.per_step) {
+                totals[sequence * groups + channels.start / (dim / groups)].add(0, part);
+            }
+        },
+    )?;
+    for (total, output) in per_channel.iter().zip([Some(grads.a), grads.d, grads.delta_bias]) {
+        output.inspect(|output| total.write(output));
+    }
+    for ((totals, groups), output) in per_step.iter().zip(groups).zip([grads.b, grads.c]) {
+        for (index, total) in totals.iter().enumerate() {
+            total.write(&output.at(2, index % groups).at(0, index / groups).transposed());
+        }
+    }
+    Ok(())
+}
+
+/// One block's share of the gradients that are sums.
+struct Part<T> {
+    /// Of A, D and delta_bias.
+    per_channel: [Sums<T>; 3],
+    /// Of B and C, as `(n, length)`.
+    per_step: [Sums<T>; 2],
+}
+
+struct Task<'a> {
+    scan: &'a Scan<'a>,
+    grads: &'a Backward<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = Result<Part<T>>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<Part<T>> {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+/// A block's gradients as they build up.
+struct Flow<V> {
+    state: PerStrip<V>,
+    a: PerStrip<V>,
+    d: PerStrip<V>,
+    bias: PerStrip<V>,
+    /// By state and step of the chunk, not yet summed over the lanes, as is `c`.
+    b: Vec<Strip<V>>,
+    c: Vec<Strip<V>>,
+    /// Of the current strip: of y after and before the gate, of the drive, and of `dt / ln 2`.
+    gated: Strip<V>,
+    y: Strip<V>,
+    drive: Strip<V>,
+    dt: Strip<V>,
+}
+
+/// What the recomputation of a strip starts from and leaves behind.
+struct Replay<V> {
+    checkpoint: Vec<V>,
+    /// Before the gate.
+    y: Strip<V>,
+    /// For each step, the decay and the state that it acted on.
+    history: [[(V, V); TOGETHER]; CHUNK],
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) -> Result<Part<V::Scalar>> {
+        let Task { scan, grads, block, stop } = self;
+        let (n, length, zeros) = (scan.n(), scan.u.shape()[1], [V::zero(); CHUNK]);
+        let mut inputs = Inputs::<V>::new(scan, block);
+        let last = grads.final_state.map(|state| state.at(0, block.sequence));
+        let mut flow = Flow {
+            state: PerStrip::load(last, block, n),
+            a: PerStrip::load(None, block, n),
+            d: PerStrip::load(None, block, 1),
+            bias: PerStrip::load(None, block, 1),
+            b: vec![zeros; n],
+            c: vec![zeros; n],
+            gated: zeros,
+            y: zeros,
+            drive: zeros,
+            dt: zeros,
+        };
+        let history = [[(V::zero(), V::zero()); TOGETHER]; CHUNK];
+        let mut replay = Replay { checkpoint: vec![V::zero(); n], y: zeros, history };
+        let mut per_step = [Sums::zeros(n, length), Sums::zeros(n, length)];
+        let written = [Some(grads.u), Some(grads.delta), grads.z].map(|o| o.map(|o| o.view()));
+        let mut ahead = inputs.lookaheads(&[Some(grads.y), written[0], written[1], written[2]]);
+
+        for (chunk, steps) in pieces(0..length, CHUNK).enumerate().rev() {
+            stop.check()?;
+            inputs.load_chunk(steps.clone());
+            let checkpoint = grads.checkpoints.at(0, block.sequence).at(0, chunk);
+            for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                block.aim(&mut ahead, &channels, steps.start, steps.start.saturating_sub(CHUNK));
+                inputs.load_strip(strip, &channels, &mut replay.y);
+                checkpoint.load(0, &channels, &mut replay.checkpoint);
+                self.enter_strip(&inputs, &channels, &mut flow);
+                let mut k = 0;
+                while k < n {
+                    let ahead = &ahead[k / TOGETHER % ahead.len()];
+                    k += match k + TOGETHER <= n {
+                        true => flow.retrace::<TOGETHER>(&inputs, &mut replay, strip, k, ahead),
+                        false => flow.retrace::<1>(&inputs, &mut replay, strip, k, ahead),
+                    };
+                }
+                self.leave_strip(&inputs, strip, &channels, &replay.y, &mut flow);
+            }
+            for (lanes, sums) in [&mut flow.b, &mut flow.c].into_iter().zip(&mut per_step) {
+                for k in 0..n {
+                    for some in pieces(0..steps.len(), V::LANES) {
+                        let sum = sum_each(&lanes[k][some.start..]).lanes();
+                        let row = &mut sums.row(k)[steps.start..];
+                        row[some.clone()].copy_from_slice(&sum[..some.len()]);
+                    }
+                    lanes[k].fill(V::zero());
+                }
+            }
+        }
+        if let Some(initial) = grads.initial_state {
+            flow.state.store(initial.at(0, block.sequence), block);
+        }
+        let per_channel = [flow.a.sums(block), flow.d.sums(block), flow.bias.sums(block)];
+        Ok(Part { per_channel, per_step })
+    }
+
+    /// Takes the gradient of y back through the gate.
+    #[inline(always)]
+    fn enter_strip<V: Vector>(
+        &self,
+        inputs: &Inputs<V>,
+        channels: &Range<usize>,
+        flow: &mut Flow<V>,
+    ) {
+        let count = inputs.steps.len().min(CHUNK);
+        let from = self.grads.y.at(0, self.block.sequence);
+        from.load(inputs.steps.start, channels, &mut flow.gated[..count]);
+        for t in 0..count {
+            (flow.y[t], flow.drive[t], flow.dt[t]) = (flow.gated[t], V::zero(), V::zero());
+            if self.scan.z.is_some() {
+                let (gate, slope) = math::silu(inputs.z[t]);
+                (flow.y[t], flow.gated[t]) = (flow.gated[t] * gate, flow.gated[t] * slope);
+            }
+        }
+    }
+
+    /// Turns the strip's gradients into those of u, delta and z, and writes them.
+    #[inline(always)]
+    fn leave_strip<V: Vector>(
+        &self,
+        inputs: &Inputs<V>,
+        strip: usize,
+        channels: &Range<usize>,
+        y: &Strip<V>,
+        flow: &mut Flow<V>,
+    ) {
+        let Task { scan, grads, block, .. } = self;
+        let (mut of_d, mut of_bias) = (V::zero(), V::zero());
+        for run in &inputs.runs {
+            for t in run.steps.start..run.steps.end.min(CHUNK) {
+                let (mut of_u, mut of_dt) = (flow.drive[t], flow.dt[t] * V::constant(LN_2));
+                if scan.scale_input {
+                    (of_u, of_dt) = (of_u * inputs.dt[t], of_u.mul_add(inputs.u[t], of_dt));
+                }
+                if scan.d.is_some() {
+                    of_u = inputs.d[strip][0].mul_add(flow.y[t], of_u);
+                    of_d = flow.y[t].mul_add(inputs.u[t], of_d);
+                }
+                if scan.delta_softplus {
+                    of_dt = of_dt * math::sigmoid(inputs.delta[t]);
+                }
+                of_bias = of_bias + of_dt;
+                (flow.drive[t], flow.dt[t], flow.gated[t]) = (of_u, of_dt, flow.gated[t] * y[t]);
+            }
+        }
+        flow.d[strip][0] = flow.d[strip][0] + of_d;
+        flow.bias[strip][0] = flow.bias[strip][0] + of_bias;
+        let outputs = [Some(grads.u), Some(grads.delta), grads.z];
+        for (to, values) in outputs.iter().zip([&mut flow.drive, &mut flow.dt, &mut flow.gated]) {
+            if let Some(to) = to {
+                let values = &mut values[..inputs.steps.len()];
+                clear_masked(&inputs.runs, values);
+                to.at(0, block.sequence).store(inputs.steps.start, channels, values);
+            }
+        }
+    }
+}
+
+impl<V: Vector> Flow<V> {
+    /// Takes states `first..first + K` forward through the chunk, then their gradients back.
+    #[inline(always)]
+    fn retrace<const K: usize>(
+        &mut self,
+        inputs: &Inputs<V>,
+        replay: &mut Replay<V>,
+        strip: usize,
+        first: usize,
+        ahead: &Lookahead,
+    ) -> usize {
+        let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
+        let (of_b, of_c) = (&mut self.b[first..][..K], &mut self.c[first..][..K]);
+        let [mut a, mut h, mut of_h, mut of_a] = [[V::zero(); K]; 4];
+        a.copy_from_slice(&inputs.a[strip][first..][..K]);
+        h.copy_from_slice(&replay.checkpoint[first..][..K]);
+        for run in &inputs.runs {
+            if run.reset {
+                h = [V::zero(); K];
+            }
+            for steps in pieces(run.steps.clone(), FLUSH_EVERY) {
+                for t in steps.start..steps.end.min(CHUNK) {
+                    ahead.fetch(t);
+                    let (dt, drive, of_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
+                    let mut y = replay.y[t];
+                    for k in 0..K {
+                        let decay = math::exp2(dt * a[k]);
+                        replay.history[t][k] = (decay, h[k]);
+                        h[k] = decay.mul_add(h[k], V::splat(b[k][t]) * drive);
+                        y = V::splat(c[k][t]).mul_add(h[k], y);
+                        of_c[k][t] = of_y.mul_add(h[k], of_c[k][t]);
+                    }
+                    replay.y[t] = y;
+                }
+                math::flush_all(&mut h);
+            }
+        }
+
+        of_h.copy_from_slice(&self.state[strip][first..][..K]);
+        for run in inputs.runs.iter().rev() {
+            for steps in pieces(run.steps.clone(), FLUSH_EVERY).rev() {
+                for t in (steps.start..steps.end.min(CHUNK)).rev() {
+                    let (dt, drive, of_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
+                    let (mut of_drive, mut of_dt) = (self.drive[t], self.dt[t]);
+                    for k in 0..K {
+                        let (decay, before) = replay.history[t][k];
+                        let of_after = V::splat(c[k][t]).mul_add(of_y, of_h[k]);
+                        of_b[k][t] = of_after.mul_add(drive, of_b[k][t]);
+                        of_drive = V::splat(b[k][t]).mul_add(of_after, of_drive);
+                        of_h[k] = of_after * decay;
+                        let of_exponent = of_h[k] * before;
+                        of_a[k] = of_exponent.mul_add(dt, of_a[k]);
+                        of_dt = of_exponent.mul_add(a[k], of_dt);
+                    }
+                    (self.drive[t], self.dt[t]) = (of_drive, of_dt);
+                }
+                math::flush_all(&mut of_h);
+            }
+            if run.reset {
+                of_h = [V::zero(); K];
+            }
+        }
+        self.state[strip][first..][..K].copy_from_slice(&of_h);
+        for k in 0..K {
+            self.a[strip][first + k] = self.a[strip][first + k] + of_a[k];
+        }
+        K
+    }
+}

@@ -1,0 +1,71 @@
+"""The backends of the shared suite. A new backend is one more entry in `VARIANTS`."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from vortex_rs import _native
+from vortex_rs.torch import VortexSSM, _backends, selective_scan
+
+# Each variant is a backend, and the environment that selects one of its code paths.
+VARIANTS = {
+    "reference": ("reference", {}),
+    **{f"rust-{isa}": ("rust", {"VORTEX_RS_ISA": isa}) for isa in _native.available_isas()},
+}
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    device: str
+
+    def need(self, dtype):
+        if reason := _backends.obstacle(self.name, self.device, dtype):
+            pytest.skip(reason)
+
+    def put(self, value):
+        if isinstance(value, dict):
+            return {name: self.put(each) for name, each in value.items()}
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def scan(self, *args, **kwargs):
+        return selective_scan(*map(self.put, args), **self.put(kwargs), backend=self.name)
+
+    def layer(self, *args, **kwargs):
+        """With weights large enough that the scan matters."""
+        torch.manual_seed(0)
+        layer = VortexSSM(*args, **kwargs, backend=self.name)
+        with torch.no_grad():
+            for name, parameter in layer.named_parameters():
+                if name == "A_log":
+                    parameter.copy_(-(10 ** parameter.uniform_(-3, 1)))
+                elif name != "log_neg_A":
+                    parameter.normal_(0, parameter.shape[-1] ** -0.5)
+        return layer.to(self.device)
+
+
+def _backend(name):
+    found = Backend(name, _backends.home(name))
+    found.need(torch.float32)
+    return found
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, monkeypatch):
+    """Every code path of every backend: for tests of the numbers."""
+    name, environment = VARIANTS[request.param]
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    return _backend(name)
+
+
+@pytest.fixture(params=_backends.NAMES)
+def backend(request):
+    return _backend(request.param)
+
+
+@pytest.fixture(params=[name for name in _backends.NAMES if name != "reference"])
+def kernel(request):
+    """The backends that are custom operators."""
+    return _backend(request.param)
