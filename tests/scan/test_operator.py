@@ -40,7 +40,8 @@ def test_one_compilation_serves_every_length(kernel):
     torch.compiler.reset()
     layer = kernel.layer(6, 3)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    assert_same_as_eager(compiled, layer, kernel.put(torch.randn(2, 9, 6)))
+    # Inductor itself specialises the matrix products of a shorter input.
+    assert_same_as_eager(compiled, layer, kernel.put(torch.randn(2, 40, 6)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_as_eager(compiled, layer, kernel.put(torch.randn(2, 70, 6)))
 

@@ -31,7 +31,7 @@ def conv(x: ConvInputs, backend: str) -> tuple[Tensor, Tensor]:
 
 
 def _refuse_tangents(tensors: list[Tensor]) -> None:
-    """torch drops a tangent that enters a custom operator, which would read as a derivative of 0."""
+    """torch drops a tangent that enters a custom operator, which reads as a derivative of 0."""
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError(
             "the vortex-rs kernels have no forward-mode derivative; use backend='reference'"
