@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from hypothesis import settings
 
 from vortex_rs import _native
 from vortex_rs.torch import VortexSSM, _backends, selective_scan
@@ -12,6 +13,8 @@ from vortex_rs.torch import VortexSSM, _backends, selective_scan
 VARIANTS = {
     "reference": ("reference", {}),
     **{f"rust-{isa}": ("rust", {"VORTEX_RS_ISA": isa}) for isa in _native.available_isas()},
+    "triton-whole": ("triton", {"VORTEX_RS_SEGMENTS": "1"}),
+    "triton-segments": ("triton", {"VORTEX_RS_SEGMENTS": "3"}),
 }
 
 
@@ -19,6 +22,14 @@ VARIANTS = {
 class Backend:
     name: str
     device: str
+
+    @property
+    def interpreted(self):
+        return (self.name, self.device) == ("triton", "cpu")
+
+    def examples(self, count):
+        """Settings for hypothesis. Triton's interpreter takes seconds for each example."""
+        return settings(max_examples=count // 4 + 1 if self.interpreted else count)
 
     def need(self, dtype):
         if reason := _backends.obstacle(self.name, self.device, dtype):
@@ -49,6 +60,29 @@ def _backend(name):
     found = Backend(name, _backends.home(name))
     found.need(torch.float32)
     return found
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """Triton's interpreter spends most of its time on work that cannot change a result: it patches
+    the language again at every call of a helper, and computes overflow checks that it then ignores.
+    """
+    if not Backend("triton", _backends.home("triton")).interpreted or not _backends._HAS_TRITON:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_helper(self, *args, **kwargs):
+        ours = self.fn.__module__.startswith("vortex_rs")
+        return self.rewrite()(*args, **kwargs) if ours else call(self, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_helper)
+        options = interpreter.InterpreterOptions(sanitize_overflow=False)
+        patch.setattr(interpreter.interpreter_builder, "options", options)
+        yield
 
 
 @pytest.fixture(params=VARIANTS)

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.scan.checks import assert_near
@@ -36,21 +36,26 @@ def test_the_shared_checkpoint_is_reproduced(variant, shared_data):
         assert_near(tensor.grad, data[f"grad.{name}"])
 
 
-@settings(max_examples=8)
-@given(
-    cuts=st.lists(st.integers(0, 70), max_size=4), d_conv=st.integers(1, 5), stable=st.booleans()
-)
-def test_any_split_agrees_with_the_whole(backend, cuts, d_conv, stable):
-    layer = backend.layer(6, 3, d_conv, stable=stable)
-    x = sequences(backend, 2, 70, 6).requires_grad_()
-    whole, last = layer(x, return_state=True)
-    state, parts = None, []
-    for part in x.tensor_split(sorted(cuts), 1):
-        y, state = layer(part, state, True)
-        parts.append(y)
-    got = [torch.cat(parts, 1), *state, *gradients(layer, torch.cat(parts, 1), x)]
-    for pair in zip(got, [whole, *last, *gradients(layer, whole, x)], strict=True):
-        assert_near(*pair)
+def test_any_split_agrees_with_the_whole(backend):
+    @backend.examples(8)
+    @given(
+        cuts=st.lists(st.integers(0, 70), max_size=4),
+        d_conv=st.integers(1, 5),
+        stable=st.booleans(),
+    )
+    def check(cuts, d_conv, stable):
+        layer = backend.layer(6, 3, d_conv, stable=stable)
+        x = sequences(backend, 2, 70, 6).requires_grad_()
+        whole, last = layer(x, return_state=True)
+        state, parts = None, []
+        for part in x.tensor_split(sorted(cuts), 1):
+            y, state = layer(part, state, True)
+            parts.append(y)
+        got = [torch.cat(parts, 1), *state, *gradients(layer, torch.cat(parts, 1), x)]
+        for pair in zip(got, [whole, *last, *gradients(layer, whole, x)], strict=True):
+            assert_near(*pair)
+
+    check()
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -99,7 +99,7 @@ def test_a_scan_without_gradients():
 
 
 def test_the_command(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(_backends, "_INTERPRETED", False)
     result = CliRunner().invoke(main, ["parity", "--json"])
     backends = json.loads(result.stdout)["backends"]
     assert (result.exit_code, tuple(backends)) == (0, _backends.NAMES)

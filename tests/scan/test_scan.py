@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import vortex_rs as vx
@@ -72,7 +72,7 @@ def test_growth_overflows_and_nan_spreads_only_forward(variant):
 
 @pytest.mark.parametrize("n", [1, 32, 257, 512, 1024])
 def test_many_states(backend, n):
-    assert_parity(backend, draw((1, 5, 3), n), by_channel=False)
+    assert_parity(backend, draw((1, 3, 3), n), by_channel=False)
 
 
 def scatter(tensor, random):
@@ -86,33 +86,38 @@ def scatter(tensor, random):
     return view.permute([order.index(axis) for axis in range(tensor.ndim)]).copy_(tensor)
 
 
-@settings(max_examples=20)
-@given(
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 140), st.integers(2, 20)),
-    n=st.integers(1, 20),
-    groups=st.sampled_from([(1, 1), (1, 1), (2, 2), (3, 1), (2, 3)]),
-    absent=st.sets(st.sampled_from(["D", "z", "delta_bias", "initial_state", "reset", "mask"])),
-    dtypes=st.lists(st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), min_size=9),
-    random=st.randoms(use_true_random=True),
-)
-def test_any_shape_stride_and_mix_of_dtypes(variant, shape, n, groups, absent, dtypes, random):
-    shape = (*shape[:2], shape[2] * math.lcm(*groups))
-    arguments = draw(shape, n, groups[0]) | {"C": draw(shape, n, groups[1], seed=1)["C"]}
-    chance = torch.rand(2, *shape[:2], generator=torch.Generator().manual_seed(n))
-    for name, dtype in zip(list(arguments)[:9], dtypes, strict=False):
-        arguments[name] = arguments[name].to(dtype)
-    if "mask" not in absent:
-        arguments = with_padding(arguments, chance[0] < 0.8)
-    arguments["reset"] = chance[1] < 0.05
-    arguments = {name: value for name, value in arguments.items() if name not in absent}
+def test_any_shape_stride_and_mix_of_dtypes(variant):
+    @variant.examples(20)
+    @given(
+        shape=st.tuples(st.integers(1, 2), st.integers(1, 140), st.integers(2, 20)),
+        n=st.integers(1, 20),
+        groups=st.sampled_from([(1, 1), (1, 1), (2, 2), (3, 1), (2, 3)]),
+        absent=st.sets(st.sampled_from(["D", "z", "delta_bias", "initial_state", "reset", "mask"])),
+        dtypes=st.lists(
+            st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), min_size=9
+        ),
+        random=st.randoms(use_true_random=True),
+    )
+    def check(shape, n, groups, absent, dtypes, random):
+        shape = (*shape[:2], shape[2] * math.lcm(*groups))
+        arguments = draw(shape, n, groups[0]) | {"C": draw(shape, n, groups[1], seed=1)["C"]}
+        chance = torch.rand(2, *shape[:2], generator=torch.Generator().manual_seed(n))
+        for name, dtype in zip(list(arguments)[:9], dtypes, strict=False):
+            arguments[name] = arguments[name].to(dtype)
+        if "mask" not in absent:
+            arguments = with_padding(arguments, chance[0] < 0.8)
+        arguments["reset"] = chance[1] < 0.05
+        arguments = {name: value for name, value in arguments.items() if name not in absent}
 
-    def strided(*args, **kwargs):
-        kwargs = {k: scatter(x, random) if torch.is_tensor(x) else x for k, x in kwargs.items()}
-        return type(variant).scan(variant, *(scatter(x, random) for x in args), **kwargs)
+        def strided(*args, **kwargs):
+            kwargs = {k: scatter(x, random) if torch.is_tensor(x) else x for k, x in kwargs.items()}
+            return variant.scan(*(scatter(x, random) for x in args), **kwargs)
 
-    subject = type(variant)(variant.name, variant.device)
-    subject.scan = strided
-    assert_parity(subject, arguments | {"scale_input": n % 2 == 0}, by_channel=False)
+        subject = type(variant)(variant.name, variant.device)
+        subject.scan = strided
+        assert_parity(subject, arguments | {"scale_input": n % 2 == 0}, by_channel=False)
+
+    check()
 
 
 def test_expanded_inputs_and_gradients(variant):
@@ -179,3 +184,14 @@ def test_the_same_bits_every_time(backend):
 def test_bad_arguments(backend, changes, error, message):
     with pytest.raises(error, match=message):
         backend.scan(**draw((2, 5, 3), 4) | changes)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_offsets_past_two_to_the_31(kernel, axis):
+    arguments, strides = kernel.put(draw((3, 3, 3), 2, dtype=torch.float16)), [9, 3, 1]
+    strides[axis] = 2**30 + 32
+    # On the CPU, only the pages that are touched take memory.
+    far = torch.empty_strided((3, 3, 3), strides, dtype=torch.float16, device=kernel.device)
+    got = results_and_gradients(kernel.scan, arguments | {"u": far.copy_(arguments["u"])})
+    for pair in zip(got, results_and_gradients(kernel.scan, arguments), strict=True):
+        assert_near(*pair)

@@ -8,16 +8,40 @@ from vortex_rs.torch import _backends, _ops
 from vortex_rs.torch._backends import reference
 from vortex_rs.torch._tensors import ConvInputs, ScanInputs
 
+# The most states of a channel that the Triton kernels hold in registers.
+_REGISTER_STATES = 32
+
 
 def scan(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
     backend = _backends.choose(backend, x.u)
     if backend == "reference":
         return reference.scan(*x)
+    if backend == "triton" and x.A.shape[1] > _REGISTER_STATES:
+        return _scan_in_slices(x, backend)
     floats = [tensor for tensor in x[:9] if tensor is not None]
     _refuse_tangents(floats)
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
     y, state, _ = _ops.scan(backend, keep, *x)
     return y, state
+
+
+def _scan_in_slices(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
+    """States do not interact, so each slice of them is a scan of its own, and the ys add up."""
+    u, delta, z, D, delta_bias = (
+        None if each is None else each.float() for each in (x.u, x.delta, x.z, x.D, x.delta_bias)
+    )
+    total, states = None, []
+    for first in range(0, x.A.shape[1], _REGISTER_STATES):
+        A, B, C, initial = (
+            None if each is None else each[..., first : first + _REGISTER_STATES]
+            for each in (x.A, x.B, x.C, x.initial_state)
+        )
+        floats = (u, delta, A, B, C, None if first else D, z, delta_bias, initial)
+        y, state = scan(ScanInputs._make((*floats, *x[9:])), backend)
+        total = y if total is None else total + y
+        states.append(state)
+    assert total is not None
+    return total.to(x.u.dtype), torch.cat(states, -1)
 
 
 def conv(x: ConvInputs, backend: str) -> tuple[Tensor, Tensor]:

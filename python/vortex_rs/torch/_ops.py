@@ -27,9 +27,12 @@ _CONV = (
 _SCAN_FLOATS, _SCAN_TENSORS = 9, 11
 _CONV_FLOATS, _CONV_TENSORS = 4, 6
 
+# The function behind each operator, by name. It takes a backend's kernels in place of its name.
+direct: dict[str, Callable[..., Any]] = {}
+
 
 @functools.cache
-def _kernels(backend: str) -> ModuleType:
+def kernels_of(backend: str) -> ModuleType:
     return importlib.import_module(f"vortex_rs.torch._backends.{backend}")
 
 
@@ -39,9 +42,10 @@ def _operator(signature: str) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def define(function: Callable[..., Any]) -> Any:
+        direct[function.__name__] = function
         name = f"vortex_rs::{function.__name__}"
         torch.library.define(name, signature, tags=[torch.Tag.pt2_compliant_tag])
-        torch.library.impl(name, "default", lambda backend, *x: function(_kernels(backend), *x))
+        torch.library.impl(name, "default", lambda backend, *x: function(kernels_of(backend), *x))
         torch.library.register_fake(name, lambda backend, *x: function(None, *x))
         return getattr(torch.ops.vortex_rs, function.__name__).default
 

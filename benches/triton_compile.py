@@ -1,0 +1,117 @@
+"""Compiles the Triton kernels without a GPU, as real calls would, and reads the machine code.
+
+    python -m benches.triton_compile [ARCH]...
+
+It needs a process in which Triton's interpreter is off. It prints one JSON object a kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vortex_rs.torch import _ops
+from vortex_rs.torch._backends import triton as kernels
+from vortex_rs.torch._backends.triton import launch
+
+H100_PROCESSORS = 132
+# The shape, n, dtype, whether time is the contiguous axis, and whether every option is on.
+CALLS = {
+    "wide": ((8, 2048, 8192), 16, torch.bfloat16, False, False),
+    "wide, n 32": ((8, 2048, 8192), 32, torch.bfloat16, False, False),
+    "long": ((1, 32768, 2048), 16, torch.bfloat16, False, False),
+    "time-contiguous": ((8, 2048, 8192), 16, torch.float16, True, False),
+    "ragged, all options": ((2, 131, 19), 16, torch.float32, False, True),
+    "all options, n 32": ((1, 4096, 1536), 32, torch.float32, False, True),
+    "step": ((1, 1, 8192), 16, torch.bfloat16, False, False),
+    # Triton makes a constant of every integer that is 1.
+    "ones": ((1, 1, 1), 1, torch.float32, False, True),
+}
+
+
+def call(shape: tuple[int, ...], n: int, dtype: torch.dtype, by_time: bool, full: bool) -> None:
+    """Runs the operators' own host code on meta tensors."""
+    batch, length, dim = shape
+    with torch.device("meta"):
+        u = torch.empty(shape, dtype=dtype)
+        u = u.mT.contiguous().mT if by_time else u
+        B, A, D = u.new_empty(batch, length, 1, n), torch.empty(dim, n), torch.empty(dim)
+        flags = torch.empty(batch, length, dtype=torch.bool) if full else None
+        resumes = full or length == 1
+        state = torch.empty(batch, dim, n) if resumes else None
+        history = u.new_empty(batch, dim, 3) if resumes else None
+        scan = (u, u, A, B, B, D, u, D if full else None, state, flags, flags, True, True)
+        conv = (u, u.new_empty(dim, 4), D if full else None, history, flags, flags, full or by_time)
+    trains = full or length > 1
+    checkpoints = _ops.direct["scan"](kernels, trains, *scan)[2]
+    _ops.direct["conv"](kernels, *conv)
+    if trains:
+        _ops.direct["scan_backward"](kernels, checkpoints, u, state, *scan)
+        _ops.direct["conv_backward"](kernels, u, history, *conv)
+
+
+def inspect(compiled: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        usage, code = (
+            subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin], text=True)
+            for flag in ("-res-usage", "-sass")
+        )
+    fields = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", usage)}
+    return {
+        "registers": fields["REG"],
+        "spilled_bytes": fields["STACK"] + fields["LOCAL"],
+        "loops": inner_loops(code),
+        "code": code,
+    }
+
+
+def inner_loops(code: str) -> list[int]:
+    """The instructions in each innermost loop that takes an exp."""
+    lines = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/\s+(.*?);", code)}
+    jumps = ((at, re.search(r"BRA.*0x(\w+)", text)) for at, text in lines.items())
+    loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
+    inner = [(a, b) for a, b in loops if not any(a <= c and d < b for c, d in loops)]
+    bodies = [[text for at, text in lines.items() if a <= at <= b] for a, b in inner]
+    return [len(body) for body in bodies if any("MUFU.EX2" in text for text in body)]
+
+
+def compile_all(arch: int, names: list[str] = list(CALLS)) -> Iterator[dict[str, Any]]:  # noqa: B006
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    found: list[dict[str, Any]] = []
+
+    def compile_only(kernel: Any, programs: int, _: Any, *args: Any, **options: Any) -> None:
+        row = inspect(kernel.warmup(*args, grid=(programs,), **options, **launch.COMPILER))
+        if "N" in options:
+            updates = options["T"] * options["N"] / options["num_warps"]
+            row["instructions_per_update"] = round(sum(row["loops"]) / updates, 1)
+        subject = "scan" if "N" in options else "conv"
+        found.append({"kernel": f"{subject} {kernel.__name__}", **row})
+
+    with mock.patch.multiple(launch, launch=compile_only, processors=lambda _: H100_PROCESSORS):
+        for name in names:
+            call(*CALLS[name])
+            yield from ({"arch": arch, "call": name, **row} for row in found)
+            found.clear()
+
+
+if __name__ == "__main__":
+    for arch in map(int, sys.argv[1:] or ["80", "90"]):
+        for row in compile_all(arch):
+            print(json.dumps({key: row[key] for key in row if key != "code"}), flush=True)

@@ -1,0 +1,28 @@
+"""Starts kernels."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Triton's default is about to change, and would cost a third more arithmetic.
+COMPILER = {"enable_fp_fusion": True}
+
+
+def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """The form in which a kernel takes a tensor of any strides."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+    """Runs on the current stream of `device`. The grid has one axis, as the others end at 65,535."""
+    if programs:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            kernel[(programs,)](*args, **options, **COMPILER)
+
+
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -1,0 +1,147 @@
+"""Plans and launches the scan's kernels. Nothing here waits for the device."""
+
+import math
+import os
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from vortex_rs.torch._backends.triton import launch as device
+from vortex_rs.torch._backends.triton import scan_steps
+from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._backends.triton.backward_kernel import Gradients as Outputs
+from vortex_rs.torch._backends.triton.backward_kernel import backward
+from vortex_rs.torch._backends.triton.forward_kernels import forward, summarise
+from vortex_rs.torch._tensors import CHUNK, Gradients, ScanInputs
+
+_CHANNELS = scan_steps.CHANNELS.value
+# Steps in a tile. The backward pass holds all their states in registers.
+_FORWARD_TILE, _BACKWARD_TILE = 8, 4
+# Programs for each multiprocessor. Below the first count time is split, aiming at the second.
+# Splitting nearly doubles the exps, so it pays only when most schedulers would otherwise idle.
+_TOO_FEW, _ENOUGH = 3, 16
+# Backward programs in one launch, which bounds their scratch memory.
+_WAVE = 8192
+
+
+class _Plan:
+    """How one call is cut into programs, and the arguments that its kernels share."""
+
+    def __init__(self, x: ScanInputs, tile: int) -> None:
+        (self.batch, length, self.dim), self.n = x.u.shape, x.A.shape[1]
+        per_b, per_c = (self.dim // each.shape[2] for each in (x.B, x.C))
+        self.per_group = math.gcd(per_b, per_c)
+        self.blocks = self.dim // self.per_group * triton.cdiv(self.per_group, _CHANNELS)
+        self.device, self.tile = x.u.device, tile
+        span = _span(self.batch * self.blocks, length, self.device)
+        self.segments = max(1, triton.cdiv(length, span * CHUNK))
+        self.programs = self.batch * self.segments * self.blocks
+        self.states = triton.next_power_of_2(self.n)
+
+        self.inputs = scan_steps.Inputs(
+            *map(strided, (x.u, x.delta, x.z, x.A[None], x.D, x.delta_bias)),
+            *map(self._matrix, (x.B, x.C)),
+            *(None if each is None else each.contiguous() for each in (x.mask, x.reset)),
+        )
+        self.shared = {
+            "sizes": scan_steps.Sizes(self.dim, per_b, per_c, self.per_group),
+            "length": length,
+            "span": span,
+            "n": self.n,
+            "one": 1,
+            "SOFTPLUS": x.delta_softplus,
+            "SCALE": x.scale_input,
+            "N": self.states,
+            "T": tile,
+            "CHUNK": CHUNK,
+        }
+
+    def _matrix(self, matrix: Tensor) -> Tensor:
+        """Every thread reads all of B and C, so they are widened once, here."""
+        _, length, groups, n = matrix.shape
+        packed = self.floats(self.batch, groups, length, self.states)
+        if n < self.states:
+            packed.zero_()
+        packed[..., :n] = matrix.transpose(1, 2)
+        return packed
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def per_segment(self, n: int) -> Tensor:
+        """(batch · segments, dim, n), with channels adjacent in memory."""
+        return self.floats(self.batch * self.segments, n, self.dim).mT
+
+    def launch(self, kernel: Any, programs: int, *args: Any, **options: int) -> None:
+        options = {"num_warps": 1} | options
+        device.launch(kernel, programs, self.device, self.inputs, *args, **self.shared, **options)
+
+    def summaries(self, of_y: Tensor | None) -> tuple[Any, ...] | None:
+        if self.segments == 1:
+            return None
+        found = strided(self.floats(2 * self.batch * self.segments, self.n, self.dim).mT)
+        sources = self.inputs.u if of_y is None else strided(of_y)
+        self.launch(summarise, self.programs, sources, of_y is not None, found)
+        return found
+
+
+def _span(programs: int, length: int, on: torch.device) -> int:
+    """The chunks in a segment."""
+    processors, segments = device.processors(on), 1
+    if forced := os.environ.get("VORTEX_RS_SEGMENTS"):
+        if not forced.isdecimal() or int(forced) < 1:
+            raise ValueError(f"VORTEX_RS_SEGMENTS is {forced!r}; expected a positive integer")
+        segments = int(forced)
+    elif programs < _TOO_FEW * processors and processors > 1:
+        # Each segment goes through the summaries of all before it, so very many would not pay.
+        segments = min(_ENOUGH * processors // programs, math.isqrt(length) + 1)
+    return max(1, triton.cdiv(length, segments * CHUNK))
+
+
+def scan_forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | None) -> None:
+    if state.numel() == 0:
+        return
+    plan = _Plan(x, _FORWARD_TILE)
+    saved = None if checkpoints is None else checkpoints.flatten(0, 1).mT
+    outputs = map(strided, (y, state, saved))
+    plan.launch(forward, plan.programs, strided(x.initial_state), plan.summaries(None), *outputs)
+
+
+def scan_backward(
+    x: ScanInputs, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, out: Gradients
+) -> None:
+    u, delta, A, B, C, D, z, delta_bias, initial_state = out
+    if x.u.shape[0] * x.u.shape[2] == 0:
+        for gradient in filter(torch.is_tensor, out):
+            gradient.zero_()
+        return
+    # Past 16 states, two warps share each channel, and need the room of a shorter tile to do so.
+    warps = 1 if x.A.shape[1] <= 16 else 2
+    plan = _Plan(x, _BACKWARD_TILE // warps)
+    totals = A, D, delta_bias
+    parts = [
+        None if each is None else plan.per_segment(each.numel() // plan.dim) for each in totals
+    ]
+    by_block = plan.floats(plan.batch, plan.blocks, x.u.shape[1], 2, plan.states)
+    if x.mask is not None:
+        by_block.zero_()
+    arguments = (
+        *map(strided, (checkpoints.flatten(0, 1).mT, of_y, of_state)),
+        plan.summaries(of_y),
+        Outputs(*map(strided, (u, delta, z, initial_state, *parts)), by_block),
+        plan.floats(min(plan.programs, _WAVE), CHUNK // plan.tile, plan.states, _CHANNELS),
+    )
+    for first in range(0, plan.programs, _WAVE):
+        programs = min(_WAVE, plan.programs - first)
+        plan.launch(backward, programs, *arguments, first, plan.blocks, num_warps=warps)
+
+    for total, part in zip(totals, parts, strict=True):
+        if total is not None and part is not None:
+            total.copy_(part.sum(0).view_as(total))
+    sums = by_block.unflatten(1, (plan.dim // plan.per_group, -1)).sum(2)
+    for which, total in enumerate((B, C)):
+        assert total is not None
+        by_group = sums[..., which, : plan.n].unflatten(1, (total.shape[2], -1))
+        total.copy_(by_group.sum(2).transpose(1, 2))

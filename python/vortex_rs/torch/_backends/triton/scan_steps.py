@@ -1,0 +1,238 @@
+"""What the scan's kernels share: a program's place, its inputs, and one step of the recurrence.
+
+A program takes one sequence, one segment of time and 32 channels. Each thread keeps one channel's
+states in registers, as a column of an (N, 32) tensor. Series are loaded a (32, T) tile at a time,
+along whichever axis is contiguous, and then taken apart into steps.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from vortex_rs.torch._backends.triton import tiles
+
+CHANNELS = tl.constexpr(32)
+
+
+class Inputs(NamedTuple):
+    # Strided, or None if absent. A is (1, dim, n).
+    u: tl.tuple
+    delta: tl.tuple
+    z: tl.tuple
+    A: tl.tuple
+    D: tl.tuple
+    delta_bias: tl.tuple
+    # Contiguous. B and C are float32 (batch, groups, length, N), and the flags (batch, length).
+    B: tl.tensor
+    C: tl.tensor
+    mask: tl.tensor
+    reset: tl.tensor
+    end: None = None
+
+
+class Sizes(NamedTuple):
+    dim: int
+    # The channels that share a group of B, a group of C, and both.
+    per_b: int
+    per_c: int
+    per_group: int
+
+
+class Place(NamedTuple):
+    sequence: tl.tensor
+    segment: tl.tensor
+    segments: tl.tensor
+    # The segment's steps.
+    start: tl.tensor
+    end: tl.tensor
+    # (32, 1), for tiles.
+    d: tl.tensor
+    d_live: tl.tensor
+    # For states: the first channel, how many exist from it on, and 0 to N · 32.
+    first: tl.tensor
+    width: tl.tensor
+    flat: tl.tensor
+    n: tl.tensor
+    one: tl.tensor
+    # Step 0 of this sequence in B, C and the flags.
+    B: tl.tensor
+    C: tl.tensor
+    flags: tl.tensor
+
+
+@triton.jit
+def place(
+    task: tl.tensor,
+    x: Inputs,
+    sizes: Sizes,
+    length: int,
+    span: int,
+    n: int,
+    one: int,
+    N: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> Place:
+    """`span` is the chunks in a segment.
+
+    `one` is 1, but the compiler must not know. It would see that states are contiguous and tiles
+    aligned, and use vector loads, which spread a channel over several threads.
+    """
+    per_group = (sizes.per_group + CHANNELS - 1) // CHANNELS
+    blocks, chunks = sizes.dim // sizes.per_group * per_group, (length + CHUNK - 1) // CHUNK
+    segments = tl.maximum((chunks + span - 1) // span, 1)
+    block, segment = task % blocks, task // blocks % segments
+    sequence = (task // blocks // segments).to(tl.int64)
+    first = block // per_group * sizes.per_group
+    within = block % per_group * CHANNELS
+    lane, width = tl.arange(0, CHANNELS)[:, None], sizes.per_group - within
+    start = segment * span * CHUNK
+    return Place(
+        sequence,
+        segment,
+        segments,
+        start,
+        tl.minimum(start + span * CHUNK, length),
+        (first + within + (one - 1) + lane).to(tl.int64),
+        lane < width,
+        first + within,
+        width,
+        tl.arange(0, N * CHANNELS),
+        n,
+        one,
+        x.B + (sequence * (sizes.dim // sizes.per_b) + first // sizes.per_b) * length * N,
+        x.C + (sequence * (sizes.dim // sizes.per_c) + first // sizes.per_c) * length * N,
+        sequence * length,
+    )
+
+
+@triton.jit
+def zero(now: tl.tensor) -> tl.tensor:
+    """A zero that seems to depend on the current step. What is computed from it is computed here,
+    where otherwise the compiler would do so once, and hold it in registers for the whole run.
+    """
+    return (now == -0x7FFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def load_state(tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor) -> tl.tensor:
+    d, k, live = _states(at, now)
+    return (
+        tiles.load(tensor, index, d, k, live)
+        .to(tl.float32)
+        .reshape(k.shape[0] // CHANNELS, CHANNELS)
+    )
+
+
+@triton.jit
+def store_state(
+    tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor, state: tl.tensor
+) -> None:
+    d, k, live = _states(at, now)
+    tiles.store(tensor, index, d, k, state.reshape(k.shape[0]), live)
+
+
+@triton.jit
+def _states(at: Place, now: tl.tensor) -> tl.tuple:
+    """The channel and index of each state, and whether it exists.
+
+    They are flat, because Triton's releases differ on which of two axes to spread over a warp.
+    """
+    k, lane = at.flat // CHANNELS * at.one + zero(now), at.flat % CHANNELS * at.one
+    return (at.first + lane).to(tl.int64), k.to(tl.int64), (k < at.n) & (lane < at.width)
+
+
+@triton.jit
+def rates(x: Inputs, at: Place) -> tl.tensor:
+    """A·log2(e), so that a decay is a power of two."""
+    return load_state(x.A, 0, at, at.start) * tiles.LOG2_E
+
+
+@triton.jit
+def tile_at(x: Inputs, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """A tile's (1, T) steps, which of its elements exist, and which of those are not masked."""
+    t = tl.multiple_of(first + zero(first), T) + tl.arange(0, T)[None, :]
+    inside = (t >= at.start) & (t < at.end)
+    real = inside
+    if x.mask is not None:
+        real = tl.load(x.mask + at.flags + t, inside, 0) != 0
+    return t.to(tl.int64), inside & at.d_live, real & at.d_live
+
+
+@triton.jit
+def fetch(x: Inputs, at: Place, series: tl.tuple, first: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """One tile of each series. Kernels ask a tile early, so that memory works while they do."""
+    t, _, real = tile_at(x, at, first, T)
+    return [tiles.load(each, at.sequence, t, at.d, real) for each in series]
+
+
+@triton.jit
+def step_sizes(delta: tl.tensor, real: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
+    if SOFTPLUS:
+        delta = tiles.softplus(delta)
+    return tl.where(real, delta, 0.0)
+
+
+@triton.jit
+def row(matrix: tl.tensor, first: tl.tensor, i: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """Step `first + i` of B or C, as (N, 1)."""
+    matrix = matrix + first.to(tl.int64) * N + i * N
+    if N < 32:
+        values = tl.load(matrix + tl.arange(0, N))
+    else:
+        # Triton would spread a load of 32 values over the warp, and the states with it.
+        half = matrix + tl.arange(0, N // 2)
+        values = tl.join(tl.load(half), tl.load(half + N // 2)).trans().reshape(N)
+    return values[:, None]
+
+
+@triton.jit
+def counts(x: Inputs, at: Place, t: tl.tensor) -> tl.tensor:
+    """Whether step `t` exists and is not masked.
+
+    Branching on this also keeps a tile's steps apart. Given them as one block, ptxas starts the
+    work of several at once until it spills.
+    """
+    found = t < at.end
+    if x.mask is not None:
+        found = tl.load(x.mask + at.flags + t, found, 0) != 0
+    return found
+
+
+@triton.jit
+def unless_reset(state: tl.tensor, x: Inputs, at: Place, t: tl.tensor) -> tl.tensor:
+    if x.reset is not None:
+        state = tl.where(tl.load(x.reset + at.flags + t) != 0, 0.0, state)
+    return state
+
+
+@triton.jit
+def advance(
+    h: tl.tensor,
+    exponent: tl.tensor,
+    drive: tl.tensor,
+    x: Inputs,
+    at: Place,
+    first: tl.tensor,
+    i: tl.constexpr,
+) -> tl.tensor:
+    return (
+        tl.exp2(exponent) * unless_reset(h, x, at, first + i)
+        + row(at.B, first, i, h.shape[0]) * drive
+    )
+
+
+@triton.jit
+def carried(state: tl.tensor, summaries: tl.tuple, at: Place, REVERSE: tl.constexpr) -> tl.tensor:
+    """Takes a state through the segments before this one, or its gradient through those after."""
+    if summaries is not None:
+        step: tl.constexpr = -1 if REVERSE else 1
+        segment = at.segments - 1 if REVERSE else at.segments * 0
+        while segment != at.segment:
+            index = at.sequence * at.segments + segment
+            decay = load_state(summaries, 2 * index, at, segment)
+            # A decay may have overflowed, where step by step a zero would have stayed zero.
+            kept = tl.where((decay < 0) | (state == 0), 0.0, decay * state)
+            state = kept + load_state(summaries, 2 * index + 1, at, segment)
+            segment += step
+    return state
