@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench build
 
-demo: $(VENV)/.has-hf build
-	$(BIN)/vortex-rs demo
+demo: $(VENV)/.has-hf $(VENV)/.has-report build
+	$(BIN)/vortex-rs demo --report report.html
 
-test: $(VENV)/.has-dev lint
+test: $(VENV)/.has-dev $(VENV)-saelens/.ready lint
 	cargo test --release --package vortex-core
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
@@ -33,4 +33,10 @@ $(BIN)/uv:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --requirements pyproject.toml --extra $*
+	touch $@
+
+# SAELens needs an older transformers than the `hf` extra does.
+$(VENV)-saelens/.ready: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) sae-lens
 	touch $@

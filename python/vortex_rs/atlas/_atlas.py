@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, dense
+from vortex_rs._files import StrPath
 from vortex_rs.atlas._apply import Predictor, apply
 from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._design import Design, Spread, angles, standardise
@@ -145,9 +146,26 @@ class Atlas(Fit):
         moments = _native.accumulate(data, design, rows.indices, batch.x.threads)
         return absorbed(moments, self.coefficients[0], self.coefficients[1:], False)[0]
 
+    def save(self, path: StrPath) -> None:
+        """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""
+        from vortex_rs.atlas import _file
+
+        _file.save(self, path)
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Atlas":
+        """Reads what `save` wrote. It transforms bit for bit as the saved atlas did.
+
+        Raises:
+            ValueError: If the file is damaged, is not an atlas, or has a newer format version.
+        """
+        from vortex_rs.atlas import _file
+
+        return _file.load(path)
+
     def _predictor(self, batch: Batch, sign: float) -> Predictor:
         support = self._support
-        pairs = zip(support.sink_means, support.sink_counts, strict=True)
+        pairs = zip(dense(support.sink_means, np.float64), support.sink_counts, strict=True)
         sinks = [mean if count else None for mean, count in pairs]
         design = self._design(batch, batch.real)
         return Predictor(design, self.coefficients[0], self.coefficients[1:], sinks, sign)

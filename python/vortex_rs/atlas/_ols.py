@@ -25,8 +25,10 @@ class Fit:
     factorization: str
 
     def __post_init__(self) -> None:
-        self.coefficients.flags.writeable = False
-        self.per_dim_absorbed.flags.writeable = False
+        # Arrays from a file or from Dask's pickles may not be aligned.
+        for name in ("coefficients", "per_dim_absorbed"):
+            vars(self)[name] = _arrays.dense(vars(self)[name], np.float64)
+            vars(self)[name].flags.writeable = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -16,11 +16,13 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
         except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
             raise click.ClickException(" ".join(str(error).split())) from error
 
 
-def progress(items: Iterable[T], length: int, label: str) -> Iterator[T]:
+def progress(items: Iterable[T], length: int | None, label: str) -> Iterator[T]:
     with click.progressbar(items, length, label, show_pos=True, file=sys.stderr) as bar:
         yield from bar
 

@@ -12,6 +12,7 @@ import vortex_rs as vx
 from vortex_rs._arrays import Array
 from vortex_rs._extras import needs
 from vortex_rs.cli._common import progress
+from vortex_rs.shards._survey import Survey
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8
@@ -20,7 +21,8 @@ STATES = 16
 
 
 @click.command()
-def demo() -> None:
+@click.option("--report", type=click.Path(dir_okay=False), help="Also write an HTML report here.")
+def demo(report: str | None) -> None:
     """Run the atlas and the scan on distilgpt2's activations.
 
     The model (350 MB) is downloaded from huggingface.co the first time. The text is the language
@@ -33,6 +35,13 @@ def demo() -> None:
     for label in columns[0]:
         click.echo(f"  {label:36}" + "".join(f"{column[label]:>18}" for column in columns))
     _show_scan(layers[-1])
+    if report is not None:
+        from vortex_rs.shards import _page
+
+        survey = Survey(vx.fit_atlas(layers[-1], ids))
+        survey.add(layers[-1], ids)
+        _page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
+        click.echo(f"\nReport: {report}")
 
 
 def _activations() -> tuple[Array, list[Array]]:

@@ -2,7 +2,8 @@
 
 use numpy::ndarray::Array2;
 use numpy::{
-    IntoPyArray, PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods,
+    IntoPyArray, PyArray1, PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2,
+    PyUntypedArrayMethods,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -69,12 +70,14 @@ pub struct Moments(atlas::Moments);
 #[pymethods]
 impl Moments {
     #[new]
-    fn new(count: u64, parts: [PyReadonlyArray1<f64>; 7]) -> Self {
-        let [z_origin, z_offset, x_origin, x_offset, zz, zx, xx] =
-            parts.map(|part| part.as_array().to_vec());
-        let z = Mean { origin: z_origin, offset: z_offset };
-        let x = Mean { origin: x_origin, offset: x_offset };
-        Moments(atlas::Moments { count, z, x, zz, zx, xx })
+    fn new(count: u64, parts: [Vector; 7]) -> PyResult<Self> {
+        // An unpickled array may be unaligned, and its copy is not.
+        let part = |i: usize| -> PyResult<Vec<f64>> {
+            Ok(parts[i].call_method0("copy")?.cast::<PyArray1<f64>>()?.to_vec()?)
+        };
+        let z = Mean { origin: part(0)?, offset: part(1)? };
+        let x = Mean { origin: part(2)?, offset: part(3)? };
+        Ok(Moments(atlas::Moments { count, z, x, zz: part(4)?, zx: part(5)?, xx: part(6)? }))
     }
 
     fn __getnewargs__<'py>(&self, py: Python<'py>) -> (u64, [Vector<'py>; 7]) {
@@ -160,6 +163,12 @@ pub fn accumulate(
 ) -> PyResult<Moments> {
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
     run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows)).map(Moments)
+}
+
+#[pyfunction]
+pub fn norms(py: Python, x: Array, out: Array, threads: usize) -> PyResult<()> {
+    let (x, out) = (x.view(), out.output()?);
+    run(py, threads, true, |workers| atlas::norms(workers, &x, &out))
 }
 
 /// The attributes of `vortex_rs.atlas._apply.Predictor`.

@@ -6,6 +6,7 @@
 mod accumulate;
 mod design;
 mod moments;
+mod norms;
 mod regress;
 mod residual;
 mod solve;
@@ -14,6 +15,7 @@ pub use accumulate::accumulate;
 pub use design::Design;
 pub use faer::{Mat, MatRef};
 pub use moments::{Mean, Moments};
+pub use norms::norms;
 pub use regress::{Model, Regression, regress, residual_squares};
 pub use residual::{Prediction, apply};
 pub use solve::{Factorization, solve_symmetric};

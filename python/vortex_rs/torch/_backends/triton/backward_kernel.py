@@ -28,7 +28,7 @@ class Gradients(NamedTuple):
     delta_bias: tl.tuple
     # Contiguous (batch, blocks of channels, length, 2, N): B, then C.
     BC: tl.tensor
-    end: None = None
+    end: object = None
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALISED, "first_task"])
@@ -79,7 +79,7 @@ def backward(
         ahead = steps.fetch(x, at, (x.z, of_y), first, T)
         while first >= start:
             slot = _slot(slots, (first - start) // T, N)
-            # u and delta are still in the cache, so they are not worth registers for fetching early.
+            # u and delta are still in the cache, so are not worth fetching early.
             loaded = steps.fetch(x, at, (x.u, x.delta), first, T)
             u, delta = [tile.to(tl.float32) for tile in loaded]
             z, of_out = [tile.to(tl.float32) for tile in ahead]

@@ -42,7 +42,7 @@ def _launch(kernel: Any, x: ConvInputs, steps: int, tiles: int, *args: Any) -> N
         kernel,
         batch * tiles * triton.cdiv(dim, _CHANNELS),
         x.x.device,
-        conv_kernels.Inputs(*floats, *_ranks(x)),
+        conv_kernels.Inputs._make([*floats, *_ranks(x), None]),
         *args,
         length,
         dim,

@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     count: tl.tensor
     # With resets: (batch, length), the lowest rank that each rank can see.
     horizon: tl.tensor
-    end: None = None
+    end: object = None
 
 
 class Place(NamedTuple):
@@ -95,7 +95,8 @@ def _in_final_state(x: Inputs, at: Place, rank: tl.tensor, WIDTH: tl.constexpr) 
     """Each rank's slot in the final state, whether that exists, and whether no reset clears it."""
     slot = rank - at.count + (WIDTH - 1)
     exists = (slot >= 0) & (rank < at.count)
-    return slot, exists, exists & ((at.count == 0) | _sees(x, at, at.count - 1 + rank * 0, rank))
+    last = at.count - 1 + rank * 0
+    return slot, exists, exists & ((last < 0) | _sees(x, at, last, rank))
 
 
 @triton.jit(do_not_specialize=["per_sequence"])

@@ -16,7 +16,7 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Runs on the current stream of `device`. The grid has one axis, as the others end at 65,535."""
+    """Runs on the current stream of `device`. The grid has one axis: others end at 65,535."""
     if programs:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel[(programs,)](*args, **options, **COMPILER)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton import scan_steps
-from vortex_rs.torch._backends.triton.launch import strided
 from vortex_rs.torch._backends.triton.backward_kernel import Gradients as Outputs
 from vortex_rs.torch._backends.triton.backward_kernel import backward
 from vortex_rs.torch._backends.triton.forward_kernels import forward, summarise
+from vortex_rs.torch._backends.triton.launch import strided
 from vortex_rs.torch._tensors import CHUNK, Gradients, ScanInputs
 
 _CHANNELS = scan_steps.CHANNELS.value
@@ -130,7 +130,7 @@ def scan_backward(
     arguments = (
         *map(strided, (checkpoints.flatten(0, 1).mT, of_y, of_state)),
         plan.summaries(of_y),
-        Outputs(*map(strided, (u, delta, z, initial_state, *parts)), by_block),
+        Outputs._make([*map(strided, (u, delta, z, initial_state, *parts)), by_block, None]),
         plan.floats(min(plan.programs, _WAVE), CHUNK // plan.tile, plan.states, _CHANNELS),
     )
     for first in range(0, plan.programs, _WAVE):

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     C: tl.tensor
     mask: tl.tensor
     reset: tl.tensor
-    end: None = None
+    end: object = None
 
 
 class Sizes(NamedTuple):

@@ -1,0 +1,167 @@
+"""`vortex-rs harvest`, `fit` and `apply`."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vortex_rs import DEFAULT_ROPE_BASE, AtlasConfig, shards
+from vortex_rs.atlas._config import DEFAULT_CONFIG
+from vortex_rs.cli._common import echo_json, json_option, progress
+from vortex_rs.cli._info import echo_atlas
+from vortex_rs.shards._corpus import find, refuse_inputs
+from vortex_rs.shards._fit import rope_base_of
+from vortex_rs.shards._harvest import DTYPES
+
+_PATH = click.Path(path_type=Path)
+_FILE = click.Path(path_type=Path, dir_okay=False)
+_FOLDER = click.Path(path_type=Path, file_okay=False)
+
+
+def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--key", metavar="NAME", help="The activations, among several float arrays."),
+        click.option("--token-ids", type=_FILE, help="The ids of all the inputs' rows, in order."),
+        click.option(
+            "--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers."
+        ),
+        click.option("--workers", type=int, metavar="N", help="Run on N local Dask workers."),
+        json_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model")
+@click.argument("texts", metavar="TEXT...", nargs=-1, required=True, type=_PATH)
+@click.option(
+    "--layer", type=int, required=True, help="Index into hidden_states; 0 is the embedding."
+)
+@click.option("--context", type=int, required=True, help="Tokens in each window.")
+@click.option("--out", type=_FOLDER, required=True, help="A folder with no shards in it.")
+@click.option("--batch-size", default=8, help="Windows in each pass of the model.")
+@click.option("--dtype", type=click.Choice(DTYPES), default=DTYPES[0], help="Of model and shards.")
+@click.option("--device", default="cpu", help="Where the model runs, such as cuda.")
+@json_option
+def harvest(as_json: bool, **options: Any) -> None:
+    """Save one layer's activations as safetensors shards.
+
+    MODEL is a transformers model's name or folder. Each TEXT is a UTF-8 file, or a folder of .txt
+    files. The shards record the model's rotary base, which `fit` then uses.
+    """
+    written = shards.harvest(**options, progress=progress)
+    if as_json:
+        echo_json({"written": list(map(str, written))})
+    else:
+        click.echo(f"Shards written to {options['out']}: {len(written)}")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
+@click.option("--out", type=_FILE, required=True, help="Where to save the atlas.")
+@click.option("--report", type=_FILE, help="Also write an HTML page on what it found.")
+@click.option(
+    "--positional-harmonics",
+    default=DEFAULT_CONFIG.positional_harmonics,
+    help="Pairs of Fourier columns for position; 0 for none.",
+)
+@click.option(
+    "--rope-base",
+    type=float,
+    help=f"The model's rope_theta. By default what the shards record, else {DEFAULT_ROPE_BASE:g}.",
+)
+@click.option(
+    "--token-frequency-degree",
+    default=DEFAULT_CONFIG.token_frequency_degree,
+    help="The highest power of log token frequency; 0 for none.",
+)
+@click.option("--ridge", default=DEFAULT_CONFIG.ridge, help="Added to the diagonal of Z'Z.")
+@click.option(
+    "--sink-positions",
+    default=DEFAULT_CONFIG.sink_positions,
+    metavar="N|auto",
+    help="Leading positions that get their own mean.",
+)
+@click.option(
+    "--max-norm",
+    type=float,
+    metavar="K",
+    help="Leave out rows above K times the median norm, except at sink positions.",
+)
+@_corpus_options
+def fit(
+    inputs: tuple[Path, ...],
+    out: Path,
+    report: Path | None,
+    positional_harmonics: int,
+    rope_base: float | None,
+    token_frequency_degree: int,
+    ridge: float,
+    sink_positions: Any,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Fit an atlas to files of activations, and save it.
+
+    Each INPUT is a file or a folder: safetensors, .npy, .npz, .pt, or a SAELens cache. A file's one
+    float array is the activations. Its token_ids or input_ids, attention_mask or mask, and
+    positions or position_ids are used too.
+    """
+    reading = {name: options[name] for name in ("key", "token_ids")}
+    found, outputs = find(inputs, **reading), [out] if report is None else [out, report]
+    refuse_inputs(outputs, found)
+    _check_writable(outputs)
+    if report is not None:
+        # A missing extra should not cost a whole fit.
+        importlib.import_module("vortex_rs.shards._page")
+    if rope_base is None:
+        rope_base = rope_base_of(found) or DEFAULT_ROPE_BASE
+    sinks = int(sink_positions) if sink_positions.isdecimal() else sink_positions
+    config = AtlasConfig(positional_harmonics, rope_base, token_frequency_degree, ridge, sinks)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", shards.OutlierWarning)
+        atlas = shards.fit(inputs, config=config, progress=progress, **options)
+    atlas.save(out)
+    notes = [str(each.message) for each in caught if each.category is shards.OutlierWarning]
+    if token_frequency_degree and atlas.frequency_moments is None:
+        notes.append("the inputs have no token ids, so frequency is not fitted. See --token-ids")
+    for note in notes:
+        click.echo(f"Warning: {note}.", err=True)
+    if report is not None:
+        shards.report(atlas, inputs, report, progress=progress, **reading)
+    echo_atlas(atlas, as_json, warnings=notes)
+
+
+def _check_writable(outputs: list[Path]) -> None:
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError(f"--out and --report are both {outputs[0]}")
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise PermissionError(f"{path} cannot be written: its folder is read-only")
+
+
+@click.command()
+@click.argument("atlas", type=_FILE)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
+@click.option("--out", type=_FOLDER, required=True, help="The folder for the cleaned files.")
+@_corpus_options
+def apply(as_json: bool, **options: Any) -> None:
+    """Write a cleaned copy of each file, in its own format and dtype.
+
+    ATLAS comes from `fit`, and each INPUT is as it is there. After an interruption, the same
+    command finishes the job without redoing finished files.
+    """
+    result = shards.apply(**options, progress=progress)
+    if as_json:
+        echo_json({name: list(map(str, paths)) for name, paths in vars(result).items()})
+    else:
+        counts = f"{len(result.written)} written, {len(result.skipped)} already done"
+        click.echo(f"Cleaned files in {options['out']}: {counts}")

@@ -1,0 +1,9 @@
+"""Corpora of activation files: make one, fit an atlas to it, look at the result, and clean it."""
+
+from vortex_rs.shards._apply import Applied, apply
+from vortex_rs.shards._fit import fit, recorded_rope_base
+from vortex_rs.shards._harvest import harvest
+from vortex_rs.shards._outliers import OutlierWarning
+from vortex_rs.shards._report import report
+
+__all__ = ["Applied", "OutlierWarning", "apply", "fit", "harvest", "recorded_rope_base", "report"]

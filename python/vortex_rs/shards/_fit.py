@@ -1,0 +1,146 @@
+"""Fits an atlas to a corpus."""
+
+import copy
+import warnings
+
+import numpy as np
+
+from vortex_rs import _checks
+from vortex_rs._arrays import Array
+from vortex_rs._files import StrPath
+from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config
+from vortex_rs.atlas._fitter import AtlasFitter
+from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._tokens import count_tokens
+from vortex_rs.shards._corpus import Paths, find
+from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of
+from vortex_rs.shards._runner import Progress, Runner, running
+from vortex_rs.shards._shard import Piece, Shard, ShardError, blaming
+
+_Partial = tuple[AtlasFitter, Histogram]
+
+
+def fit(
+    inputs: Paths,
+    *,
+    config: AtlasConfig | None = None,
+    key: str | None = None,
+    token_ids: StrPath | None = None,
+    max_norm: float | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Atlas:
+    """Fits an atlas to files of activations, in memory that does not grow with their size.
+
+    Args:
+        inputs: Files or folders of safetensors, .npy, .npz, .pt or Arrow. Each file holds
+            (sequences, length, dims) or (rows, dims) activations, and may hold token ids, a mask
+            and positions.
+        config: By default `AtlasConfig()`, with the rotary base that the files record.
+        key: The name of the activations, in files with several float arrays.
+        token_ids: A file with the ids of all shards' rows, in order, in place of their own.
+        max_norm: Leaves out rows whose norm is over this many times the median, except at sink
+            positions. Without it, rows that dominate the variance give an `OutlierWarning`.
+        scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
+        workers: Starts this many local Dask workers instead.
+        progress: Called as `progress(items, length, label)` for each pass; yields the items.
+    """
+    shards = find(inputs, key, token_ids)
+    if config is None:
+        config = AtlasConfig(rope_base=rope_base_of(shards) or DEFAULT_ROPE_BASE)
+    check_config(config)
+    if max_norm is not None:
+        max_norm = _checks.finite("max_norm", max_norm, 0.0, above=True)
+    with running(scheduler, workers, progress) as runner:
+        empty, limit = AtlasFitter(config, _token_counts(runner, shards, config)), None
+        if max_norm is not None:
+            norms = runner.reduce("Measuring norms", _measure, shards, Histogram.merged, config)
+            limit = max_norm * norms.median
+        fitter, norms = runner.reduce("Fitting", _fit_shard, shards, _merge, empty, limit)
+    atlas = fitter.finish()
+    assert fitter._tally is not None
+    if (body := fitter._tally.body) is not None:
+        mean_norm = float(np.linalg.norm(body.moments.x_mean))
+        if message := norms.warning(mean_norm, body.moments.x_squares.sum()):
+            warnings.warn(message, OutlierWarning, stacklevel=2)
+    return atlas
+
+
+def recorded_rope_base(inputs: Paths, *, key: str | None = None) -> float | None:
+    """The rotary base that `harvest` recorded in these files, or None if it recorded none."""
+    return rope_base_of(find(inputs, key))
+
+
+def rope_base_of(shards: list[Shard]) -> float | None:
+    found: dict[float, Shard] = {}
+    for shard in shards:
+        if "rope_base" in shard.metadata:
+            with blaming(shard.path):
+                found.setdefault(float(shard.metadata["rope_base"]), shard)
+    if len(found) > 1:
+        listed = " and ".join(f"{base:g} in {shard.path}" for base, shard in found.items())
+        raise ShardError(f"the files record different rotary bases, {listed}; give --rope-base")
+    return next(iter(found), None)
+
+
+def _token_counts(runner: Runner, shards: list[Shard], config: AtlasConfig) -> Array | None:
+    having = [shard for shard in shards if shard.has_ids]
+    if not having or not config.token_frequency_degree:
+        return None
+    for shard in shards:
+        if not shard.has_ids:
+            raise ShardError(f"{shard.path} has no token ids, but {having[0].path} has")
+    counts = runner.reduce("Counting tokens", _count, shards, _add_counts)
+    return counts if counts.any() else None
+
+
+def _count(shard: Shard) -> Array:
+    total = np.zeros(0, np.int64)
+    for piece in shard.pieces(with_x=False):
+        ids, mask = piece.rows["token_ids"], piece.rows.get("mask")
+        real = Selection(ids.shape, None if mask is None else mask.reshape(-1))
+        with blaming(shard.outside_ids[0] if shard.outside_ids else shard.path, piece.first_row):
+            total = _add_counts(total, count_tokens(real.naturals("token_ids", ids), real))
+    return total
+
+
+def _add_counts(a: Array, b: Array) -> Array:
+    total = np.zeros(max(len(a), len(b)), np.int64)
+    total[: len(a)] += a
+    total[: len(b)] += b
+    return total
+
+
+def _batch(piece: Piece, exclude: Array | None = None) -> Batch:
+    rows = piece.rows.get
+    return Batch(piece.x, rows("token_ids"), rows("positions"), None, None, rows("mask"), exclude)
+
+
+def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
+    total = Histogram()
+    for piece in shard.pieces():
+        with blaming(shard.path, piece.first_row):
+            total = total.merged(Histogram.of(norms_of(_batch(piece), config)))
+    return total
+
+
+def _fit_shard(shard: Shard, empty: AtlasFitter, limit: float | None) -> _Partial:
+    # A fitter's parts are immutable, so a shallow copy is a fitter of its own.
+    fitter, seen = copy.copy(empty), Histogram()
+    for piece in shard.pieces():
+        with blaming(shard.path, piece.first_row):
+            batch = _batch(piece)
+            norms = norms_of(batch, fitter.config)
+            if limit is None:
+                seen = seen.merged(Histogram.of(norms))
+            else:
+                batch = _batch(piece, (norms > limit).reshape(batch.real.shape))
+            if len(batch.real):
+                fitter._add(batch)
+    return fitter, seen
+
+
+def _merge(a: _Partial, b: _Partial) -> _Partial:
+    return copy.copy(a[0]).merge(b[0]), a[1].merged(b[1])

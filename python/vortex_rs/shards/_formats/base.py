@@ -1,0 +1,49 @@
+"""What every format offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from vortex_rs._arrays import Array
+
+# The name of the array in a file that gives it none.
+UNNAMED = "array"
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class ArrayFile(ABC):
+    """A file of named arrays. Opening one checks it, and reads as little as the format allows."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, str] = {}
+
+    @abstractmethod
+    def read(self, name: str, part: slice) -> Array:
+        """Part of an array's first axis, without a copy if possible."""
+
+    @abstractmethod
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+        """Writes this file with one array replaced by the `pieces`, which follow in C order."""
+
+
+def as_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def assemble(entry: Entry, pieces: Iterator[Array]) -> Array:
+    """Fills an array of this shape from as many `pieces` as that takes."""
+    whole = np.empty(entry.shape, entry.dtype)
+    rest = whole.reshape(-1)
+    while rest.size:
+        piece = next(pieces).reshape(-1)
+        rest[: piece.size], rest = piece, rest[piece.size :]
+    return whole

@@ -1,0 +1,92 @@
+"""Gathers what a report plots, from rows before and after cleaning."""
+
+from typing import Any
+
+import numpy as np
+
+from vortex_rs import _native
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._design import nuisance_design
+from vortex_rs.atlas._rows import Batch, as_sequences
+
+_POSITION_BINS, _FREQUENCY_BINS, _FIRST_POSITIONS = 256, 24, 16
+
+
+class Means:
+    """The mean of some values in each bin, before and after cleaning."""
+
+    def __init__(self, bins: int, values: int) -> None:
+        self._sums, self._counts = np.zeros((bins, 1 + 2 * values)), np.zeros(bins)
+
+    def add(self, bins: Array, where: Array, before: Array, after: Array) -> None:
+        np.add.at(self._sums, bins, np.column_stack([where, before, after]))
+        np.add.at(self._counts, bins, 1)
+
+    def result(self) -> tuple[Array, Array, Array]:
+        """For bins that have rows: their mean place on the axis, then (bins, values) twice."""
+        means = self._sums[self._counts > 0] / self._counts[self._counts > 0, None]
+        before, after = np.hsplit(means[:, 1:], 2)
+        return means[:, 0], before, after
+
+
+class Survey:
+    def __init__(self, atlas: Atlas) -> None:
+        self.atlas, self.n_rows = atlas, 0
+        self.helix = Means(_POSITION_BINS, 3)
+        self.trend = Means(_FREQUENCY_BINS, 1)
+        self.norms = Means(_FIRST_POSITIONS, 1)
+        self._directions = _directions(atlas)
+
+    def add(self, x: Array, token_ids: Any = None, positions: Any = None, mask: Any = None) -> None:
+        atlas, support = self.atlas, self.atlas._support
+        batch = Batch(x, token_ids, positions, None, None, mask)
+        clean = atlas.transform(batch.x.array, token_ids, positions=positions, mask=mask)
+        both, body = (batch.x.array.astype(clean.dtype, copy=False), clean), batch.real
+        self.n_rows += len(body)
+        if (places := batch.positions) is not None:
+            first = body.where(places < _FIRST_POSITIONS)
+            at = first.take(places)
+            self.norms.add(at, at, *(first.take(_norms(each, batch.x.threads)) for each in both))
+            body = body.where(places >= atlas.sink_positions)
+        with np.errstate(all="ignore"):
+            directions = self._directions.astype(clean.dtype)
+            seen = [body.take(each.reshape(-1, batch.x.dims) @ directions) for each in both]
+        if places is not None and atlas.config.positional_harmonics:
+            at = body.take(places)
+            bins = _bins(at, *support.fitted_positions, _POSITION_BINS)
+            self.helix.add(bins, at, *(each[:, :3] for each in seen))
+        if support.frequency and support.vocabulary and batch.token_ids is not None:
+            low, high = support.frequency.low, support.frequency.high
+            at = support.vocabulary.look_up(body.take(batch.token_ids)).clip(low, high)
+            self.trend.add(_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
+
+
+def _bins(values: Array, low: float, high: float, count: int) -> Array:
+    return ((values - low) / ((high - low) or 1) * count).astype(int).clip(0, count - 1)
+
+
+def _norms(x: Array, threads: int) -> Array:
+    norms = np.empty(x.size // x.shape[-1])
+    _native.norms(as_sequences(x), norms, threads)
+    return norms
+
+
+def _directions(atlas: Atlas) -> Array:
+    """(dims, 4): three main axes of the fitted position curve, and one of the frequency one."""
+    fourier, support = 2 * atlas.config.positional_harmonics, atlas._support
+    positions = np.linspace(*support.fitted_positions, _POSITION_BINS).astype(np.int64)
+    spread = support.frequency
+    logs = None if spread is None else np.linspace(spread.low, spread.high, _POSITION_BINS)
+    z = nuisance_design(
+        positions, logs, config=atlas.config, frequency_moments=atlas.frequency_moments
+    )
+    found = np.zeros((atlas.coefficients.shape[1], 4))
+    for columns, place in (
+        (np.s_[1 : 1 + fourier], found[:, :3]),
+        (np.s_[1 + fourier : z.shape[1]], found[:, 3:]),
+    ):
+        curve = z[:, columns] @ atlas.coefficients[columns]
+        axes = np.linalg.svd(curve - curve.mean(0), full_matrices=False)[2][: place.shape[1]]
+        place[:, : len(axes)] = axes.T
+    return found

@@ -1,0 +1,81 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import vortex_rs as vx
+from tests.atlas.corpus import assert_same_atlas, corpus
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("sinks", [0, 2, "auto"])
+@pytest.mark.parametrize("rows", ["token_ids", "log_frequency", "covariates"])
+def test_a_loaded_atlas_is_the_same_bit_for_bit(tmp_path, sinks, rows):
+    x, ids = corpus()
+    x[:, 0] += 500
+    given = {rows: ids if rows == "token_ids" else -np.sqrt(ids)}
+    atlas = vx.fit_atlas(x, **given, config=vx.AtlasConfig(ridge=1e-3, sink_positions=sinks))
+    atlas.save(tmp_path / "atlas")
+    loaded = vx.Atlas.load(str(tmp_path / "atlas"))
+    assert_same_atlas(loaded, atlas, 0)
+    for name in (
+        "config",
+        "factorization",
+        "absorbed_by_block",
+        "noise_floor",
+        "frequency_moments",
+    ):
+        assert getattr(loaded, name) == getattr(atlas, name)
+    assert np.array_equal(loaded.transform(x, **given), atlas.transform(x, **given))
+    assert [path.name for path in tmp_path.iterdir()] == ["atlas"]
+
+
+def test_version_1_still_opens():
+    atlas = vx.Atlas.load(FIXTURES / "atlas-v1.safetensors")
+    with np.load(FIXTURES / "atlas-v1-rows.npz") as rows:
+        clean = atlas.transform(rows["x"], rows["token_ids"], covariates=rows["covariates"])
+        np.testing.assert_allclose(clean, rows["clean"], atol=1e-10)
+        assert atlas.variance_absorbed == rows["variance_absorbed"]
+    assert (atlas.sink_positions, atlas.n_rows, atlas.config.rope_base) == (1, 96, 30)
+
+
+def test_damage_anywhere_is_refused(tmp_path):
+    good, path = (FIXTURES / "atlas-v1.safetensors").read_bytes(), tmp_path / "bad.safetensors"
+    flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in range(0, len(good), 7)]
+    for content in [b"", good[:5], good[:200], good[:-1], good + b"0", *flipped]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"bad\.safetensors"):
+            vx.Atlas.load(path)
+
+
+def test_newer_and_foreign_files_are_refused(tmp_path):
+    arrays, path = {"x": np.ones(3)}, tmp_path / "other.safetensors"
+    with safetensors.safe_open(FIXTURES / "atlas-v1.safetensors", "numpy") as file:
+        metadata = file.metadata()
+    assert (metadata["format_version"], json.loads(metadata["atlas"])["rank"]) == ("1", 8)
+    for changed, message in [
+        (metadata | {"format_version": "2"}, "version 2.*Upgrade"),
+        ({}, "lacks"),
+    ]:
+        safetensors.numpy.save_file(arrays, path, changed)
+        with pytest.raises(ValueError, match=message):
+            vx.Atlas.load(path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        vx.Atlas.load(tmp_path / "absent")
+
+
+def test_pickles_whose_buffers_arrive_unaligned():
+    def sent(value):
+        buffers = []
+        data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        return pickle.loads(data, buffers=[memoryview(b"0" + bytes(b))[1:] for b in buffers])
+
+    x, ids = corpus()
+    fitter = vx.AtlasFitter(vx.AtlasConfig(sink_positions=1), np.bincount(ids.ravel()))
+    atlas = sent(sent(fitter.update(x, ids)).finish())
+    assert np.array_equal(atlas.transform(x, ids), fitter.finish().transform(x, ids))
+    assert atlas.score(x, ids) == pytest.approx(atlas.variance_absorbed)

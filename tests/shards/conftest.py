@@ -1,0 +1,28 @@
+import pytest
+import tokenizers
+import torch
+import transformers
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a small Llama with random weights, whose tokens are bytes after a BOS."""
+    folder, bytes_ = tmp_path_factory.mktemp("model"), tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {token: i for i, token in enumerate(["<s>", *sorted(bytes_.alphabet())])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer = bytes_(add_prefix_space=False)
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=257,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=64,
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder

@@ -1,0 +1,75 @@
+"""Writes and reads each format with its own library, and runs the command."""
+
+import json
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+import safetensors.numpy
+import torch
+from click.testing import CliRunner
+
+from vortex_rs import _arrays
+from vortex_rs.cli import main
+
+
+def save(path, arrays):
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".safetensors":
+        safetensors.numpy.save_file(arrays, path, {"note": "kept"})
+    elif path.suffix == ".npz":
+        np.savez_compressed(path, **arrays)
+    elif path.suffix == ".npy":
+        np.save(path, arrays["x"])
+    elif path.suffix == ".pt":
+        torch.save({name: _arrays.to_tensor(array) for name, array in arrays.items()}, path)
+    else:
+        table = pyarrow.table({name: _lists(array) for name, array in arrays.items()})
+        with pyarrow.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=3)
+    return path
+
+
+def _lists(array):
+    column = pyarrow.array(array.ravel())
+    for size in array.shape[:0:-1]:
+        column = pyarrow.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
+    return column
+
+
+def load(path):
+    if path.suffix == ".safetensors":
+        return safetensors.numpy.load_file(path)
+    if path.suffix == ".pt":
+        return {name: _arrays.to_numpy(name, x) for name, x in torch.load(path).items()}
+    if path.suffix == ".arrow":
+        table, found = pyarrow.ipc.open_stream(path.read_bytes()).read_all(), {}
+        for name in table.column_names:
+            leaves = pyarrow.compute.list_flatten(table[name], recursive=True).to_numpy()
+            found[name] = leaves.reshape(np.shape(table[name].to_pylist()))
+        return found
+    found = dict(np.load(path)) if path.suffix == ".npz" else {"x": np.load(path)}
+    return {k: x.view(_arrays.BFLOAT16) if x.dtype == "V2" else x for k, x in found.items()}
+
+
+def save_corpus(folder, suffix=".safetensors", count=3, **arrays):
+    parts = {name: np.array_split(array, count) for name, array in arrays.items()}
+    return [
+        save(folder / f"part{9 + i}{suffix}", {name: each[i] for name, each in parts.items()})
+        for i in range(count)
+    ]
+
+
+def command(*words):
+    result = CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*words):
+    """The one line of a command that has to fail."""
+    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (1, "")
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("Error: ")
+    return last

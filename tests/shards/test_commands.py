@@ -1,0 +1,103 @@
+import dataclasses
+import html.parser
+import warnings
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import vortex_rs as vx
+from tests.atlas.corpus import TAME, assert_same_atlas, corpus
+from tests.shards.files import command, refusal, save, save_corpus
+from vortex_rs import _native, shards
+from vortex_rs.shards._survey import Survey
+
+
+def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
+    x, ids = corpus()
+    save_corpus(tmp_path / "in", x=x, token_ids=ids)
+    config, out = vx.AtlasConfig(3, 50.0, 1, 0.5, 2), tmp_path / "new" / "atlas.safetensors"
+    flags = [f"--{k.replace('_', '-')}={value}" for k, value in dataclasses.asdict(config).items()]
+    fitted, want = (
+        command("fit", tmp_path / "in", "--out", out, *flags),
+        vx.fit_atlas(x, ids, config=config),
+    )
+    assert_same_atlas(vx.Atlas.load(out), want)
+    assert fitted == command("info", out) | {"warnings": []}
+    assert fitted["variance_absorbed"] == pytest.approx(want.variance_absorbed)
+    assert fitted["config"] == dataclasses.asdict(config)
+    assert "sink_positions is '-1'" in refusal(
+        "fit", tmp_path / "in", "--out", out, "--sink-positions=-1"
+    )
+
+
+def test_info_alone():
+    found = command("info")
+    assert (found["isa"], found["backends"]["rust"]["available"]) == (_native.isa(), True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_outliers_are_reported_or_left_out(tmp_path, isa, dtype):
+    x, ids = corpus(dtype=dtype)
+    x[:, 0] *= 100
+    save_corpus(tmp_path / "in", x=x, token_ids=ids)
+    with warnings.catch_warnings(action="error"):
+        shards.fit(tmp_path / "in")
+    outliers = np.zeros(ids.shape, bool)
+    outliers[[1, 5, 9], [7, 20, 33]] = True
+    x[outliers] *= 100
+    save_corpus(tmp_path / "in", x=x, token_ids=ids)
+    [warning] = command("fit", tmp_path / "in", "--out", tmp_path / "atlas")["warnings"]
+    assert warning.startswith("3 of 564 rows")
+    config = dataclasses.replace(TAME, sink_positions="auto")
+    atlas = shards.fit(tmp_path / "in", config=config, max_norm=10)
+    counts = np.bincount(ids.ravel())
+    assert_same_atlas(
+        atlas, vx.fit_atlas(x, ids, exclude=outliers, token_counts=counts, config=config)
+    )
+    assert (atlas.sink_positions, atlas.n_rows) == (1, ids.size - 3)
+    assert shards.fit(tmp_path / "in", config=TAME, max_norm=10).n_rows == ids.size - 15
+
+
+def test_the_limit_is_a_multiple_of_the_median(tmp_path, rng):
+    x = rng.normal(size=(9, 51, 19)) * rng.lognormal(size=(9, 51, 1))
+    norms = np.linalg.norm(x, axis=-1)
+    atlas = shards.fit(save(tmp_path / "x.npy", {"x": x}), config=TAME, max_norm=2)
+    assert atlas.n_rows == (norms <= 2 * np.median(norms)).sum()
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links = [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+
+@pytest.mark.parametrize(
+    ("flags", "figures"), [([], 5), (["--positional-harmonics=0", "--token-frequency-degree=0"], 3)]
+)
+def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, flags, figures):
+    x, ids = corpus()
+    folder, report = tmp_path / "a&b", tmp_path / "report.html"
+    folder.mkdir()
+
+    metadata = {"model": "<script>alert(1)</script>", "layer": "3"}
+    safetensors.numpy.save_file({"x": x, "token_ids": ids}, folder / "a.safetensors", metadata)
+    command("fit", folder, "--out", tmp_path / "atlas", "--report", report, *flags)
+    page = Page(report)
+    assert (page.tags.count("svg"), page.tags.count("script")) == (figures, 0)
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+    assert "a&amp;b: &lt;script&gt;" in report.read_text("utf-8")
+
+
+def test_the_plotted_curves_flatten():
+    x, ids = corpus(400)
+    survey = Survey(vx.fit_atlas(x, ids, config=TAME))
+    survey.add(x, ids)
+    for means in (survey.helix, survey.trend):
+        _, before, after = means.result()
+        assert after.std(0).max() < 0.1 * before.std(0).min()

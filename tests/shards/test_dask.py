@@ -1,0 +1,77 @@
+import logging
+import os
+import signal
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+from tests.atlas.corpus import corpus
+from tests.shards.files import command, load, refusal, save, save_corpus
+from vortex_rs import Atlas, shards
+
+
+@pytest.fixture
+def folder(tmp_path):
+    x, ids = corpus(46, 256, dtype=np.float32)
+    x[:, 0] += 400
+    save_corpus(tmp_path / "in", count=23, x=x, token_ids=ids)
+    return tmp_path / "in"
+
+
+def assert_agrees(atlas, written, folder):
+    alone = shards.fit(folder, max_norm=3)
+    for name in ("rank", "n_rows", "sink_positions"):
+        assert getattr(atlas, name) == getattr(alone, name)
+    assert atlas.variance_absorbed == pytest.approx(alone.variance_absorbed, abs=1e-8)
+    assert len(written) == 23
+    for path in written:
+        rows = load(folder / os.path.basename(path))
+        error = load(folder.parent / "out" / path)["x"] - alone.transform(
+            rows["x"], rows["token_ids"]
+        )
+        assert np.abs(error).max() < 1e-4 * rows["x"][:, 1:].std()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_worker_is_killed_midway_through_each_job(folder):
+    cluster = LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+    )
+    with cluster, Client(cluster) as client:
+        killed = []
+
+        def killing(items, length, label):
+            client.wait_for_workers(2)
+            victim = (
+                min(client.run(os.getpid).values()) if label in ("Fitting", "Cleaning") else None
+            )
+            for index, item in enumerate(items):
+                if index == 2 and victim:
+                    os.kill(victim, signal.SIGKILL)
+                    killed.append(victim)
+                yield item
+
+        where = {"scheduler": cluster.scheduler_address, "progress": killing}
+        atlas = shards.fit(folder, max_norm=3, **where)
+        written = shards.apply(atlas, folder, folder.parent / "out", **where).written
+    assert len(set(killed)) == 2
+    assert_agrees(atlas, written, folder)
+
+
+def test_local_workers(folder):
+    atlas = folder.parent / "atlas"
+    command("fit", folder, "--out", atlas, "--max-norm=3", "--workers=2")
+    written = command("apply", atlas, folder, "--out", folder.parent / "out", "--workers=1")[
+        "written"
+    ]
+    assert_agrees(Atlas.load(atlas), written, folder)
+    bad = load(folder / "part12.safetensors")
+    save(folder / "part12.safetensors", bad | {"x": bad["x"] * np.nan})
+    assert "part12.safetensors: x has NaN" in refusal("fit", folder, "--out", atlas, "--workers=2")
+    assert "not both" in refusal("fit", folder, "--out", atlas, "--workers=2", "--scheduler=a")

@@ -1,0 +1,167 @@
+"""A fault stops the run with one line, and nothing is lost."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import vortex_rs as vx
+from tests.atlas.corpus import TAME, corpus
+from tests.shards.files import command, load, refusal, save, save_corpus
+from vortex_rs import shards
+from vortex_rs.shards import _shard
+
+X, IDS = corpus(dtype=np.float32)
+SUFFIXES = [".safetensors", ".npy", ".npz", ".pt", ".arrow"]
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_an_atlas(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vx.fit_atlas(X).save("atlas")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def both_refuse(tmp_path, *flags):
+    before = contents(tmp_path)
+    lines = (
+        refusal("fit", "in", "--out", "atlas", *flags),
+        refusal("apply", "atlas", "in", "--out", "out"),
+    )
+    assert contents(tmp_path).items() >= before.items()
+    assert not (tmp_path / "out" / "part10.safetensors").exists()
+    return lines
+
+
+def in_a_process(prelude, *words):
+    code = f"{prelude}\nfrom vortex_rs.cli import main\nmain()"
+    return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("keep", [0, 40, -8])
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_truncated_shard(tmp_path, suffix, keep):
+    path = save_corpus(tmp_path / "in", suffix, x=X)[1]
+    path.write_bytes(path.read_bytes()[:keep])
+    assert all(f"{path} cannot be read" in line for line in both_refuse(tmp_path))
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-norm", "5"]])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_nan_is_placed_within_its_file(tmp_path, monkeypatch, value, flags):
+    monkeypatch.setattr(_shard, "PIECE_ROWS", 48)
+    x = X.copy()
+    x[6, 5, 3] = value
+    path = save_corpus(tmp_path / "in", x=x)[1]
+    for line in both_refuse(tmp_path, *flags):
+        assert f"{path}: x has NaN or infinity in row {2 * 48 + 5}" in line
+
+
+def test_shards_that_do_not_belong_together(tmp_path):
+    path = save_corpus(tmp_path / "in", x=X, token_ids=IDS)[1]
+    for arrays, cause in [
+        ({"x": X[..., :7].copy()}, "has a width of 7"),
+        ({"x": X, "token_ids": IDS[:3]}, "token_ids has shape (3, 48)"),
+        ({"x": IDS}, "no array of float16"),
+        ({"x": X[None]}, "x has shape (1, 12"),
+    ]:
+        save(path, arrays)
+        assert all(str(path) in line and cause in line for line in both_refuse(tmp_path))
+    save(path, {"x": X})
+    assert f"{path} has no token ids" in refusal("fit", "in", "--out", "atlas")
+    save(tmp_path / "ids.npy", {"x": IDS})
+    assert "576 token ids, for 960 rows" in refusal("fit", "in", "--out=a", "--token-ids=ids.npy")
+    assert "given twice" in refusal("fit", "in", path, "--out", "atlas")
+    assert "absent" in refusal("fit", "absent", "--out", "atlas")
+
+
+def test_code_in_a_file_is_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"x": torch.ones(2, 3, 4), "trap": Trap()}, "a.pt")
+    assert "objects other than tensors" in refusal("fit", "a.pt", "--out", "atlas")
+    np.savez("b.npz", x=X, trap=np.array([Trap()]))
+    command("apply", "atlas", "b.npz", "--out", "out")
+    assert not (tmp_path / "ran").exists()
+
+
+@posix
+def test_inputs_are_never_overwritten(tmp_path):
+    path = save_corpus(tmp_path / "in", x=X)[0]
+    (tmp_path / "link").symlink_to("in")
+    save(tmp_path / "more" / path.name, {"x": X})
+    before = contents(tmp_path)
+    for words in (
+        ["fit", "in", "--out", path],
+        ["fit", "in", "--out", "new", "--report", path],
+        ["apply", "atlas", "in", "--out", "link"],
+    ):
+        assert "never overwritten" in refusal(*words)
+    assert "one output" in refusal("apply", "atlas", "in", "more", "--out", "out")
+    assert contents(tmp_path) == before
+
+
+@posix
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_write_that_fails_keeps_the_earlier_file(tmp_path, suffix):
+    save_corpus(tmp_path / "in", suffix, x=X)
+    shards.apply(vx.fit_atlas(X, config=TAME), "in", "out")
+    before = contents(tmp_path)
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    for words, name in [
+        ("apply atlas in --out out", f"out/part9{suffix}"),
+        ("fit in --out atlas", "atlas"),
+    ]:
+        done = in_a_process(no_room, *words.split())
+        assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+        assert "File too large" in done.stderr.splitlines()[-1]
+        assert name in done.stderr.splitlines()[-1]
+    assert contents(tmp_path) == before
+
+
+@posix
+@pytest.mark.parametrize("renames", [2, 3])
+def test_a_killed_run_is_finished_by_the_same_command(tmp_path, renames):
+    """It dies before the second shard's stamp appears, or between that and the shard."""
+    save_corpus(tmp_path / "in", x=X)
+    shards.apply(vx.fit_atlas(X, config=TAME), "in", "out")
+    kill = f"""
+import itertools, os, sys
+count = itertools.count()
+def hook(event, _):
+    if event == "os.rename" and next(count) == {renames}:
+        os.kill(os.getpid(), 9)
+sys.addaudithook(hook)
+sys.dont_write_bytecode = True
+"""
+    words = ["apply", "atlas", "in", "--out", "out"]
+    assert in_a_process(kill, *words).returncode == -signal.SIGKILL
+    result = command(*words)
+    assert (len(result["skipped"]), len(result["written"])) == (1, 2)
+    got = [load(tmp_path / "out" / f"part{i}.safetensors")["x"] for i in (9, 10, 11)]
+    np.testing.assert_allclose(np.concatenate(got), vx.Atlas.load("atlas").transform(X), atol=1e-6)
+    assert command(*words)["written"] == []
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_what_changed_is_redone_and_a_strangers_shard_is_refused(tmp_path):
+    first, second, _ = save_corpus(tmp_path / "in", x=X)
+    shards.apply("atlas", "in", "out")
+    save(first, {"x": X})
+    (tmp_path / "out" / second.name).write_bytes(b"damaged")
+    assert [path.name for path in shards.apply("atlas", "in", "out").written] == [
+        first.name,
+        second.name,
+    ]
+    with pytest.raises(ValueError, match="cleaned with another atlas"):
+        shards.apply(vx.fit_atlas(X, config=TAME), first, "out")
