@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -87,7 +87,7 @@ def inner_loops(code: str) -> list[int]:
     return [len(body) for body in bodies if any("MUFU.EX2" in text for text in body)]
 
 
-def compile_all(arch: int, names: list[str] = list(CALLS)) -> Iterator[dict[str, Any]]:  # noqa: B006
+def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
     driver = SimpleNamespace(
         get_current_device=lambda: arch,
         get_current_stream=lambda _: 0,
@@ -99,7 +99,7 @@ def compile_all(arch: int, names: list[str] = list(CALLS)) -> Iterator[dict[str,
     def compile_only(kernel: Any, programs: int, _: Any, *args: Any, **options: Any) -> None:
         row = inspect(kernel.warmup(*args, grid=(programs,), **options, **launch.COMPILER))
         if "N" in options:
-            updates = options["T"] * options["N"] / options["num_warps"]
+            updates = options["T"] * options["N"]
             row["instructions_per_update"] = round(sum(row["loops"]) / updates, 1)
         subject = "scan" if "N" in options else "conv"
         found.append({"kernel": f"{subject} {kernel.__name__}", **row})
@@ -113,5 +113,5 @@ def compile_all(arch: int, names: list[str] = list(CALLS)) -> Iterator[dict[str,
 
 if __name__ == "__main__":
     for arch in map(int, sys.argv[1:] or ["80", "90"]):
-        for row in compile_all(arch):
+        for row in compile_all(arch, CALLS):
             print(json.dumps({key: row[key] for key in row if key != "code"}), flush=True)

@@ -70,7 +70,7 @@ def test_growth_overflows_and_nan_spreads_only_forward(variant):
     assert spoilt == [[t, 1] for t in range(66, 70)]
 
 
-@pytest.mark.parametrize("n", [1, 32, 257, 512, 1024])
+@pytest.mark.parametrize("n", [1, 21, 32, 257, 512, 1024])
 def test_many_states(backend, n):
     assert_parity(backend, draw((1, 3, 3), n), by_channel=False)
 

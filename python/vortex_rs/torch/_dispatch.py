@@ -26,18 +26,14 @@ def scan(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
 
 
 def _scan_in_slices(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
-    """States do not interact, so each slice of them is a scan of its own, and the ys add up."""
-    u, delta, z, D, delta_bias = (
-        None if each is None else each.float() for each in (x.u, x.delta, x.z, x.D, x.delta_bias)
+    """Inputs that the slices share are widened first, so that their gradients are rounded once."""
+    u, delta, z, bias = (
+        None if each is None else each.float() for each in (x.u, x.delta, x.z, x.delta_bias)
     )
+    wide = ScanInputs._make((u, delta, *x[2:6], z, bias, *x[8:]))
     total, states = None, []
     for first in range(0, x.A.shape[1], _REGISTER_STATES):
-        A, B, C, initial = (
-            None if each is None else each[..., first : first + _REGISTER_STATES]
-            for each in (x.A, x.B, x.C, x.initial_state)
-        )
-        floats = (u, delta, A, B, C, None if first else D, z, delta_bias, initial)
-        y, state = scan(ScanInputs._make((*floats, *x[9:])), backend)
+        y, state = scan(wide.with_states(slice(first, first + _REGISTER_STATES)), backend)
         total = y if total is None else total + y
         states.append(state)
     assert total is not None

@@ -8,6 +8,8 @@ from torch import Tensor
 # Steps between two saved states. The Rust kernel has the same constant.
 CHUNK = 64
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+# The inputs whose last axis is n.
+PER_STATE = ("A", "B", "C", "initial_state")
 
 # One for each float input, in their order.
 Gradients = tuple[Tensor | None, ...]
@@ -28,6 +30,14 @@ class ScanInputs(NamedTuple):
     mask: Tensor | None
     delta_softplus: bool
     scale_input: bool
+
+    def with_states(self, some: slice) -> "ScanInputs":
+        """States do not interact, so each slice of them is a scan of its own, and the ys add up.
+        Only the first slice has the skip term.
+        """
+        A, B, C, initial = (None if x is None else x[..., some] for x in (*self[2:5], self[8]))
+        D = None if some.start else self.D
+        return ScanInputs._make((*self[:2], A, B, C, D, *self[6:8], initial, *self[9:]))
 
 
 class ConvInputs(NamedTuple):

@@ -233,12 +233,11 @@ def _store_channel_sums(to: tl.tensor, rows: tl.tensor) -> None:
     index, writers = lane * 0, lane >= 0
     for level in tl.static_range(5):
         upper = (lane >> level) % 2 == 1
-        # With 32 rows, the last two belong to different warps.
-        if level < 4 and rows.shape[0] > 1:
+        if rows.shape[0] > 1:
             low, high = rows.reshape(2, rows.shape[0] // 2, steps.CHANNELS).permute(1, 2, 0).split()
             rows, given = tl.where(upper, high, low), tl.where(upper, low, high)
             index += tl.where(upper, low.shape[0], 0)
         else:
             given, writers = rows, writers & upper
         rows += tl.gather(given, tl.broadcast_to(lane ^ (1 << level), given.shape), 1)
-    tl.store(to + index + tl.arange(0, rows.shape[0])[:, None], rows, writers)
+    tl.store(to + index, rows, writers)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Triton's default is about to change, and would cost a third more arithmetic.
-COMPILER = {"enable_fp_fusion": True}
+# Triton is about to stop fusing multiplications and additions by default. With no register limit
+# given, ptxas spills a few values to reach a round number of warps.
+COMPILER = {"enable_fp_fusion": True, "maxnreg": 255}
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -14,11 +14,12 @@ from vortex_rs.torch._backends.triton.backward_kernel import Gradients as Output
 from vortex_rs.torch._backends.triton.backward_kernel import backward
 from vortex_rs.torch._backends.triton.forward_kernels import forward, summarise
 from vortex_rs.torch._backends.triton.launch import strided
-from vortex_rs.torch._tensors import CHUNK, Gradients, ScanInputs
+from vortex_rs.torch._tensors import CHUNK, PER_STATE, Gradients, ScanInputs
 
 _CHANNELS = scan_steps.CHANNELS.value
 # Steps in a tile. The backward pass holds all their states in registers.
 _FORWARD_TILE, _BACKWARD_TILE = 8, 4
+_BACKWARD_STATES = 16
 # Programs for each multiprocessor. Below the first count time is split, aiming at the second.
 # Splitting nearly doubles the exps, so it pays only when most schedulers would otherwise idle.
 _TOO_FEW, _ENOUGH = 3, 16
@@ -74,9 +75,8 @@ class _Plan:
         """(batch · segments, dim, n), with channels adjacent in memory."""
         return self.floats(self.batch * self.segments, n, self.dim).mT
 
-    def launch(self, kernel: Any, programs: int, *args: Any, **options: int) -> None:
-        options = {"num_warps": 1} | options
-        device.launch(kernel, programs, self.device, self.inputs, *args, **self.shared, **options)
+    def launch(self, kernel: Any, programs: int, *args: Any) -> None:
+        device.launch(kernel, programs, self.device, self.inputs, *args, **self.shared, num_warps=1)
 
     def summaries(self, of_y: Tensor | None) -> tuple[Any, ...] | None:
         if self.segments == 1:
@@ -117,9 +117,10 @@ def scan_backward(
         for gradient in filter(torch.is_tensor, out):
             gradient.zero_()
         return
-    # Past 16 states, two warps share each channel, and need the room of a shorter tile to do so.
-    warps = 1 if x.A.shape[1] <= 16 else 2
-    plan = _Plan(x, _BACKWARD_TILE // warps)
+    if x.A.shape[1] > _BACKWARD_STATES:
+        _backward_in_halves(x, checkpoints, of_y, of_state, out)
+        return
+    plan = _Plan(x, _BACKWARD_TILE)
     totals = A, D, delta_bias
     parts = [
         None if each is None else plan.per_segment(each.numel() // plan.dim) for each in totals
@@ -135,7 +136,7 @@ def scan_backward(
     )
     for first in range(0, plan.programs, _WAVE):
         programs = min(_WAVE, plan.programs - first)
-        plan.launch(backward, programs, *arguments, first, plan.blocks, num_warps=warps)
+        plan.launch(backward, programs, *arguments, first, plan.blocks)
 
     for total, part in zip(totals, parts, strict=True):
         if total is not None and part is not None:
@@ -145,3 +146,25 @@ def scan_backward(
         assert total is not None
         by_group = sums[..., which, : plan.n].unflatten(1, (total.shape[2], -1))
         total.copy_(by_group.sum(2).transpose(1, 2))
+
+
+def _backward_in_halves(
+    x: ScanInputs, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, out: Gradients
+) -> None:
+    """Each half of the states has its own gradients, and a share of those of the other inputs."""
+    shares = []
+    for half in (slice(_BACKWARD_STATES), slice(_BACKWARD_STATES, None)):
+        inputs, results = x.with_states(half), []
+        for name, given, whole in zip(x._fields, inputs, out, strict=False):
+            if whole is None or given is None:
+                results.append(None)
+            elif name in PER_STATE:
+                results.append(whole[..., half])
+            else:
+                results.append(torch.empty_like(whole, dtype=torch.float32))
+        of_half = None if of_state is None else of_state[..., half]
+        scan_backward(inputs, checkpoints[:, :, half], of_y, of_half, tuple(results))
+        shares.append(results)
+    for name, whole, first, second in zip(x._fields, out, *shares, strict=False):
+        if whole is not None and first is not None and name not in PER_STATE:
+            whole.copy_(first if second is None else first.add_(second))

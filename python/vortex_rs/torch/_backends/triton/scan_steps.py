@@ -107,39 +107,36 @@ def place(
 
 
 @triton.jit
-def zero(now: tl.tensor) -> tl.tensor:
-    """A zero that seems to depend on the current step. What is computed from it is computed here,
-    where otherwise the compiler would do so once, and hold it in registers for the whole run.
-    """
-    return (now == -0x7FFFFFFF).to(tl.int32)
-
-
-@triton.jit
 def load_state(tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor) -> tl.tensor:
-    d, k, live = _states(at, now)
-    return (
-        tiles.load(tensor, index, d, k, live)
-        .to(tl.float32)
-        .reshape(k.shape[0] // CHANNELS, CHANNELS)
-    )
+    if tensor is None:
+        flat = tl.full(at.flat.shape, 0.0, tl.float32)
+    else:
+        pointers, live = _states(tensor, index, at, now)
+        flat = tl.load(pointers, live, 0.0).to(tl.float32)
+    return flat.reshape(at.flat.shape[0] // CHANNELS, CHANNELS)
 
 
 @triton.jit
 def store_state(
     tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor, state: tl.tensor
 ) -> None:
-    d, k, live = _states(at, now)
-    tiles.store(tensor, index, d, k, state.reshape(k.shape[0]), live)
+    if tensor is not None:
+        pointers, live = _states(tensor, index, at, now)
+        tl.store(pointers, state.reshape(at.flat.shape), live)
 
 
 @triton.jit
-def _states(at: Place, now: tl.tensor) -> tl.tuple:
-    """The channel and index of each state, and whether it exists.
+def _states(tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor) -> tl.tuple:
+    """The address of each state in `tensor[index]`, and whether it exists.
 
     They are flat, because Triton's releases differ on which of two axes to spread over a warp.
+    They seem to depend on the step, `now`, or the compiler would work them out once and hold them
+    all in registers for the whole run.
     """
-    k, lane = at.flat // CHANNELS * at.one + zero(now), at.flat % CHANNELS * at.one
-    return (at.first + lane).to(tl.int64), k.to(tl.int64), (k < at.n) & (lane < at.width)
+    one = at.one + (now & (at.one - 1))
+    k, lane = at.flat // CHANNELS, at.flat % CHANNELS * one
+    channel = tensor[0] + index * tensor[1] + (at.first + lane).to(tl.int64) * tensor[2]
+    return channel + k * (one.to(tl.int64) * tensor[3]), k < tl.where(lane < at.width, at.n, 0)
 
 
 @triton.jit
@@ -151,7 +148,7 @@ def rates(x: Inputs, at: Place) -> tl.tensor:
 @triton.jit
 def tile_at(x: Inputs, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """A tile's (1, T) steps, which of its elements exist, and which of those are not masked."""
-    t = tl.multiple_of(first + zero(first), T) + tl.arange(0, T)[None, :]
+    t = tl.multiple_of(first, T) + tl.arange(0, T)[None, :]
     inside = (t >= at.start) & (t < at.end)
     real = inside
     if x.mask is not None:
