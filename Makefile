@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench build
+.PHONY: demo test lint bench gpu wheel check-wheel build
 
 demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
@@ -23,6 +23,13 @@ lint: $(VENV)/.has-dev build
 
 bench: $(VENV)/.has-bench build
 	$(BIN)/python -m benches $(SUITES)
+
+# Needs no Rust: it takes the extension from python/vortex_rs, and the rest from $(PYTHON).
+gpu: export PYTHONPATH := $(CURDIR)/python
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest tests/scan -k triton --ignore tests/scan/test_accelerate.py
+	$(PYTHON) -m benches gpu
 
 build: $(BIN)/uv
 	$(BIN)/maturin develop --release --uv --quiet

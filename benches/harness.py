@@ -3,10 +3,11 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 THREADS = 2
 Call = Callable[[], object]
@@ -93,3 +94,18 @@ def extra_memory(call: Call) -> int:
     before = status_bytes("VmRSS")
     call()
     return status_bytes("VmHWM") - before
+
+
+def kept_for_backward(call: Call, besides: Iterable[Any]) -> int:
+    """The bytes that autograd saves during `call`, apart from the storage of these tensors."""
+    import torch
+
+    known, sizes = {tensor.untyped_storage().data_ptr() for tensor in besides}, {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        call()
+    return sum(size for address, size in sizes.items() if address not in known)

@@ -1,10 +1,15 @@
 """Other ways to compute the scan, with softplus, D and z, on torch tensors."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
+
+from vortex_rs.torch import selective_scan
 
 Inputs = dict[str, Tensor]
 
@@ -40,3 +45,44 @@ def mambapy_scan(x: Inputs) -> Tensor:
         None, x["u"], softplus(x["delta"]), x["A"], x["B"], x["C"], x["D"]
     )
     return y * silu(x["z"])
+
+
+def numba_scan(x: Inputs) -> Tensor:
+    """The recurrence as one would write it for numba. torch does the softplus and the gate."""
+    arrays = (x["u"], softplus(x["delta"]), x["A"], x["B"], x["C"])
+    y = torch.from_numpy(_numba_kernel()(*(tensor.numpy() for tensor in arrays)))
+    return (y + x["D"] * x["u"]) * silu(x["z"])
+
+
+@functools.cache
+def _numba_kernel() -> Callable[..., np.ndarray]:
+    import numba
+
+    @numba.njit(parallel=True, fastmath=True)
+    def kernel(u: Any, dt: Any, A: Any, B: Any, C: Any) -> Any:
+        (batch, length, dim), n = u.shape, A.shape[1]
+        y = np.empty_like(u)
+        for block in numba.prange(dim // 64):
+            for b in range(batch):
+                h = np.zeros((64, n), np.float32)
+                for t in range(length):
+                    for i in range(64):
+                        d, total = block * 64 + i, np.float32(0)
+                        size, drive = dt[b, t, d], dt[b, t, d] * u[b, t, d]
+                        for k in range(n):
+                            h[i, k] = np.exp(size * A[d, k]) * h[i, k] + B[b, t, k] * drive
+                            total += C[b, t, k] * h[i, k]
+                        y[b, t, d] = total
+        return y
+
+    return kernel
+
+
+def with_backward(scan: Callable[[Inputs], Tensor], inputs: Inputs) -> Callable[[], object]:
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+    of_y = torch.randn_like(inputs["u"])
+    return lambda: torch.autograd.grad(scan(leaves), list(leaves.values()), of_y)
+
+
+def ours(x: Inputs) -> Tensor:
+    return selective_scan(**x, delta_softplus=True)[0]

@@ -18,6 +18,11 @@ def expect_axes(name: str, array: Any, axes: str) -> None:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; expected ({expected})")
 
 
+def check_n(n: int) -> None:
+    if not 1 <= n <= MAX_N:
+        raise ValueError(f"A has n={n} states per channel; expected 1 to {MAX_N:,}")
+
+
 def check_shapes(
     u: Any,
     delta: Any,
@@ -36,8 +41,7 @@ def check_shapes(
     (batch, length, dim), n = u.shape, A.shape[1]
     hint = " For the (batch, dim, length) layout use vortex_rs.mamba."
     expect_shape("A", A, "dim n", dim, n, hint=hint if A.shape[0] == length else "")
-    if not 1 <= n <= MAX_N:
-        raise ValueError(f"A has n={n} states per channel; expected 1 to {MAX_N:,}")
+    check_n(n)
     expect_shape("delta", delta, "batch length dim", batch, length, dim)
     expect_shape("z", z, "batch length dim", batch, length, dim)
     for name, array in (("B", B), ("C", C)):

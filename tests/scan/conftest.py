@@ -99,6 +99,15 @@ def backend(request):
     return _backend(request.param)
 
 
+@pytest.fixture
+def auto(kernel, monkeypatch):
+    """For code that has no `backend` argument: makes "auto" choose each kernel in turn."""
+    monkeypatch.setattr(
+        _backends, "choose", lambda name, _: kernel.name if name == "auto" else name
+    )
+    return kernel
+
+
 @pytest.fixture(params=[name for name in _backends.NAMES if name != "reference"])
 def kernel(request):
     """The backends that are custom operators."""

@@ -154,7 +154,8 @@ def _backward_in_halves(
     """Each half of the states has its own gradients, and a share of those of the other inputs."""
     shares = []
     for half in (slice(_BACKWARD_STATES), slice(_BACKWARD_STATES, None)):
-        inputs, results = x.with_states(half), []
+        inputs = x.with_states(half)
+        results: list[Tensor | None] = []
         for name, given, whole in zip(x._fields, inputs, out, strict=False):
             if whole is None or given is None:
                 results.append(None)

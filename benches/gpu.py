@@ -1,0 +1,58 @@
+"""The Triton kernels on a GPU, in bfloat16 with n 16. The time budgets are for an H100."""
+
+import importlib.util
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from triton.testing import do_bench
+
+from benches import peers
+from benches.harness import Call, Result, times
+from benches.peers import Inputs, scan_inputs, with_backward
+from benches.scan import SERIES, N
+from vortex_rs import mamba
+
+# A shape, with its budgets in seconds for the forward pass and for both passes.
+SHAPES = [((8, 2048, 8192), 1.2e-3, 5e-3), ((1, 32768, 2048), 1.5e-3, None)]
+EXPS_PER_PROCESSOR_AND_CYCLE = 16
+
+
+def seconds(call: Call) -> float:
+    return do_bench(call, return_mode="median") / 1e3
+
+
+def exp_bound(updates: int) -> float:
+    card = torch.cuda.get_device_properties()
+    return updates / (
+        EXPS_PER_PROCESSOR_AND_CYCLE * card.multi_processor_count * card.clock_rate * 1e3
+    )
+
+
+def original(x: Inputs) -> torch.Tensor:
+    from mamba_ssm import selective_scan_fn
+
+    return selective_scan_fn(**x, delta_softplus=True)
+
+
+def run() -> Iterator[Result]:
+    for shape, forward_budget, both_budget in SHAPES:
+        x = scan_inputs(*shape, N, "cuda")
+        x |= {name: x[name].bfloat16() for name in SERIES}
+        by_time = x | {name: x[name].mT.contiguous() for name in SERIES}
+        forward, both = seconds(partial(peers.ours, x)), seconds(with_backward(peers.ours, x))
+        yield times(f"forward / budget, {shape}", forward, forward_budget, at_most=1)
+        if both_budget is not None:
+            yield times(f"forward and backward / budget, {shape}", both, both_budget, at_most=1)
+        yield times(f"forward / exp bound, {shape}", forward, exp_bound(x["u"].numel() * N))
+        yield times(
+            f"torch loop / forward, {shape}", seconds(partial(peers.torch_loop, x)), forward
+        )
+        transposed = seconds(partial(mamba.selective_scan_fn, **by_time, delta_softplus=True))
+        yield times(f"time-contiguous / plain, {shape}", transposed, forward, at_most=1.5)
+        if importlib.util.find_spec("mamba_ssm") is not None:
+            yield times(
+                f"mamba_ssm / forward, {shape}", seconds(partial(original, by_time)), forward
+            )
+            theirs = seconds(with_backward(original, by_time))
+            yield times(f"mamba_ssm / forward and backward, {shape}", theirs, both)

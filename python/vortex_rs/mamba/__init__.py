@@ -1,0 +1,16 @@
+"""The functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers models."""
+
+from vortex_rs._extras import needs as _needs
+
+with _needs("torch"):
+    from vortex_rs.mamba._accelerate import accelerate
+    from vortex_rs.mamba._conv import causal_conv1d_fn, causal_conv1d_update
+    from vortex_rs.mamba._scan import selective_scan_fn, selective_state_update
+
+__all__ = [
+    "accelerate",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "selective_scan_fn",
+    "selective_state_update",
+]

@@ -1,0 +1,119 @@
+"""The causal convolution, in the layouts of `causal_conv1d`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs.mamba._slots import Slots, check_integers
+from vortex_rs.torch import _dispatch
+from vortex_rs.torch._tensors import ConvInputs, check_tensors
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Any:
+    """`causal_conv1d`'s function of this name, with gradients for every float tensor.
+
+    Args:
+        x: (batch, dim, length).
+        weight: (dim, width), with the last tap on the newest step.
+        bias: (dim,).
+        seq_idx: (batch, length) integers. A change starts a new document, and a negative one marks
+            padding, which gives 0.
+        initial_states: (batch, dim, width − 1): the inputs before `x`, oldest first.
+        final_states_out: Where to write the final states, which have that shape too.
+        activation: None, "silu" or "swish".
+
+    Returns:
+        y, like `x`, or `(y, final_states)`.
+    """
+    states = {"initial_states": initial_states, "final_states_out": final_states_out}
+    check_tensors({"x": x, "weight": weight}, bias=bias, **states)
+    batch, dim, length, width = _sizes(x, weight, bias)
+    for name, each in states.items():
+        expect_shape(name, each, "batch dim width-1", batch, dim, width - 1)
+    check_integers("seq_idx", seq_idx, x, "batch length", batch, length)
+    reset = mask = None
+    if seq_idx is not None:
+        reset, mask = seq_idx.diff(prepend=seq_idx[:, :1]) != 0, seq_idx >= 0
+    if initial_states is not None and final_states_out is not None and torch.is_grad_enabled():
+        # The two may be one tensor, and the backward pass needs its old values.
+        initial_states = initial_states.clone()
+
+    inputs = ConvInputs(x.mT, weight, bias, initial_states, reset, mask, _is_silu(activation))
+    y, final = _dispatch.conv(inputs, "auto")
+    if not return_final_states:
+        return y.mT
+    return y.mT, final if final_states_out is None else final_states_out.copy_(final)
+
+
+@torch.no_grad()
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """`causal_conv1d`'s function of this name: a few steps, in place and with no gradient.
+
+    Args:
+        x: (batch, dim) or (batch, dim, length).
+        conv_state: (batch, dim, state_len), with state_len ≥ width − 1: the last inputs, oldest
+            first. It is updated.
+        weight, bias, activation: As in `causal_conv1d_fn`.
+        cache_seqlens: (batch,). Makes the state a ring, where `x` goes from this index on, modulo
+            state_len.
+        conv_state_indices: (batch,): the row of a larger `conv_state` for each sequence. A negative
+            index marks padding, which changes no state and gives 0.
+
+    Returns:
+        y, like `x`.
+    """
+    check_tensors({"x": x, "conv_state": conv_state, "weight": weight}, bias=bias)
+    series = x[..., None] if x.ndim == 2 else x
+    batch, dim, length, width = _sizes(series, weight, bias)
+    expect_axes("conv_state", conv_state, "batch dim state_len")
+    rows, kept = batch if conv_state_indices is None else len(conv_state), conv_state.shape[2]
+    expect_shape("conv_state", conv_state, "batch dim state_len", rows, dim, kept)
+    if kept < width - 1:
+        raise ValueError(f"conv_state has state_len={kept}; expected at least width-1={width - 1}")
+    check_integers("cache_seqlens", cache_seqlens, x, "batch", batch)
+    slots = Slots(conv_state, "conv_state_indices", conv_state_indices, batch)
+
+    state, ring = slots.read(), None
+    if cache_seqlens is not None and kept:
+        ring = (cache_seqlens[:, None, None] + torch.arange(kept, device=x.device)).expand_as(state)
+        state = state.gather(2, ring % kept)
+    history, silu = state[..., kept - width + 1 :], _is_silu(activation)
+    inputs = ConvInputs(series.mT, weight, bias, history, None, slots.mask(length), silu)
+    y = _dispatch.conv(inputs, "auto")[0].mT
+    state = torch.cat([state, series.to(state)], -1)[..., length:]
+    slots.write(state if ring is None else state.scatter(2, (ring + length) % kept, state))
+    return y[..., 0] if x.ndim == 2 else y
+
+
+def _sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int, int]:
+    expect_axes("x", x, "batch dim length")
+    expect_axes("weight", weight, "dim width")
+    (batch, dim, length), width = x.shape, weight.shape[1]
+    expect_shape("weight", weight, "dim width", dim, width or 1)
+    expect_shape("bias", bias, "dim", dim)
+    return batch, dim, length, width
+
+
+def _is_silu(activation: str | None) -> bool:
+    if activation not in (None, "silu", "swish"):
+        raise NotImplementedError(f"activation is {activation!r}; expected None, 'silu' or 'swish'")
+    return activation is not None
