@@ -59,11 +59,14 @@ def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[s
         call()
     for _ in range(rounds):
         for name, call in calls.items():
-            best, end = float("inf"), time.perf_counter() + burst
-            while (start := time.perf_counter()) < end:
+            took: list[float] = []
+            end = time.perf_counter() + burst
+            # A virtual machine hands idle memory back to its host, which slows a first call.
+            while time.perf_counter() < end or (len(took) == 1 and took[0] < 10 * burst):
+                start = time.perf_counter()
                 call()
-                best = min(best, time.perf_counter() - start)
-            bests[name].append(best)
+                took.append(time.perf_counter() - start)
+            bests[name].append(min(took))
     return {name: statistics.median(values) for name, values in bests.items()}
 
 

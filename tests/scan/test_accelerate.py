@@ -96,6 +96,8 @@ def test_a_prefill_in_chunks_is_the_whole_pass(stock):
 
 
 def test_bfloat16_is_about_as_near_to_float32(auto, stock):
+    if auto.interpreted:
+        pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds")
     stock, ids = stock.to(auto.device, torch.bfloat16), auto.put(IDS)
     got, theirs = faster(stock)(ids).logits, stock(ids).logits
     want = stock.float()(ids).logits

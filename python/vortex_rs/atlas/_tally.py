@@ -92,8 +92,13 @@ class Part:
             return None
         spread = None
         if frequency is not None:
-            spread = Spread.of(rows.take(frequency))
-            design = replace(design, frequency=standardise(frequency, spread.mean, spread.sd))
+            spread = Spread.of(values := rows.take(frequency))
+            if len(rows) < len(frequency) // 8:
+                scores = np.empty_like(frequency)
+                scores[rows.indices] = standardise(values, spread.mean, spread.sd)
+            else:
+                scores = standardise(frequency, spread.mean, spread.sd)
+            design = replace(design, frequency=scores)
         x = batch.x
         moments = _native.accumulate(as_sequences(x.array), design, rows.indices, x.threads)
         extent = rows.extent(design.positions) if layout.has_positions else (0, 0)

@@ -10,6 +10,7 @@ from vortex_rs.torch._tensors import ConvInputs, ScanInputs
 
 # The most states of a channel that the Triton kernels hold in registers.
 _REGISTER_STATES = 32
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def scan(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
@@ -19,9 +20,12 @@ def scan(x: ScanInputs, backend: str) -> tuple[Tensor, Tensor]:
     if backend == "triton" and x.A.shape[1] > _REGISTER_STATES:
         return _scan_in_slices(x, backend)
     floats = [tensor for tensor in x[:9] if tensor is not None]
-    _refuse_tangents(floats)
-    keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
-    y, state, _ = _ops.scan(backend, keep, *x)
+    if _is_unobserved(floats):
+        y, state, _ = _ops.direct["scan"](_ops.kernels_of(backend), False, *x)
+    else:
+        _refuse_tangents(floats)
+        keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
+        y, state, _ = _ops.scan(backend, keep, *x)
     return y, state
 
 
@@ -45,9 +49,30 @@ def conv(x: ConvInputs, backend: str) -> tuple[Tensor, Tensor]:
     backend = _backends.choose(backend, x.x)
     if backend == "reference":
         return reference.conv(*x)
-    _refuse_tangents([tensor for tensor in x[:4] if tensor is not None])
-    y, state = _ops.conv(backend, *x)
+    floats = [tensor for tensor in x[:4] if tensor is not None]
+    if _is_unobserved(floats):
+        y, state = _ops.direct["conv"](_ops.kernels_of(backend), *x)
+    else:
+        _refuse_tangents(floats)
+        y, state = _ops.conv(backend, *x)
     return y, state
+
+
+def _is_unobserved(tensors: list[Tensor]) -> bool:
+    """Whether no gradient, tracer, mode or subclass needs to see this call. It can then skip
+    torch's dispatcher, which costs more than a one-token kernel.
+    """
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or tensors[0].is_meta:
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_neg():
+            return False
+    return not (
+        forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
 
 
 def _refuse_tangents(tensors: list[Tensor]) -> None:

@@ -122,23 +122,27 @@ class VortexSSM(nn.Module):
         check_tensors({"x_t": x_t})
         expect_axes("x_t", x_t, "batch d_model")
         expect_shape("x_t", x_t, "batch d_model", x_t.shape[0], self.d_model)
-        y, state = self._run(x_t.unsqueeze(1), state, None, None)
-        return y.squeeze(1), state
+        return self._run(x_t, state, None, None)
 
     def _run(
         self, x: Tensor, state: State, reset: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, SSMState]:
+        """A step's projections take (batch, width), for which torch has a quicker path."""
         scan, history = self._unpack(state, x)
-        x, z = self.in_proj(x).chunk(2, -1)
+        (*steps, _), n = x.shape, self.d_state
+        batch, length = steps[0], steps[1] if len(steps) == 2 else 1
+        x, z = self.in_proj(x).reshape(batch, length, 2, self.d_inner).unbind(2)
         taps = self.conv1d.weight.squeeze(1)
         conv = ConvInputs(x, taps, None, history, reset, mask, False)
         u, history = _dispatch.conv(conv, self.backend)
-        low_rank, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], -1)
-        delta, B, C = self.dt_proj(low_rank), B.unsqueeze(2), C.unsqueeze(2)
+        mixed = self.x_proj(u.view(*steps, self.d_inner))
+        mixed = mixed.reshape(batch, length, 1, self.dt_rank + 2 * n)
+        low_rank, B, C = mixed.split_with_sizes((self.dt_rank, n, n), -1)
+        delta = self.dt_proj(low_rank.view(*steps, self.dt_rank)).view_as(u)
         A = -self.log_neg_A.to(state_dtype(u)).exp() if self.stable else self.A_log
         inputs = ScanInputs(u, delta, A, B, C, self.D, z, None, scan, reset, mask, True, False)
         y, scan = _dispatch.scan(inputs, self.backend)
-        return self.out_proj(y), SSMState(scan, history)
+        return self.out_proj(y.view(*steps, self.d_inner)), SSMState(scan, history)
 
     def _unpack(self, state: State, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if state is None:

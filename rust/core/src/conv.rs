@@ -50,6 +50,7 @@ impl Conv<'_> {
 }
 
 pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output) -> Result<()> {
+    y.prefer_huge_pages();
     let blocks = Blocks::for_threads(&conv.x, conv.x.shape()[2], workers.threads_for(conv.work()));
     workers.for_each(blocks.len(), conv.work(), |index, stop| {
         let task = Task { conv, block: blocks.get(index), stop };
@@ -61,6 +62,7 @@ pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output)
 }
 
 pub fn backward(workers: &Workers, conv: &Conv, grads: &Backward) -> Result<()> {
+    grads.x.prefer_huge_pages();
     match conv.x.dtype() {
         DType::F64 => backward_as::<f64>(workers, conv, grads),
         _ => backward_as::<f32>(workers, conv, grads),

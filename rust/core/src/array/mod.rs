@@ -226,6 +226,23 @@ impl<'a> Output<'a> {
         self.0
     }
 
+    /// Asks for huge pages under a large, fresh array, as NumPy does and torch does not. Faulting in
+    /// small pages takes as long as the scan that fills them.
+    pub(crate) fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        {
+            const HUGE: usize = 1 << 21;
+            let View { data, dtype, shape, strides, .. } = self.0;
+            let bytes = shape.iter().product::<usize>() * dtype.size();
+            if bytes >= 16 * HUGE && strides.iter().all(|&stride| stride >= 0) {
+                let skip = data.align_offset(HUGE);
+                let length = (bytes - skip) / HUGE * HUGE;
+                // SAFETY: the range lies within the array, and this advice changes no contents.
+                unsafe { libc::madvise(data.add(skip).cast(), length, libc::MADV_HUGEPAGE) };
+            }
+        }
+    }
+
     #[inline]
     pub fn at(self, axis: usize, index: usize) -> Self {
         Output(self.0.at(axis, index))

@@ -176,7 +176,7 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
                 values[r] = values[r] - origin[v];
             }
             let total = &mut total[v * V::LANES..];
-            (V::load(total) + sum_of(values)).store(total);
+            sum_of(V::load(total), &values).store(total);
             squares[v] = dot(squares[v], &values, &values);
             for (weights, product) in weights.iter().zip(&mut products) {
                 let mut factors = values;
@@ -215,15 +215,14 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
     }
 }
 
-/// Adds pairwise, so that the additions do not all wait for each other. `R` is a power of two.
+/// Adds in two chains, so that the additions do not all wait for each other.
 #[inline(always)]
-fn sum_of<V: Vector, const R: usize>(mut values: [V; R]) -> V {
-    for round in 1..=R.ilog2() {
-        for r in 0..R >> round {
-            values[r] = values[r] + values[r + (R >> round)];
-        }
+fn sum_of<V: Vector, const R: usize>(sum: V, values: &[V; R]) -> V {
+    let mut chains = [values[0], sum];
+    for r in 1..R {
+        chains[r % 2] = chains[r % 2] + values[r];
     }
-    values[0]
+    chains[0] + chains[1]
 }
 
 /// `sum + a·b`, in two chains for the same reason.

@@ -35,6 +35,7 @@ pub struct Backward<'a> {
 }
 
 pub fn backward(workers: &Workers, scan: &Scan, grads: &Backward) -> Result<()> {
+    [grads.u, grads.delta].iter().chain(&grads.z).for_each(Output::prefer_huge_pages);
     match scan.u.dtype() {
         DType::F64 => backward_as::<f64>(workers, scan, grads),
         _ => backward_as::<f32>(workers, scan, grads),
@@ -273,8 +274,9 @@ impl<V: Vector> Flow<V> {
                     ahead.fetch(t);
                     let (dt, drive, of_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
                     let mut y = replay.y[t];
+                    let decays = math::decays(dt, &a);
                     for k in 0..K {
-                        let decay = math::exp2(dt * a[k]);
+                        let decay = decays[k];
                         replay.history[t][k] = (decay, h[k]);
                         h[k] = decay.mul_add(h[k], V::splat(b[k][t]) * drive);
                         y = V::splat(c[k][t]).mul_add(h[k], y);

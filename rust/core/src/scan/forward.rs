@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::Scan;
-use super::inputs::Inputs;
+use super::inputs::{GROUP, Inputs};
 use crate::array::{DType, Lookahead, Output, View};
 use crate::error::Result;
 use crate::plan::{Block, Blocks, CHUNK, PerStrip, Strip, clear_masked, pieces};
@@ -28,6 +28,8 @@ pub struct Forward<'a> {
 }
 
 pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
+    arrays.y.prefer_huge_pages();
+    arrays.checkpoints.iter().for_each(Output::prefer_huge_pages);
     let threads = workers.threads_for(scan.work());
     let blocks = Blocks::for_threads(&scan.u, scan.channels_per_group(), threads);
     workers.for_each(blocks.len(), scan.work(), |index, stop| {
@@ -83,12 +85,14 @@ impl Task<'_> {
                         false => advance::<V, 1>(&inputs, strip, k, state, &mut y, ahead),
                     };
                 }
-                let y = &mut y[..steps.len()];
                 if scan.z.is_some() {
-                    for (y, z) in y.iter_mut().zip(&inputs.z) {
-                        *y = *y * math::silu(*z).0;
+                    let groups =
+                        y.as_chunks_mut::<GROUP>().0.iter_mut().zip(inputs.z.as_chunks().0);
+                    for (y, z) in groups.take(steps.len().div_ceil(GROUP)) {
+                        math::gate_all(y, z);
                     }
                 }
+                let y = &mut y[..steps.len()];
                 clear_masked(&inputs.runs, y);
                 arrays.y.at(0, block.sequence).store(steps.start, &channels, y);
             }
@@ -120,8 +124,9 @@ fn advance<V: Vector, const K: usize>(
             for t in steps.start..steps.end.min(CHUNK) {
                 ahead.fetch(t);
                 let (dt, drive, mut sum) = (inputs.dt[t], inputs.drive[t], y[t]);
+                let decays = math::decays(dt, &a);
                 for k in 0..K {
-                    h[k] = math::exp2(dt * a[k]).mul_add(h[k], V::splat(b[k][t]) * drive);
+                    h[k] = decays[k].mul_add(h[k], V::splat(b[k][t]) * drive);
                     sum = V::splat(c[k][t]).mul_add(h[k], sum);
                 }
                 y[t] = sum;

@@ -8,6 +8,9 @@ use crate::array::{Lookahead, View};
 use crate::plan::{Block, CHUNK, PerStrip, Run, Strip, pieces};
 use crate::simd::{Vector, math};
 
+/// Steps whose activations are computed side by side. Spare ones hold stale values, never used.
+pub const GROUP: usize = 4;
+
 /// The inputs of one block, at one chunk and one strip.
 pub struct Inputs<'a, V: Vector> {
     scan: &'a Scan<'a>,
@@ -87,12 +90,21 @@ impl<'a, V: Vector> Inputs<'a, V> {
             }
         }
         let (bias, d) = (self.bias[strip][0], self.d[strip][0]);
-        for t in 0..count {
-            let (u, delta) = (self.u[t], self.delta[t] + bias);
-            let dt = if scan.delta_softplus { math::softplus(delta) } else { delta };
-            (self.delta[t], self.dt[t]) = (delta, dt);
-            self.drive[t] = if scan.scale_input { dt * u } else { u };
-            y[t] = if scan.d.is_some() { d * u } else { V::zero() };
+        for t in pieces(0..count, GROUP).map(|group| group.start.min(CHUNK - GROUP)) {
+            let mut dt = [bias; GROUP];
+            for i in 0..GROUP {
+                dt[i] = self.delta[t + i] + bias;
+                self.delta[t + i] = dt[i];
+            }
+            if scan.delta_softplus {
+                dt = math::softplus_all(dt);
+            }
+            for i in 0..GROUP {
+                let u = self.u[t + i];
+                self.dt[t + i] = dt[i];
+                self.drive[t + i] = if scan.scale_input { dt[i] * u } else { u };
+                y[t + i] = if scan.d.is_some() { d * u } else { V::zero() };
+            }
         }
     }
 

@@ -42,20 +42,46 @@ fn is_single<V: Vector>() -> bool {
 }
 
 #[inline(always)]
-fn polynomial<V: Vector>(x: V, terms: &[f64], factor: f64) -> V {
-    let mut sum = V::constant(terms[terms.len() - 1] * factor);
+fn polynomial<V: Vector, const K: usize>(x: [V; K], terms: &[f64], factor: f64) -> [V; K] {
+    let mut sums = [V::constant(terms[terms.len() - 1] * factor); K];
     for i in (0..terms.len() - 1).rev() {
-        sum = sum.mul_add(x, V::constant(terms[i] * factor));
+        for k in 0..K {
+            sums[k] = sums[k].mul_add(x[k], V::constant(terms[i] * factor));
+        }
     }
-    sum
+    sums
 }
 
 /// `2^x`, within 2 epsilons, relative. Exactly 1 at 0, and never denormal.
 #[inline(always)]
 pub fn exp2<V: Vector>(x: V) -> V {
-    let (fraction, token) = x.split();
+    exp2_all([x])[0]
+}
+
+/// [`exp2`] of each, stage by stage. One after another, their long chains of dependent operations
+/// would fill the processor's queue and leave its units idle.
+#[inline(always)]
+pub fn exp2_all<V: Vector, const K: usize>(mut x: [V; K]) -> [V; K] {
     let terms: &[f64] = if is_single::<V>() { &EXP2_32 } else { &EXP2_64 };
-    polynomial(fraction, terms, V::HEADROOM).scale(token)
+    let mut tokens = x;
+    for k in 0..K {
+        (x[k], tokens[k]) = x[k].split();
+    }
+    let mut sums = polynomial(x, terms, V::HEADROOM);
+    for k in 0..K {
+        sums[k] = sums[k].scale(tokens[k]);
+    }
+    sums
+}
+
+/// `2^(dt a)` for each `a`.
+#[inline(always)]
+pub fn decays<V: Vector, const K: usize>(dt: V, a: &[V; K]) -> [V; K] {
+    let mut exponents = *a;
+    for k in 0..K {
+        exponents[k] = dt * a[k];
+    }
+    exp2_all(exponents)
 }
 
 /// `1 / (1 + e^-x)`, within `3 + |x|` epsilons, relative.
@@ -75,12 +101,36 @@ pub fn silu<V: Vector>(x: V) -> (V, V) {
 
 /// `log(1 + e^x)`, within `3 + |x|` epsilons, relative, also for very negative `x`.
 #[inline(always)]
-pub fn softplus<V: Vector>(x: V) -> V {
+pub fn softplus_all<V: Vector, const K: usize>(x: [V; K]) -> [V; K] {
     // log(1 + w) = 2 atanh(w / (2 + w)), which never forms 1 + w.
-    let w = exp2(x.abs() * V::constant(-LOG2_E));
-    let s = w / (V::constant(2.0) + w);
+    let (mut s, mut squares) = (x, x);
+    for k in 0..K {
+        s[k] = x[k].abs() * V::constant(-LOG2_E);
+    }
+    s = exp2_all(s);
+    for k in 0..K {
+        s[k] = s[k] / (V::constant(2.0) + s[k]);
+        squares[k] = s[k] * s[k];
+    }
     let terms = if is_single::<V>() { &ATANH[..7] } else { &ATANH[..] };
-    polynomial(s * s, terms, 1.0).mul_add(s, x.if_below(V::zero(), V::zero(), x))
+    let mut sums = polynomial(squares, terms, 1.0);
+    for k in 0..K {
+        sums[k] = sums[k].mul_add(s[k], x[k].if_below(V::zero(), V::zero(), x[k]));
+    }
+    sums
+}
+
+/// Multiplies each `y` by `silu(z)`.
+#[inline(always)]
+pub fn gate_all<V: Vector, const K: usize>(y: &mut [V; K], z: &[V; K]) {
+    let mut exponents = *z;
+    for k in 0..K {
+        exponents[k] = z[k] * V::constant(-LOG2_E);
+    }
+    let powers = exp2_all(exponents);
+    for k in 0..K {
+        y[k] = y[k] * (z[k] / (V::constant(1.0) + powers[k]));
+    }
 }
 
 /// Replaces values within a factor of 1,000 of the denormal range by 0. A decaying state would
@@ -121,7 +171,8 @@ mod tests {
         #[inline(always)]
         fn run<S: Simd>(self) -> [f64; 3] {
             let x = T::Vector::<S>::splat(self.0);
-            [exp2(x).lanes(), sigmoid(x).lanes(), softplus(x).lanes()].map(|v| v[0].to_f64())
+            [exp2(x).lanes(), sigmoid(x).lanes(), softplus_all([x])[0].lanes()]
+                .map(|v| v[0].to_f64())
         }
     }
 
