@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu wheel check-wheel build
+.PHONY: demo test lint bench gpu wheel check-installs build
 
 demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
@@ -22,7 +22,18 @@ lint: $(VENV)/.has-dev build
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench build
-	$(BIN)/python -m benches $(SUITES)
+	$(BIN)/python -m benches $(SUITES) $(if $(PLOT),--plot $(PLOT))
+
+# On Linux, zig links against an old glibc, so that the wheel is portable without a container.
+PORTABLE := $(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux2014)
+wheel: $(BIN)/uv
+	$(BIN)/uv pip install --quiet ziglang
+	rm -rf dist
+	$(BIN)/maturin build --release --locked --quiet --out dist $(PORTABLE)
+	$(BIN)/maturin sdist --out dist
+
+check-installs: wheel
+	.ci/check-installs
 
 # Needs no Rust: it takes the extension from python/vortex_rs, and the rest from $(PYTHON).
 gpu: export PYTHONPATH := $(CURDIR)/python

@@ -45,3 +45,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the outside test data is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny_model import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))

@@ -18,6 +18,7 @@ from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of
 from vortex_rs.shards._runner import Progress, Runner, running
 from vortex_rs.shards._shard import Piece, Shard, ShardError, blaming
 
+_SAMPLE_EVERY = 37
 _Partial = tuple[AtlasFitter, Histogram]
 
 
@@ -58,13 +59,15 @@ def fit(
         if max_norm is not None:
             norms = runner.reduce("Measuring norms", _measure, shards, Histogram.merged, config)
             limit = max_norm * norms.median
-        fitter, norms = runner.reduce("Fitting", _fit_shard, shards, _merge, empty, limit)
-    atlas = fitter.finish()
-    assert fitter._tally is not None
-    if (body := fitter._tally.body) is not None:
-        mean_norm = float(np.linalg.norm(body.moments.x_mean))
-        if message := norms.warning(mean_norm, body.moments.x_squares.sum()):
-            warnings.warn(message, OutlierWarning, stacklevel=2)
+        fitter, sample = runner.reduce("Fitting", _fit_shard, shards, _merge, empty, limit)
+        atlas, body = fitter.finish(), fitter._tally and fitter._tally.body
+        # Measuring every row costs half as much as the fit, so it waits for a sign of outliers.
+        if limit is None and body is not None and not sample.accounts_for(body.moments):
+            norms = runner.reduce(
+                "Looking for outliers", _measure, shards, Histogram.merged, config
+            )
+            if message := norms.warning(body.moments):
+                warnings.warn(message, OutlierWarning, stacklevel=2)
     return atlas
 
 
@@ -132,11 +135,11 @@ def _fit_shard(shard: Shard, empty: AtlasFitter, limit: float | None) -> _Partia
     for piece in shard.pieces():
         with blaming(shard.path, piece.first_row):
             batch = _batch(piece)
-            norms = norms_of(batch, fitter.config)
             if limit is None:
-                seen = seen.merged(Histogram.of(norms))
+                seen = seen.merged(Histogram.of(norms_of(batch, fitter.config, _SAMPLE_EVERY)))
             else:
-                batch = _batch(piece, (norms > limit).reshape(batch.real.shape))
+                far = norms_of(batch, fitter.config) > limit
+                batch = _batch(piece, far.reshape(batch.real.shape))
             if len(batch.real):
                 fitter._add(batch)
     return fitter, seen

@@ -20,17 +20,18 @@ class OutlierWarning(UserWarning):
     """A handful of rows hold most of the variance, so the fit is mostly about them."""
 
 
-def norms_of(batch: Batch, config: AtlasConfig) -> Array:
-    """Each row's norm. It is NaN for rows that can never be outliers: padding, sink positions,
-    and rows that are not finite, which the fit has to see in order to refuse them.
+def norms_of(batch: Batch, config: AtlasConfig, every: int = 1) -> Array:
+    """The norms of every so many rows of each sequence. They are NaN for rows that can never be
+    outliers: padding, sink positions, and rows that are not finite, which the fit has to refuse.
     """
-    norms = np.empty(len(batch.x.rows))
-    _native.norms(as_sequences(batch.x.array), norms, batch.x.threads)
-    eligible = batch.real.where(np.isfinite(norms))
+    x, eligible = as_sequences(batch.x.array), batch.real
     if batch.positions is not None:
         sinks = 1 if config.sink_positions == "auto" else config.sink_positions
         eligible = eligible.where(batch.positions >= sinks)
-    return np.where(np.asarray(eligible.flags), norms, np.nan)
+    norms = np.empty(x[:, ::every].shape[:2])
+    _native.norms(x[:, ::every], norms.reshape(-1), batch.x.threads)
+    flags = True if eligible.flags is None else eligible.flags.reshape(x.shape[:2])[:, ::every]
+    return np.where(np.isfinite(norms) & flags, norms, np.nan).reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Histogram:
         return type(self)(bins, np.bincount(places, np.r_[self.counts, other.counts]))
 
     @property
+    def _lower_edges(self) -> Array:
+        edges: Array = (self.bins << _DROPPED_BITS).view(np.float64)
+        return edges
+
+    @property
     def _upper_edges(self) -> Array:
         edges: Array = ((self.bins + 1) << _DROPPED_BITS).view(np.float64)
         return edges
@@ -61,8 +67,18 @@ class Histogram:
             return np.inf
         return float(self._upper_edges[self.counts.cumsum().searchsorted(self.counts.sum() / 2)])
 
-    def warning(self, mean_norm: float, total_squares: float) -> str | None:
-        """`mean_norm` is the norm of the mean row, and `total_squares` is taken about that row."""
+    def accounts_for(self, moments: _native.Moments) -> bool:
+        """Whether ordinary rows like those of this sample make up most of these rows' variance."""
+        near, variance = self._upper_edges <= _FAR * self.median, moments.x_squares.sum()
+        if not near.any():
+            return False
+        typical = np.average(self._lower_edges[near] ** 2, weights=self.counts[near])
+        expected = moments.count * (typical - moments.x_mean @ moments.x_mean)
+        return bool(expected > 0.75 * variance)
+
+    def warning(self, moments: _native.Moments) -> str | None:
+        """`moments` are those of the rows that were counted."""
+        mean_norm, total_squares = np.linalg.norm(moments.x_mean), moments.x_squares.sum()
         far = self._upper_edges > _FAR * self.median
         count = int(self.counts[far].sum())
         if not 0 < count <= _FEW * self.counts.sum() or not total_squares:

@@ -1,13 +1,11 @@
-import pytest
 import tokenizers
 import torch
 import transformers
 
 
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """The folder of a small Llama with random weights, whose tokens are bytes after a BOS."""
-    folder, bytes_ = tmp_path_factory.mktemp("model"), tokenizers.pre_tokenizers.ByteLevel
+def save_tiny_model(folder):
+    """A small Llama with random weights, whose tokens are bytes after a BOS."""
+    bytes_ = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {token: i for i, token in enumerate(["<s>", *sorted(bytes_.alphabet())])}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.pre_tokenizer = bytes_(add_prefix_space=False)
@@ -18,9 +16,9 @@ def tiny_model(tmp_path_factory):
         vocab_size=257,
         hidden_size=16,
         intermediate_size=32,
-        num_hidden_layers=2,
+        num_hidden_layers=3,
         num_attention_heads=2,
-        max_position_embeddings=64,
+        max_position_embeddings=256,
         rope_parameters={"rope_type": "default", "rope_theta": 500.0},
     )
     torch.manual_seed(0)
