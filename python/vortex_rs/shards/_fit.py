@@ -60,7 +60,7 @@ def fit(
             norms = runner.reduce("Measuring norms", _measure, shards, Histogram.merged, config)
             limit = max_norm * norms.median
         fitter, sample = runner.reduce("Fitting", _fit_shard, shards, _merge, empty, limit)
-        atlas, body = fitter.finish(), fitter._tally and fitter._tally.body
+        atlas, body = fitter.finish(), None if fitter._tally is None else fitter._tally.body
         # Measuring every row costs half as much as the fit, so it waits for a sign of outliers.
         if limit is None and body is not None and not sample.accounts_for(body.moments):
             norms = runner.reduce(
