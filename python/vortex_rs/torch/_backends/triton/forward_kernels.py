@@ -6,7 +6,7 @@ import triton.language as tl
 from vortex_rs.torch._backends.triton import scan_steps as steps
 from vortex_rs.torch._backends.triton import tiles
 
-# Lengths change from call to call, and should not each cost a compilation.
+# `one` has to stay unknown to the compiler, and the others are not worth a compilation each.
 UNSPECIALISED = ["n", "one", "span"]
 
 
