@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -34,10 +33,7 @@ def test_every_kernel_compiles_without_spills(kernel, arch):
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert len({row["kernel"] for row in rows}) == 5
-    spilling = [row for row in rows if row["spilled_bytes"]]
-    if {row["kernel"] for row in spilling} == {"scan backward"} and version("triton")[:4] == "3.6.":
-        pytest.xfail("the ptxas of Triton 3.6 spills a few values in the backward kernel")
-    assert spilling == []
+    assert [row for row in rows if row["spilled_bytes"]] == []
 
 
 def test_time_is_split_only_when_the_card_would_idle(kernel, monkeypatch):

@@ -17,14 +17,15 @@ from vortex_rs.torch._backends.triton.launch import strided
 from vortex_rs.torch._tensors import CHUNK, PER_STATE, Gradients, ScanInputs
 
 _CHANNELS = scan_steps.CHANNELS.value
-# Steps in a tile. The backward pass holds all their states in registers.
-_FORWARD_TILE, _BACKWARD_TILE = 8, 4
+# Steps in a tile. The backward pass holds all their states in registers. With 4 steps it would
+# move half as much scratch memory, but spills on sm_80, and on sm_90 too with Triton 3.6.
+_FORWARD_TILE, _BACKWARD_TILE = 8, 2
 _BACKWARD_STATES = 16
 # Programs for each multiprocessor. Below the first count time is split, aiming at the second.
 # Splitting nearly doubles the exps, so it pays only when most schedulers would otherwise idle.
 _TOO_FEW, _ENOUGH = 3, 16
 # Backward programs in one launch, which bounds their scratch memory.
-_WAVE = 8192
+_WAVE = 4096
 
 
 class _Plan:
