@@ -41,12 +41,16 @@ class Result:
 HEADER = "| ratio | measured | target | met | from |\n|---|---|---|---|---|"
 
 
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
 def times(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(work, top / bottom, f"{top * 1e3:,.4g} / {bottom * 1e3:,.4g} ms", **target)
+    return Result(work, top / bottom, f"{_figure(top * 1e3)} / {_figure(bottom * 1e3)} ms", **target)
 
 
 def sizes(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(work, top / bottom, f"{top / 1e6:,.4g} / {bottom / 1e6:,.4g} MB", **target)
+    return Result(work, top / bottom, f"{_figure(top / 1e6)} / {_figure(bottom / 1e6)} MB", **target)
 
 
 def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[str, float]:

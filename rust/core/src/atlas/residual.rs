@@ -4,13 +4,13 @@
 //! each position, into a table. A row then costs one table row and its dense terms. Every sum runs
 //! in a fixed order, so a row's result does not depend on what else is in its batch.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
 use super::design::{Design, sorted_by};
 use crate::array::{DType, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
 use crate::pool::Workers;
-use crate::simd::{Kernel, Simd, Vector};
+use crate::simd::{Kernel, Simd, Vector, prefetch};
 
 /// Values in the table at a time. Positions beyond that are taken in bands.
 const TABLE: usize = 1 << 21;
@@ -20,6 +20,38 @@ const TOGETHER: usize = 4;
 const PADDING: usize = 8 * TOGETHER;
 /// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
 const TASK: usize = 1 << 22;
+
+/// A table or coefficient row. It starts on a cache line, so that no vector straddles two.
+struct Padded {
+    values: Vec<f64>,
+    part: Range<usize>,
+}
+
+impl Padded {
+    fn new(row: &[f64], factor: f64) -> Self {
+        let len = row.len().next_multiple_of(PADDING);
+        let values = vec![0.0; len + 7];
+        let start = values.as_ptr().addr().wrapping_neg() % 64 / size_of::<f64>();
+        let mut padded = Padded { values, part: start..start + len };
+        padded.iter_mut().zip(row).for_each(|(to, from)| *to = from * factor);
+        padded
+    }
+}
+
+impl Deref for Padded {
+    type Target = [f64];
+    #[inline(always)]
+    fn deref(&self) -> &[f64] {
+        &self.values[self.part.clone()]
+    }
+}
+
+impl DerefMut for Padded {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f64] {
+        &mut self.values[self.part.clone()]
+    }
+}
 
 pub struct Prediction<'a> {
     pub design: Design<'a>,
@@ -60,13 +92,10 @@ pub fn apply(
     check_only: bool,
 ) -> Result<()> {
     let [sequences, length, dims, _] = x.shape();
-    let signed = |row: &[f64]| {
-        let mut row: Vec<f64> = row.iter().map(|value| value * prediction.sign).collect();
-        row.resize(dims.next_multiple_of(PADDING), 0.0);
-        row
-    };
-    let slopes: Vec<Vec<f64>> = prediction.slopes.chunks(dims).map(signed).collect();
+    let signed = |row: &[f64]| Padded::new(row, prediction.sign);
+    let slopes: Vec<Padded> = prediction.slopes.chunks(dims).map(signed).collect();
     let (fourier, dense) = slopes.split_at(prediction.design.fourier_columns());
+    let dense = &dense.iter().map(Deref::deref).collect::<Vec<_>>();
     let constant = signed(prediction.constant);
     let task_rows = (TASK / dims / (1 + dense.len() / 8)).min(rows.len() / 16).max(32);
 
@@ -125,16 +154,17 @@ struct TableRow<'a> {
     design: &'a Design<'a>,
     key: i64,
     constant: &'a [f64],
-    fourier: &'a [Vec<f64>],
+    fourier: &'a [Padded],
 }
 
 impl Kernel for TableRow<'_> {
-    type Output = Vec<f64>;
+    type Output = Padded;
 
     #[inline(always)]
-    fn run<S: Simd>(self) -> Vec<f64> {
+    fn run<S: Simd>(self) -> Padded {
         let lanes = S::F64::LANES;
-        let (mut weights, mut row) = (vec![0.0; self.fourier.len()], self.constant.to_vec());
+        let (mut weights, mut row) =
+            (vec![0.0; self.fourier.len()], Padded::new(self.constant, 1.0));
         self.design.fourier(self.key, &mut weights);
         for (group, values) in row.chunks_exact_mut(lanes * TOGETHER).enumerate() {
             let mut sums = [S::F64::zero(); TOGETHER];
@@ -159,9 +189,9 @@ impl Kernel for TableRow<'_> {
 struct Pass<'a> {
     x: &'a View<'a>,
     prediction: &'a Prediction<'a>,
-    dense: &'a [Vec<f64>],
+    dense: &'a [&'a [f64]],
     keys: &'a [i64],
-    table: &'a [Vec<f64>],
+    table: &'a [Padded],
     out: &'a Output<'a>,
     check_only: bool,
 }
@@ -181,6 +211,8 @@ struct Together<'a> {
     ahead: Rows<'a, TOGETHER>,
     to: Option<OutputRows<'a, TOGETHER>>,
     table: [&'a [f64]; TOGETHER],
+    /// The table row after theirs. The activations stream the table out of cache between tasks.
+    table_ahead: &'a [f64],
     /// Their dense columns.
     weights: &'a [[f64; TOGETHER]],
 }
@@ -216,6 +248,7 @@ impl Pass<'_> {
                 ahead: x.rows(&sorted[index * TOGETHER + some.len()..], last),
                 to: (!self.check_only).then(|| self.out.rows(some, last)),
                 table,
+                table_ahead: &self.table[(entry + 1).min(self.table.len() - 1)],
                 weights: &weights,
             };
             let mut faults = [V::zero(); TOGETHER];
@@ -255,6 +288,7 @@ impl Pass<'_> {
             let column = v * V::LANES;
             if let Some(dtype) = source {
                 rows.ahead.prefetch(column, dtype);
+                prefetch(rows.table_ahead.as_ptr().wrapping_add(column).cast());
             }
             let mut sums = [V::zero(); TOGETHER];
             for r in 0..TOGETHER {
