@@ -46,11 +46,15 @@ def _figure(value: float) -> str:
 
 
 def times(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(work, top / bottom, f"{_figure(top * 1e3)} / {_figure(bottom * 1e3)} ms", **target)
+    return Result(
+        work, top / bottom, f"{_figure(top * 1e3)} / {_figure(bottom * 1e3)} ms", **target
+    )
 
 
 def sizes(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(work, top / bottom, f"{_figure(top / 1e6)} / {_figure(bottom / 1e6)} MB", **target)
+    return Result(
+        work, top / bottom, f"{_figure(top / 1e6)} / {_figure(bottom / 1e6)} MB", **target
+    )
 
 
 def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[str, float]:
