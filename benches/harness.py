@@ -41,20 +41,17 @@ class Result:
 HEADER = "| ratio | measured | target | met | from |\n|---|---|---|---|---|"
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+def _detail(top: float, bottom: float, unit: str) -> str:
+    figures = (f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in (top, bottom))
+    return f"{' / '.join(figures)} {unit}"
 
 
 def times(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(
-        work, top / bottom, f"{_figure(top * 1e3)} / {_figure(bottom * 1e3)} ms", **target
-    )
+    return Result(work, top / bottom, _detail(top * 1e3, bottom * 1e3, "ms"), **target)
 
 
 def sizes(work: str, top: float, bottom: float, **target: float) -> Result:
-    return Result(
-        work, top / bottom, f"{_figure(top / 1e6)} / {_figure(bottom / 1e6)} MB", **target
-    )
+    return Result(work, top / bottom, _detail(top / 1e6, bottom / 1e6, "MB"), **target)
 
 
 def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[str, float]:

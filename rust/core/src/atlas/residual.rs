@@ -31,7 +31,7 @@ impl Padded {
     fn new(row: &[f64], factor: f64) -> Self {
         let len = row.len().next_multiple_of(PADDING);
         let values = vec![0.0; len + 7];
-        let start = values.as_ptr().addr().wrapping_neg() % 64 / size_of::<f64>();
+        let start = values.as_ptr().align_offset(64);
         let mut padded = Padded { values, part: start..start + len };
         padded.iter_mut().zip(row).for_each(|(to, from)| *to = from * factor);
         padded
