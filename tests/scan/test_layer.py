@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,8 +21,8 @@ def gradients(layer, y, *inputs):
     return torch.autograd.grad(y.sin().sum(), [*inputs, *layer.parameters()])
 
 
-def test_the_shared_checkpoint_is_reproduced(variant, shared_data):
-    with np.load(shared_data / "layer.npz") as file:
+def test_a_known_checkpoint_is_reproduced(variant):
+    with np.load(Path(__file__).parents[1] / "fixtures" / "layer.npz") as file:
         data = {name: variant.put(torch.from_numpy(array)) for name, array in file.items()}
     layer = variant.layer(*data["config"].tolist())
     layer.load_state_dict(
