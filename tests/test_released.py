@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import vortex_rs as vx
 import vortex_rs.torch
 from tests.atlas.corpus import assert_same_atlas
-from vortex_rs.atlas._file import fingerprint
+from vortex_rs.atlas._atlas import fingerprint
 
 FOLDER = Path(__file__).parent / "fixtures" / "released"
 with np.load(FOLDER / "expected.npz") as file:

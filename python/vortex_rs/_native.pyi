@@ -4,7 +4,6 @@ from typing import Any, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
-from vortex_rs.atlas._apply import Predictor
 from vortex_rs.atlas._design import Design
 
 _Doubles = NDArray[np.float64]
@@ -39,14 +38,23 @@ class Moments:
 def design_matrix(design: Design, rows: int) -> _Doubles: ...
 def accumulate(x: _Array, design: Design, rows: NDArray[np.uintp], threads: int) -> Moments: ...
 def norms(x: _Array, out: _Doubles, threads: int) -> None: ...
-def apply(
-    x: _Array,
-    predictor: Predictor,
-    rows: NDArray[np.uintp],
-    out: _Array,
-    precious: bool,
-    threads: int,
-) -> None: ...
+
+@final
+class Predictor:
+    def __new__(
+        cls, design: Design, constant: _Doubles, slopes: _Doubles, threads: int
+    ) -> Self: ...
+    def apply(
+        self,
+        x: _Array,
+        design: Design,
+        rows: NDArray[np.uintp],
+        sign: float,
+        out: _Array,
+        dry_run: bool,
+        threads: int,
+    ) -> None: ...
+
 def solve_symmetric(a: _Doubles, b: _Doubles) -> tuple[_Doubles, str]: ...
 def scan_forward(
     inputs: tuple[Any, ...],

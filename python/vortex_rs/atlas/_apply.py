@@ -1,41 +1,33 @@
 """Subtracts or adds a prediction, into a new array or the user's `out`."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """A fitted model on some rows, as the extension reads it."""
-
-    design: Design
-    constant: Array
-    slopes: Array
-    # For each leading position, the mean that replaces the regression there, if it has one.
-    sinks: list[Array | None]
-    # -1 subtracts the prediction and 1 adds it.
-    sign: float
-
-
-def apply(predictor: Predictor, x: Activations, rows: Selection, out: Any = None) -> Any:
-    """Changes `rows` of `x` and passes the others through."""
+def apply(
+    predictor: _native.Predictor,
+    design: Design,
+    x: Activations,
+    rows: Selection,
+    sign: float,
+    out: Any = None,
+) -> Any:
+    """Adds `sign` times the prediction to `rows` of `x`, and passes the others through."""
     if out is None:
         result = np.empty(x.array.shape, _arrays.wide_dtype(x.array))
     else:
         result = _checked_out(out, x.array)
-        design = predictor.design
-        if design.covariates is not None and np.may_share_memory(design.covariates, result):
-            design = replace(design, covariates=design.covariates.copy())
-            predictor = replace(predictor, design=design)
+        for i, term in enumerate(design.dense):
+            if isinstance(term, Given) and np.may_share_memory(term.columns, result):
+                design.dense[i] = term._replace(columns=term.columns.copy())
     source, target = as_sequences(x.array), as_sequences(result)
-    _native.apply(source, predictor, rows.indices, target, out is not None, x.threads)
+    predictor.apply(source, design, rows.indices, sign, target, out is not None, x.threads)
     if out is None:
         return _arrays.to_tensor(result) if x.is_tensor else result
     if _arrays.is_tensor(out):

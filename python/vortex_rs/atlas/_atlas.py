@@ -1,37 +1,25 @@
 """The fitted atlas."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array, dense
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._apply import Predictor, apply
+from vortex_rs.atlas import _file, _released
+from vortex_rs.atlas._blocks import KINDS, Blocks
 from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._design import Design, Spread, angles, standardise
+from vortex_rs.atlas._file import Stored
+from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, absorbed
-from vortex_rs.atlas._rows import Batch, Selection, as_sequences
-from vortex_rs.atlas._tokens import Vocabulary
+from vortex_rs.atlas._rows import Batch, as_sequences
 
-BLOCKS = ("position", "frequency", "covariates")
-
-
-@dataclass(frozen=True, eq=False)
-class Support:
-    """What an atlas needs, besides its coefficients, to predict a row."""
-
-    # The lowest and highest position of any real row, and of the regression's rows.
-    seen_positions: tuple[int, int]
-    fitted_positions: tuple[int, int]
-    frequency: Spread | None
-    vocabulary: Vocabulary | None
-    n_covariates: int
-    # (sink_positions, dims), and how many rows made each mean.
-    sink_means: Array
-    sink_counts: Array
+Support = _released.Support
+# The attributes that a file has under the same names.
+_FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
+_ARRAYS = ("coefficients", "per_dim_absorbed")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,24 +44,37 @@ class Atlas(Fit):
     n_rows: int
     sink_positions: int
     sink_share: float
-    _block_shares: tuple[float, ...]
-    _support: Support
+    _shares: dict[str, float]
+    _blocks: Blocks
+    _model: Model = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["_model"] = Model(self._blocks, self.coefficients)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds what a file would, and so names no private class."""
+        return self._stored()._asdict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = _released.stored_atlas(state) if "_support" in state else Stored(**state)
+        vars(self).update(vars(self._restored(stored)))
 
     @property
     def absorbed_by_block(self) -> dict[str, float]:
         """What "position", "frequency" and "covariates" each absorb alone; 0.0 if absent."""
-        return dict(zip(BLOCKS, self._block_shares, strict=True))
+        return dict(self._shares)
 
     @property
     def noise_floor(self) -> float:
         """What pure noise would absorb: (rank − 1) / (the regression's rows − 1)."""
-        rows = self.n_rows - int(self._support.sink_counts.sum())
+        rows = self.n_rows - int(self._blocks.sinks.counts.sum())
         return (self.rank - 1) / max(rows - 1, 1)
 
     @property
     def frequency_moments(self) -> tuple[float, float] | None:
         """The mean and SD that standardise log frequency; None with no frequency block."""
-        spread = self._support.frequency
+        spread = self._blocks.frequency.spread
         return None if spread is None else (spread.mean, spread.sd)
 
     def transform(
@@ -103,7 +104,7 @@ class Atlas(Fit):
             gives a tensor, with no gradient.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
-        return apply(self._predictor(batch, -1.0), batch.x, batch.real, out)
+        return self._apply(batch, -1.0, out)
 
     def inverse_transform(
         self,
@@ -118,7 +119,7 @@ class Atlas(Fit):
     ) -> Any:
         """Adds the prediction back to cleaned `x`. Shapes and arguments are as in `transform`."""
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
-        return apply(self._predictor(batch, 1.0), batch.x, batch.real, out)
+        return self._apply(batch, 1.0, out)
 
     def score(
         self,
@@ -137,9 +138,10 @@ class Atlas(Fit):
         are those of `fit_atlas`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
-        design, rows = self._design(batch, batch.used), batch.used
+        self._model.check(batch, batch.used)
+        design, rows = self._model.design(batch), batch.used
         if self.sink_positions:
-            rows = rows.where(design.positions >= self.sink_positions)
+            rows = rows.where(batch.require_positions("the sinks") >= self.sink_positions)
         if not len(rows):
             raise ValueError("x has no rows to score, apart from padding, exclusions and sinks")
         data = as_sequences(batch.x.array)
@@ -148,9 +150,7 @@ class Atlas(Fit):
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""
-        from vortex_rs.atlas import _file
-
-        _file.save(self, path)
+        _file.save(self._stored(), path)
 
     @classmethod
     def load(cls, path: StrPath) -> "Atlas":
@@ -159,56 +159,35 @@ class Atlas(Fit):
         Raises:
             ValueError: If the file is damaged, is not an atlas, or has a newer format version.
         """
-        from vortex_rs.atlas import _file
+        return _file.load(path, cls._restored)
 
-        return _file.load(path)
+    def _apply(self, batch: Batch, sign: float, out: Any) -> Any:
+        self._model.check(batch, batch.real)
+        return self._model.apply(batch, batch.real, sign, out)
 
-    def _predictor(self, batch: Batch, sign: float) -> Predictor:
-        support = self._support
-        pairs = zip(dense(support.sink_means, np.float64), support.sink_counts, strict=True)
-        sinks = [mean if count else None for mean, count in pairs]
-        design = self._design(batch, batch.real)
-        return Predictor(design, self.coefficients[0], self.coefficients[1:], sinks, sign)
+    def _stored(self) -> Stored:
+        fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}
+        fields["config"] = dataclasses.asdict(self.config)
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        for block in self._blocks:
+            own = block.stored()
+            fields |= own.fields
+            arrays |= own.arrays
+        return Stored(fields, arrays)
 
-    def _design(self, batch: Batch, rows: Selection) -> Design:
-        support = self._support
-        self._check_dims(batch.x)
-        if batch.n_covariates != support.n_covariates:
-            raise ValueError(
-                f"covariates has {batch.n_covariates} columns; the fit had {support.n_covariates}"
-            )
-        degree = 0 if support.frequency is None else self.config.token_frequency_degree
-        return Design(
-            angles(self.config),
-            self._positions(batch, rows),
-            support.fitted_positions,
-            degree,
-            self._frequency(batch),
-            batch.covariates,
+    @classmethod
+    def _restored(cls, stored: Stored) -> "Atlas":
+        config = AtlasConfig(**stored.fields["config"])
+        blocks: list[Any] = [kind.restored(config, stored) for kind in KINDS.values()]
+        values: dict[str, Any] = stored.fields | stored.arrays
+        return cls(
+            **{name: values[name] for name in (*_FIGURES, *_ARRAYS)},
+            config=config,
+            _shares=stored.fields["absorbed_by_block"],
+            _blocks=Blocks(*blocks),
         )
 
-    def _positions(self, batch: Batch, rows: Selection) -> Array:
-        if not self.config.positional_harmonics:
-            sinks = self.sink_positions
-            return batch.require_positions("the sinks") if sinks else np.empty(0, np.int64)
-        positions = batch.require_positions("the position block")
-        low, high = self._support.seen_positions
-        reason = f"the fit saw only positions {low} to {high}, and cannot extrapolate"
-        rows.refuse((positions < low) | (positions > high), "positions", positions, reason)
-        return positions
 
-    def _frequency(self, batch: Batch) -> Array:
-        spread, vocabulary = self._support.frequency, self._support.vocabulary
-        if spread is None:
-            if batch.has_frequency and self.config.token_frequency_degree:
-                raise ValueError("token_ids or log_frequency is given, but the fit had neither")
-            return np.empty(0)
-        if batch.log_frequency is not None:
-            values = batch.log_frequency
-        elif batch.token_ids is None:
-            raise ValueError("token_ids or log_frequency is missing; the fit had a frequency block")
-        elif vocabulary is None:
-            raise ValueError("token_ids is given, but the fit had no counts; pass log_frequency")
-        else:
-            values = vocabulary.look_up(batch.token_ids)
-        return standardise(values.clip(spread.low, spread.high), spread.mean, spread.sd)
+def fingerprint(atlas: Atlas) -> str:
+    """The same for an atlas and its saved copies, and for no other."""
+    return atlas._stored().checksum()

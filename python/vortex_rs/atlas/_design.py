@@ -1,8 +1,9 @@
-"""The design matrix: its description for the kernels, and the matrix itself for users."""
+"""The design: its description for the kernels, and the matrix itself for users."""
 
+import functools
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,20 +13,66 @@ from vortex_rs._arrays import Array
 from vortex_rs.atlas import _rows
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 
+# The most values in a table of the first positions' Fourier columns.
+_KNOWN_WAVES = 1 << 20
 
-@dataclass(frozen=True)
+
+class Waves:
+    """Fourier columns. Positions outside `bounds` take those of the nearest."""
+
+    def __init__(
+        self, angles: tuple[float, ...], positions: Array, bounds: _rows.Extent | None = None
+    ) -> None:
+        self.angles, self.positions = angles, positions
+        self.bounds = bounds or (0, _rows.MAX_POSITION)
+        self.known = np.empty(0)
+        if angles and bounds:
+            count = min(1 << bounds[1].bit_length(), _KNOWN_WAVES // (2 * len(angles)))
+            self.known = _first_waves(angles, count)
+
+
+class Powers(NamedTuple):
+    """s, s², …, where s is one of `values`, clamped to `bounds` and standardised."""
+
+    degree: int
+    # One for each row or, with `keys`, for each key. A key past the end gets the lower bound.
+    values: Array
+    keys: Array | None
+    bounds: tuple[float, float]
+    mean: float
+    sd: float
+
+
+class Given(NamedTuple):
+    """The argument `name`, as (sequences, length, columns)."""
+
+    name: str
+    columns: Array
+
+
+class Index(NamedTuple):
+    """Row r has entry `entries[keys[r]]` of a table, or none if that is negative or missing."""
+
+    keys: Array
+    entries: Array
+
+
+@dataclass
+class Lookup:
+    index: Index
+    # (1, entries, dims) float64.
+    table: Array
+    # Whether an entry is the whole prediction of its rows, and not one more term.
+    replaces: bool
+
+
+@dataclass
 class Design:
-    """Every column but the intercept, as the extension reads it. Arrays have one entry a row."""
+    """Every term but the intercept, as the extension reads it. The columns come in this order."""
 
-    angles: tuple[float, ...] = ()
-    positions: Array = field(default_factory=lambda: np.empty(0, np.int64))
-    # Positions outside these take the Fourier columns of the nearest.
-    bounds: tuple[int, int] = (0, _rows.MAX_POSITION)
-    degree: int = 0
-    frequency: Array = field(default_factory=lambda: np.empty(0))
-    covariates: Array | None = None
-    # Whether the user passed the covariates as `z`.
-    is_whole_design: bool = False
+    waves: Waves | None = None
+    dense: list[Powers | Given] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
 
 
 def angles(config: AtlasConfig) -> tuple[float, ...]:
@@ -33,14 +80,10 @@ def angles(config: AtlasConfig) -> tuple[float, ...]:
     return tuple(config.rope_base ** (-k / harmonics) for k in range(harmonics))
 
 
-def standardise(values: Array, mean: float, sd: float) -> Array:
-    """Entries that belong to padding may be anything, so this never warns."""
-    if sd == 0:
-        return np.zeros(len(values))
-    with np.errstate(all="ignore"):
-        centred = values - mean
-        centred /= sd
-    return centred
+@functools.lru_cache(8)
+def _first_waves(angles: tuple[float, ...], count: int) -> Array:
+    design = Design(Waves(angles, np.arange(count, dtype=np.int64)))
+    return _native.design_matrix(design, count)[:, 1:].flatten()
 
 
 @dataclass(frozen=True)
@@ -68,6 +111,10 @@ class Spread:
         low, high = min(self.low, other.low), max(self.high, other.high)
         return type(self)(self.mean + share * gap, math.sqrt(variance), low, high)
 
+    def powers(self, degree: int, values: Array, keys: Array | None = None) -> Powers:
+        values = _arrays.dense(values, np.float64)
+        return Powers(degree, values, keys, (self.low, self.high), self.mean, self.sd)
+
 
 def nuisance_design(
     positions: ArrayLike,
@@ -92,18 +139,15 @@ def nuisance_design(
     if given.ndim != 1:
         raise ValueError(f"positions has shape {given.shape}; expected (rows,)")
     rows = _rows.Selection.all(given.shape)
-    checked = rows.positions(given)
-    degree, frequency = 0, np.empty(0)
+    design = Design(Waves(angles(config), rows.positions(given)))
     if log_frequency is not None:
         values = rows.log_frequency(log_frequency)
         if frequency_moments is not None:
-            frequency = standardise(values, *_checked_moments(frequency_moments))
-        elif len(values):
-            spread = Spread.of(values)
-            frequency = standardise(values, spread.mean, spread.sd)
-        degree = config.token_frequency_degree
-    design = Design(angles(config), checked, degree=degree, frequency=frequency)
-    return _native.design_matrix(design, len(checked))
+            spread = Spread(*_checked_moments(frequency_moments), -math.inf, math.inf)
+        else:
+            spread = Spread.of(values if len(values) else np.zeros(1))
+        design.dense.append(spread.powers(config.token_frequency_degree, values))
+    return _native.design_matrix(design, len(rows))
 
 
 def _checked_moments(moments: tuple[float, float]) -> tuple[float, float]:

@@ -1,10 +1,10 @@
-"""The saved atlas. `docs/atlas-file.md` defines the format."""
+"""The container of a saved atlas. `docs/atlas-file.md` defines the format."""
 
-import dataclasses
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors
@@ -12,28 +12,34 @@ import safetensors.numpy
 
 from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath, replacing
-from vortex_rs.atlas._atlas import BLOCKS, Atlas, Support
-from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._design import Spread
-from vortex_rs.atlas._tokens import Vocabulary
 
 FORMAT, VERSION = "vortex-rs atlas", 1
-_FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
+T = TypeVar("T")
 
 
-def save(atlas: Atlas, path: StrPath) -> None:
-    text, arrays = _contents(atlas)
-    metadata = {"format": FORMAT, "format_version": str(VERSION), "atlas": text}
+class Stored(NamedTuple):
+    """An atlas, or a part of one, as JSON fields and arrays."""
+
+    fields: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def checksum(self) -> str:
+        return _checksum(json.dumps(self.fields), self.arrays)
+
+
+def save(stored: Stored, path: StrPath) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in stored.arrays.items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "atlas": json.dumps(stored.fields),
+        "sha256": stored.checksum(),
+    }
     with replacing(path) as file:
-        file.write(safetensors.numpy.save(arrays, metadata | {"sha256": _checksum(text, arrays)}))
+        file.write(safetensors.numpy.save(arrays, metadata))
 
 
-def fingerprint(atlas: Atlas) -> str:
-    """The same for an atlas and its saved copies, and for no other."""
-    return _checksum(*_contents(atlas))
-
-
-def load(path: StrPath) -> Atlas:
+def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
     # The library's own errors for a missing file or a folder do not all name it.
     Path(path).open("rb").close()
     try:
@@ -43,7 +49,7 @@ def load(path: StrPath) -> Atlas:
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
         if _checksum(metadata["atlas"], arrays) != metadata["sha256"]:
             raise ValueError("it is damaged: its checksum does not match")
-        return _atlas(json.loads(metadata["atlas"]), arrays)
+        return restore(Stored(json.loads(metadata["atlas"]), arrays))
     except ValueError as error:
         raise ValueError(f"{path} cannot be loaded as an atlas: {error}") from error
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
@@ -61,49 +67,9 @@ def _check_version(metadata: dict[str, str]) -> None:
         )
 
 
-def _contents(atlas: Atlas) -> tuple[str, dict[str, Array]]:
-    support = atlas._support
-    fields = {name: getattr(atlas, name) for name in (*_FIGURES, "absorbed_by_block")} | {
-        "config": dataclasses.asdict(atlas.config),
-        "seen_positions": support.seen_positions,
-        "fitted_positions": support.fitted_positions,
-        "log_frequency": support.frequency and dataclasses.asdict(support.frequency),
-        "n_covariates": support.n_covariates,
-    }
-    arrays = {
-        "coefficients": atlas.coefficients,
-        "per_dim_absorbed": atlas.per_dim_absorbed,
-        "sink_means": support.sink_means,
-        "sink_counts": support.sink_counts,
-    }
-    if support.vocabulary is not None:
-        arrays["token_log_frequency"] = support.vocabulary.log_frequency
-    return json.dumps(fields), {name: np.ascontiguousarray(each) for name, each in arrays.items()}
-
-
 def _checksum(text: str, arrays: dict[str, Array]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.tobytes())
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
-
-
-def _atlas(fields: dict[str, Any], arrays: dict[str, Array]) -> Atlas:
-    spread, table = fields["log_frequency"], arrays.get("token_log_frequency")
-    return Atlas(
-        coefficients=arrays["coefficients"],
-        per_dim_absorbed=arrays["per_dim_absorbed"],
-        config=AtlasConfig(**fields["config"]),
-        **{name: fields[name] for name in _FIGURES},
-        _block_shares=tuple(fields["absorbed_by_block"][block] for block in BLOCKS),
-        _support=Support(
-            seen_positions=tuple(fields["seen_positions"]),
-            fitted_positions=tuple(fields["fitted_positions"]),
-            frequency=None if spread is None else Spread(**spread),
-            vocabulary=None if table is None else Vocabulary(table),
-            n_covariates=fields["n_covariates"],
-            sink_means=arrays["sink_means"],
-            sink_counts=arrays["sink_counts"],
-        ),
-    )

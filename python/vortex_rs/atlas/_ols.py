@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from vortex_rs import _arrays, _checks, _native
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._apply import Predictor, apply
+from vortex_rs.atlas._apply import apply
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
-from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, as_sequences
 
 
@@ -50,10 +50,6 @@ class Fit:
             f"rank={self.rank}, n_design={self.n_design}, dims={self.coefficients.shape[1]})"
         )
 
-    def _check_dims(self, x: Activations) -> None:
-        if x.dims != (dims := self.coefficients.shape[1]):
-            raise ValueError(f"x has {x.dims} dims; the fit had {dims}")
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OlsFit(Fit):
@@ -75,11 +71,11 @@ class OlsFit(Fit):
         float64 if `x` is.
         """
         data, design, columns = _arguments(x, z)
-        self._check_dims(data)
+        data.require_dims(self.coefficients.shape[1])
         if columns != self.n_design:
             raise ValueError(f"z has {columns} columns; the fit had {self.n_design}")
-        predictor = Predictor(design, np.zeros(data.dims), self.coefficients, [], -1.0)
-        return apply(predictor, data, data.rows)
+        predictor = _native.Predictor(design, np.zeros(data.dims), self.coefficients, data.threads)
+        return apply(predictor, design, data, data.rows, -1.0)
 
 
 def fit_ols(x: Any, z: ArrayLike, *, ridge: float = 0.0) -> OlsFit:
@@ -124,7 +120,7 @@ def _arguments(x: Any, z: ArrayLike) -> tuple[Activations, Design, int]:
     if columns.ndim != 2 or len(columns) != len(data.rows) or columns.shape[1] == 0:
         expected = f"(rows={len(data.rows)}, columns) with at least one column"
         raise ValueError(f"z has shape {columns.shape}; expected {expected}")
-    return data, Design(covariates=as_sequences(columns), is_whole_design=True), columns.shape[1]
+    return data, Design(dense=[Given("z", as_sequences(columns))]), columns.shape[1]
 
 
 def solve_symmetric(a: ArrayLike, b: ArrayLike) -> tuple[NDArray[np.float64], str]:

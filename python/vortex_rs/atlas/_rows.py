@@ -14,6 +14,12 @@ from vortex_rs._threads import threads_for
 
 # The largest integer up to which float64 is exact.
 MAX_POSITION = 1 << 53
+# The lowest and the highest.
+Extent = tuple[int, int]
+
+
+def span(a: Extent, b: Extent) -> Extent:
+    return min(a[0], b[0]), max(a[1], b[1])
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Selection:
     def take(self, values: Array) -> Array:
         return values if self.flags is None else values[self.flags]
 
-    def extent(self, values: Array) -> tuple[int, int]:
+    def extent(self, values: Array) -> Extent:
         selected = self.take(values)
         return int(selected.min()), int(selected.max())
 
@@ -109,6 +115,10 @@ class Activations:
         self.rows = Selection.all(shape[:-1])
         self.threads = threads_for(self.is_tensor)
 
+    def require_dims(self, dims: int) -> None:
+        if self.dims != dims:
+            raise ValueError(f"x has {self.dims} dims; the fit had {dims}")
+
 
 def as_sequences(array: Array) -> Array:
     """The kernels' view of a (rows, dims) or (sequences, length, dims) array."""
@@ -150,10 +160,6 @@ class Batch:
     @property
     def has_frequency(self) -> bool:
         return self.token_ids is not None or self.log_frequency is not None
-
-    @property
-    def n_covariates(self) -> int:
-        return 0 if self.covariates is None else self.covariates.shape[2]
 
     def require_positions(self, purpose: str) -> Array:
         if self.positions is None:

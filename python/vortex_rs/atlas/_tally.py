@@ -1,27 +1,25 @@
 """Everything that a fitter remembers of its rows, as immutable values that merge."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import numpy as np
 
 from vortex_rs import _native
 from vortex_rs._arrays import Array
+from vortex_rs.atlas._blocks import COLUMNS
+from vortex_rs.atlas._blocks.base import Columns, Setup
+from vortex_rs.atlas._blocks.position import uses_positions
 from vortex_rs.atlas._config import AtlasConfig, check_size
-from vortex_rs.atlas._design import Design, Spread, angles, standardise
-from vortex_rs.atlas._rows import Batch, Selection, as_sequences
+from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._rows import Batch, Extent, Selection, as_sequences, span
 
 T = TypeVar("T")
-Extent = tuple[int, int]
 
 
 def combine(a: T | None, b: T | None, merge: Callable[[T, T], T]) -> T | None:
     return b if a is None else a if b is None else merge(a, b)
-
-
-def _span(a: Extent, b: Extent) -> Extent:
-    return min(a[0], b[0]), max(a[1], b[1])
 
 
 @dataclass(frozen=True)
@@ -29,44 +27,31 @@ class Layout:
     """What every batch of one fit must agree on."""
 
     dims: int
-    fourier: int
-    degree: int
-    n_covariates: int
+    # The number of columns in each block that has them.
+    widths: dict[str, int]
     has_positions: bool
 
     @classmethod
     def of(cls, batch: Batch, config: AtlasConfig) -> Self:
-        if config.positional_harmonics:
-            batch.require_positions("the position block")
+        widths = {name: kind.width_for(batch, config) for name, kind in COLUMNS.items()}
         if config.sink_positions not in (0, "auto"):
             batch.require_positions("sink_positions")
-        uses_positions = bool(config.positional_harmonics or config.sink_positions)
-        layout = cls(
-            batch.x.dims,
-            2 * config.positional_harmonics,
-            config.token_frequency_degree if batch.has_frequency else 0,
-            batch.n_covariates,
-            uses_positions and batch.positions is not None,
-        )
-        check_size("config and covariates", 1 + sum(map(len, layout.blocks)), layout.dims)
-        return layout
+        check_size("config and covariates", 1 + sum(widths.values()), batch.x.dims)
+        return cls(batch.x.dims, widths, uses_positions(config) and batch.positions is not None)
 
     @property
-    def blocks(self) -> tuple[range, range, range]:
-        """The columns of position, frequency and covariates, not counting the intercept."""
-        dense = self.fourier + self.degree
-        return (
-            range(self.fourier),
-            range(self.fourier, dense),
-            range(dense, dense + self.n_covariates),
-        )
+    def columns(self) -> dict[str, range]:
+        """Those of each block, not counting the intercept."""
+        found, start = {}, 0
+        for name, width in self.widths.items():
+            found[name], start = range(start, start + width), start + width
+        return found
 
     def check_same(self, new: Self, source: str) -> None:
-        for what, before, now in (
-            ("dims in x", self.dims, new.dims),
-            ("frequency columns (from token_ids or log_frequency)", self.degree, new.degree),
-            ("columns of covariates", self.n_covariates, new.n_covariates),
-        ):
+        widths = (
+            (kind.label, self.widths[name], new.widths[name]) for name, kind in COLUMNS.items()
+        )
+        for what, before, now in (("dims in x", self.dims, new.dims), *widths):
             if before != now:
                 raise ValueError(f"{source} has {now} {what}; earlier rows had {before}")
         if self.has_positions != new.has_positions:
@@ -77,45 +62,34 @@ class Layout:
 
 @dataclass(frozen=True)
 class Part:
-    """Rows that a regression can use. Frequency is standardised by these rows' own spread."""
+    """Rows that a regression can use, with the columns that these rows alone define."""
 
-    layout: Layout
+    blocks: dict[str, Columns]
     moments: _native.Moments
-    positions: Extent
-    frequency: Spread | None
 
     @classmethod
-    def of(
-        cls, batch: Batch, rows: Selection, layout: Layout, design: Design, frequency: Array | None
-    ) -> Self | None:
+    def of(cls, batch: Batch, rows: Selection, setup: Setup) -> Self | None:
         if not len(rows):
             return None
-        spread = None
-        if frequency is not None:
-            spread = Spread.of(values := rows.take(frequency))
-            if len(rows) < len(frequency) // 8:
-                scores = np.empty_like(frequency)
-                scores[rows.indices] = standardise(values, spread.mean, spread.sd)
-            else:
-                scores = standardise(frequency, spread.mean, spread.sd)
-            design = replace(design, frequency=scores)
-        x = batch.x
-        moments = _native.accumulate(as_sequences(x.array), design, rows.indices, x.threads)
-        extent = rows.extent(design.positions) if layout.has_positions else (0, 0)
-        return cls(layout, moments, extent, spread)
+        blocks = {name: kind.of(batch, rows, setup) for name, kind in COLUMNS.items()}
+        design, x = Design(), batch.x
+        for block in blocks.values():
+            block.describe(design, batch)
+        return cls(
+            blocks, _native.accumulate(as_sequences(x.array), design, rows.indices, x.threads)
+        )
 
     def merged(self, other: Self) -> Self:
         share = other.moments.count / (self.moments.count + other.moments.count)
-        spread = combine(self.frequency, other.frequency, lambda a, b: a.merged(b, share))
-        moments = self._moments_for(spread).merged(other._moments_for(spread))
-        return type(self)(self.layout, moments, _span(self.positions, other.positions), spread)
+        blocks = {name: own.merged(other.blocks[name], share) for name, own in self.blocks.items()}
+        return type(self)(blocks, self._moments_for(blocks).merged(other._moments_for(blocks)))
 
-    def _moments_for(self, new: Spread | None) -> _native.Moments:
-        old = self.frequency
-        if old is None or new is None or new.sd == 0:
-            return self.moments
-        shift, scale = (old.mean - new.mean) / new.sd, old.sd / new.sd
-        return self.moments.restandardised(self.layout.fourier, self.layout.degree, shift, scale)
+    def _moments_for(self, blocks: dict[str, Columns]) -> _native.Moments:
+        moments, first = self.moments, 0
+        for name, block in self.blocks.items():
+            moments = block.converted(moments, first, blocks[name])
+            first += block.width
+        return moments
 
 
 @dataclass(frozen=True)
@@ -131,21 +105,18 @@ class Tally:
     sinks: dict[int, _native.Moments]
 
     @classmethod
-    def of(cls, batch: Batch, config: AtlasConfig, layout: Layout, frequency: Array | None) -> Self:
-        design = Design(angles(config), degree=layout.degree, covariates=batch.covariates)
+    def of(cls, batch: Batch, setup: Setup, layout: Layout) -> Self:
         seen, body, undecided, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
-            positions = batch.require_positions("the fit")
-            design = replace(design, positions=positions)
+            positions, count = batch.require_positions("the fit"), setup.config.sink_positions
             seen = batch.real.extent(positions)
-            if config.sink_positions == "auto":
-                first = batch.used.where(positions == 0)
-                undecided = Part.of(batch, first, layout, design, frequency)
+            if count == "auto":
+                undecided = Part.of(batch, batch.used.where(positions == 0), setup)
                 body = batch.used.where(positions > 0)
-            elif config.sink_positions:
-                sinks = _sink_moments(batch, positions, config.sink_positions)
-                body = batch.used.where(positions >= config.sink_positions)
-        return cls(layout, seen, Part.of(batch, body, layout, design, frequency), undecided, sinks)
+            elif count:
+                sinks = _sink_moments(batch, positions, count)
+                body = batch.used.where(positions >= count)
+        return cls(layout, seen, Part.of(batch, body, setup), undecided, sinks)
 
     def merged(self, other: Self) -> Self:
         shared = self.sinks.keys() & other.sinks.keys()
@@ -154,7 +125,7 @@ class Tally:
         }
         return type(self)(
             self.layout,
-            combine(self.seen, other.seen, _span),
+            combine(self.seen, other.seen, span),
             combine(self.body, other.body, Part.merged),
             combine(self.undecided, other.undecided, Part.merged),
             self.sinks | other.sinks | sinks,

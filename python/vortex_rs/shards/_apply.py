@@ -17,8 +17,7 @@ import numpy as np
 
 from vortex_rs._arrays import Array
 from vortex_rs._files import PARTIAL, StrPath, replacing
-from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._file import fingerprint
+from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.shards._corpus import Paths, as_paths, check_width, find, refuse_inputs
 from vortex_rs.shards._formats import arrow
 from vortex_rs.shards._formats.base import ArrayFile

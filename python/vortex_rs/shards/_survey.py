@@ -39,7 +39,7 @@ class Survey:
         self._directions = _directions(atlas)
 
     def add(self, x: Array, token_ids: Any = None, positions: Any = None, mask: Any = None) -> None:
-        atlas, support = self.atlas, self.atlas._support
+        atlas, frequency = self.atlas, self.atlas._blocks.frequency
         batch = Batch(x, token_ids, positions, None, None, mask)
         clean = atlas.transform(batch.x.array, token_ids, positions=positions, mask=mask)
         both, body = (batch.x.array.astype(clean.dtype, copy=False), clean), batch.real
@@ -54,11 +54,11 @@ class Survey:
             seen = [body.take(each.reshape(-1, batch.x.dims) @ directions) for each in both]
         if places is not None and atlas.config.positional_harmonics:
             at = body.take(places)
-            bins = _bins(at, *support.fitted_positions, _POSITION_BINS)
+            bins = _bins(at, *atlas._blocks.position.fitted, _POSITION_BINS)
             self.helix.add(bins, at, *(each[:, :3] for each in seen))
-        if support.frequency and support.vocabulary and batch.token_ids is not None:
-            low, high = support.frequency.low, support.frequency.high
-            at = support.vocabulary.look_up(body.take(batch.token_ids)).clip(low, high)
+        if frequency.spread and frequency.vocabulary and batch.token_ids is not None:
+            low, high = frequency.spread.low, frequency.spread.high
+            at = frequency.vocabulary.look_up(body.take(batch.token_ids)).clip(low, high)
             self.trend.add(_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
 
 
@@ -74,9 +74,8 @@ def _norms(x: Array, threads: int) -> Array:
 
 def _directions(atlas: Atlas) -> Array:
     """(dims, 4): three main axes of the fitted position curve, and one of the frequency one."""
-    fourier, support = 2 * atlas.config.positional_harmonics, atlas._support
-    positions = np.linspace(*support.fitted_positions, _POSITION_BINS).astype(np.int64)
-    spread = support.frequency
+    fourier, spread = atlas._blocks.position.width, atlas._blocks.frequency.spread
+    positions = np.linspace(*atlas._blocks.position.fitted, _POSITION_BINS).astype(np.int64)
     logs = None if spread is None else np.linspace(spread.low, spread.high, _POSITION_BINS)
     z = nuisance_design(
         positions, logs, config=atlas.config, frequency_moments=atlas.frequency_moments

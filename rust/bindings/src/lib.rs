@@ -14,7 +14,7 @@ mod scan;
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::atlas::{Moments, accumulate, apply, design_matrix, norms, solve_symmetric};
+    use super::atlas::{Moments, Predictor, accumulate, design_matrix, norms, solve_symmetric};
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward};
     #[pymodule_export]

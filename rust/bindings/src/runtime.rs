@@ -2,20 +2,23 @@
 
 use std::sync::OnceLock;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use vortex_core::error::{Error, Result};
 use vortex_core::pool::Workers;
 use vortex_core::simd::Isa;
 
-pub fn value_error(error: Error) -> PyErr {
-    PyValueError::new_err(error.to_string())
+pub fn python_error(error: Error) -> PyErr {
+    match error {
+        Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()),
+        _ => PyValueError::new_err(error.to_string()),
+    }
 }
 
 /// Reads the environment, so it must be called with the GIL, which Python holds to change it.
 fn chosen_isa() -> PyResult<Isa> {
     let cap = std::env::var("VORTEX_RS_ISA").ok().filter(|name| !name.is_empty());
-    Isa::widest(cap.as_deref()).map_err(value_error)
+    Isa::widest(cap.as_deref()).map_err(python_error)
 }
 
 #[pyfunction]
@@ -42,11 +45,11 @@ pub fn run<T: Send>(
         }
         raised.get().is_some()
     };
-    let workers = Workers::new(chosen_isa()?, threads, &interrupted).map_err(value_error)?;
+    let workers = Workers::new(chosen_isa()?, threads, &interrupted).map_err(python_error)?;
     let result = py.detach(|| kernel(&workers));
     match raised.get() {
         Some(error) => Err(error.clone_ref(py)),
-        None => result.map_err(value_error),
+        None => result.map_err(python_error),
     }
 }
 

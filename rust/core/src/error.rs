@@ -4,11 +4,13 @@
 pub enum Error {
     /// `row` counts through the leading axes in C order.
     #[error("{name} has NaN or infinity in row {row}")]
-    NotFinite { name: &'static str, row: usize },
+    NotFinite { name: String, row: usize },
     #[error("the result for row {row} overflows the dtype of out")]
     Overflow { row: usize },
     #[error("{0}")]
     Invalid(String),
+    #[error("there is not enough memory for a table of {bytes} bytes")]
+    OutOfMemory { bytes: usize },
     #[error("interrupted")]
     Interrupted,
 }

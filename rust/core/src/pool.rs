@@ -98,6 +98,19 @@ impl<'a> Workers<'a> {
         self.run(count, work, &task)
     }
 
+    /// Like [`Workers::for_each`], where each task has an item of its own to change.
+    pub fn for_each_mut<T: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        work: usize,
+        task: impl Fn(usize, &mut T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let items: Vec<Mutex<T>> = items.into_iter().map(Mutex::new).collect();
+        self.run(items.len(), work, &|index, _| {
+            task(index, &mut items[index].lock().unwrap_or_else(PoisonError::into_inner))
+        })
+    }
+
     /// Like [`Workers::for_each`], and hands the results to `absorb` in task order, so that sums
     /// have the same bits for any number of threads.
     pub fn reduce<R: Send>(

@@ -28,7 +28,7 @@ const ROW_TILE: usize = 256;
 pub fn accumulate(workers: &Workers, x: &View, design: &Design, rows: &[usize]) -> Result<Moments> {
     let mut total = None::<Moments>;
     for slab in rows.chunks(SLAB) {
-        let sorted = sorted_by(slab, |row| design.key(row));
+        let sorted = sorted_by(slab, |row| design.waves.key(row));
         // Tasks depend on the shape alone, so the sums do not depend on the thread count.
         let size = (slab.len() / 32).max(256).max(8 * design.columns());
         let tasks: Vec<&[usize]> = sorted.chunks(size.next_multiple_of(TOGETHER)).collect();
@@ -44,7 +44,7 @@ pub fn accumulate(workers: &Workers, x: &View, design: &Design, rows: &[usize]) 
         if !total.as_ref().is_some_and(Moments::is_finite) {
             let too_large = format!(
                 "x or {} is too large: a sum of squares overflows float64",
-                if design.covariates.is_some() { design.covariates_name } else { "the design" }
+                design.given().next().map_or("the design", |(_, name)| name)
             );
             let fault = slab.iter().find_map(|&row| design.find_fault(x, row));
             return Err(fault.unwrap_or(Error::Invalid(too_large)));
@@ -69,7 +69,7 @@ impl Kernel for Task<'_> {
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
         let mut sums = DesignSums::new(design, rows[0], x.shape()[2]);
         let groups: Vec<&[usize]> =
-            rows.chunk_by(|&a, &b| design.key(a) == design.key(b)).collect();
+            rows.chunk_by(|&a, &b| design.waves.key(a) == design.waves.key(b)).collect();
         for tile in groups.chunks(GROUP_TILE) {
             let turns = in_turns(tile);
             for (turn, &(group, some)) in turns.iter().enumerate() {
@@ -193,7 +193,7 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
     fn finish(self, mut sums: DesignSums, count: usize) -> Moments {
         sums.flush_rows();
         let DesignSums { design, dims, origin, total, x_total, mut zz, mut zx, .. } = sums;
-        let (fourier, dense) = (design.fourier_columns(), design.dense_columns());
+        let (fourier, dense) = (design.waves.columns(), design.dense_columns());
         for j in 0..dense {
             zx.extend(unpack(&self.products[j..], dense, dims));
         }
@@ -279,7 +279,7 @@ impl<'a> DesignSums<'a> {
         let mut origin = vec![0.0; columns];
         design.row(first, &mut origin);
         let mut zx = Vec::with_capacity(columns * dims);
-        zx.resize(design.fourier_columns() * dims, 0.0);
+        zx.resize(design.waves.columns() * dims, 0.0);
         DesignSums {
             design,
             dims,
@@ -296,14 +296,14 @@ impl<'a> DesignSums<'a> {
 
     /// Adds rows to a position of the tile. Gives their shifted dense columns, and its sum of `x`.
     fn add_rows(&mut self, group: usize, rows: &[usize]) -> (&[f64], &mut [f64]) {
-        let (fourier, dense) = (self.design.fourier_columns(), self.design.dense_columns());
+        let (fourier, dense) = (self.design.waves.columns(), self.design.dense_columns());
         if self.rows.len() >= ROW_TILE * dense {
             self.flush_rows();
         }
         let start = self.rows.len();
         self.rows.resize(start + rows.len() * dense, 0.0);
         for (&row, columns) in rows.iter().zip(self.rows[start..].chunks_mut(dense.max(1))) {
-            self.design.dense(row, columns);
+            self.design.fill_dense(row, columns);
             for j in 0..dense {
                 columns[j] -= self.origin[fourier + j];
                 self.group_z[group * (fourier + dense) + fourier + j] += columns[j];
@@ -314,13 +314,13 @@ impl<'a> DesignSums<'a> {
 
     /// Ends the tile, whose positions had these rows.
     fn add_groups(&mut self, groups: &[&[usize]]) {
-        let (columns, fourier) = (self.origin.len(), self.design.fourier_columns());
+        let (columns, fourier) = (self.origin.len(), self.design.waves.columns());
         let (count, padded) = (groups.len(), self.dims.next_multiple_of(MAX_LANES));
         let mut waves = vec![0.0; count * fourier];
         for (group, rows) in groups.iter().enumerate() {
             let waves = &mut waves[group * fourier..][..fourier];
             let sums = &mut self.group_z[group * columns..][..columns];
-            self.design.fourier(self.design.key(rows[0]), waves);
+            self.design.waves.fill(self.design.waves.key(rows[0]), waves);
             for j in 0..fourier {
                 waves[j] -= self.origin[j];
                 sums[j] = waves[j] * rows.len() as f64;

@@ -1,82 +1,170 @@
-//! The columns of the design, made on demand. The matrix itself is never built for a fit.
+//! The terms of a model, made on demand for each row. The design matrix is never built for a fit.
+//!
+//! The kernels know kinds of term, and not what they mean: waves of the position, dense columns,
+//! and rows of a table. Slices that give a value for each row are in C order.
 
 use crate::array::View;
 use crate::error::Error;
 
-/// Every column but the intercept: Fourier columns of the position, powers of the standardised
-/// log frequency, then covariates. The last two kinds differ from row to row and are called dense.
-///
-/// Slices are indexed by row, in C order, and may be empty if their block is off.
-#[derive(Clone, Copy)]
+/// Every column but the intercept: the Fourier columns, then the dense ones.
+#[derive(Clone, Default)]
 pub struct Design<'a> {
-    /// The angle per position of each harmonic.
-    pub angles: &'a [f64],
-    pub positions: &'a [i64],
-    /// Positions outside these bounds take the Fourier columns of the nearest bound.
-    pub bounds: (i64, i64),
-    pub degree: usize,
-    pub frequency: &'a [f64],
-    /// `(sequences, length, columns)`.
-    pub covariates: Option<View<'a>>,
-    /// What the user calls the covariates.
-    pub covariates_name: &'static str,
+    pub waves: Waves<'a>,
+    pub dense: Vec<Dense<'a>>,
 }
 
-impl Design<'_> {
-    pub fn fourier_columns(&self) -> usize {
+/// A cosine and a sine of the position for each angle.
+#[derive(Clone, Copy, Default)]
+pub struct Waves<'a> {
+    /// The angle per position of each harmonic.
+    pub angles: &'a [f64],
+    /// The columns of the first few positions. A sine costs as much as reading 100 values.
+    pub known: &'a [f64],
+    pub positions: &'a [i64],
+    /// Positions outside these bounds take the columns of the nearest bound.
+    pub bounds: (i64, i64),
+}
+
+/// Columns that differ from row to row.
+#[derive(Clone, Copy)]
+pub enum Dense<'a> {
+    Powers(Powers<'a>),
+    /// `(sequences, length, columns)`, and what the user calls it.
+    Given(View<'a>, &'a str),
+}
+
+/// `s, s², …`, where `s` is a value that has been clamped and standardised.
+#[derive(Clone, Copy)]
+pub struct Powers<'a> {
+    pub degree: usize,
+    /// One for each row or, with `keys`, for each key. A key past the end gets the lower bound.
+    pub values: &'a [f64],
+    pub keys: Option<&'a [i64]>,
+    pub bounds: (f64, f64),
+    pub mean: f64,
+    pub sd: f64,
+}
+
+/// Assigns some rows to an entry of a table.
+#[derive(Clone, Copy)]
+pub struct Index<'a> {
+    /// One for each row.
+    pub keys: &'a [i64],
+    /// One for each key. A key has no entry if this is negative or missing.
+    pub entries: &'a [i64],
+}
+
+impl Index<'_> {
+    #[inline(always)]
+    pub(super) fn entry(&self, row: usize) -> Option<usize> {
+        usize::try_from(*self.entries.get(self.keys[row] as usize)?).ok()
+    }
+}
+
+impl Waves<'_> {
+    pub fn columns(&self) -> usize {
         2 * self.angles.len()
     }
 
-    pub fn dense_columns(&self) -> usize {
-        self.degree + self.covariates.map_or(0, |view| view.shape()[2])
-    }
-
-    pub fn columns(&self) -> usize {
-        self.fourier_columns() + self.dense_columns()
-    }
-
-    /// Rows with the same key have the same Fourier columns.
+    /// Rows with the same key have the same columns.
+    #[inline(always)]
     pub(super) fn key(&self, row: usize) -> i64 {
         match self.angles {
-            [] => i64::MAX,
+            [] => self.bounds.0,
             _ => self.positions[row].max(self.bounds.0).min(self.bounds.1),
         }
     }
 
-    pub(super) fn fourier(&self, key: i64, columns: &mut [f64]) {
+    #[inline(always)]
+    pub(super) fn fill(&self, key: i64, columns: &mut [f64]) {
+        let start = (key as usize).saturating_mul(columns.len());
+        match self.known.get(start..start.saturating_add(columns.len())) {
+            Some(known) => columns.copy_from_slice(known),
+            None => self.compute(key, columns),
+        }
+    }
+
+    fn compute(&self, key: i64, columns: &mut [f64]) {
         for (pair, angle) in columns.chunks_exact_mut(2).zip(self.angles) {
             (pair[1], pair[0]) = (angle * key as f64).sin_cos();
         }
     }
+}
 
-    #[inline]
-    pub(super) fn dense(&self, row: usize, columns: &mut [f64]) {
-        let (powers, rest) = columns.split_at_mut(self.degree);
+impl Powers<'_> {
+    #[inline(always)]
+    fn fill(&self, row: usize, columns: &mut [f64]) {
+        let (low, high) = self.bounds;
+        let value = match self.keys {
+            Some(keys) => self.values.get(keys[row] as usize).copied().unwrap_or(low),
+            None => self.values[row],
+        };
+        let score =
+            if self.sd == 0.0 { 0.0 } else { (value.max(low).min(high) - self.mean) / self.sd };
         let mut power = 1.0;
-        for column in powers {
-            power *= self.frequency[row];
+        for column in columns {
+            power *= score;
             *column = power;
         }
-        if let Some(covariates) = self.covariates {
-            let covariates = covariates.flat_row(row);
-            rest.iter_mut().enumerate().for_each(|(j, column)| *column = covariates.get(j, 0));
+    }
+}
+
+impl Dense<'_> {
+    #[inline(always)]
+    fn columns(&self) -> usize {
+        match self {
+            Dense::Powers(powers) => powers.degree,
+            Dense::Given(view, _) => view.shape()[2],
+        }
+    }
+}
+
+impl Design<'_> {
+    pub fn dense_columns(&self) -> usize {
+        self.dense.iter().map(Dense::columns).sum()
+    }
+
+    pub fn columns(&self) -> usize {
+        self.waves.columns() + self.dense_columns()
+    }
+
+    #[inline(always)]
+    pub(super) fn fill_dense(&self, row: usize, mut columns: &mut [f64]) {
+        for term in &self.dense {
+            let own;
+            (own, columns) = columns.split_at_mut(term.columns());
+            match term {
+                Dense::Powers(powers) => powers.fill(row, own),
+                Dense::Given(view, _) => {
+                    let values = view.flat_row(row);
+                    own.iter_mut().enumerate().for_each(|(j, column)| *column = values.get(j, 0));
+                }
+            }
         }
     }
 
     /// Writes all the columns of one row.
+    #[inline(always)]
     pub fn row(&self, row: usize, columns: &mut [f64]) {
-        let (fourier, dense) = columns.split_at_mut(self.fourier_columns());
-        self.fourier(self.key(row), fourier);
-        self.dense(row, dense);
+        let (fourier, dense) = columns.split_at_mut(self.waves.columns());
+        self.waves.fill(self.waves.key(row), fourier);
+        self.fill_dense(row, dense);
     }
 
-    /// The error for a row that has NaN or infinity in `x` or its covariates.
+    /// The user's arrays among the columns, with their names.
+    pub(super) fn given(&self) -> impl Iterator<Item = (&View<'_>, &str)> {
+        self.dense.iter().filter_map(|term| match term {
+            Dense::Given(view, name) => Some((view, *name)),
+            Dense::Powers(_) => None,
+        })
+    }
+
+    /// The error for a row that has NaN or infinity in `x` or in the given columns.
     pub(super) fn find_fault(&self, x: &View, row: usize) -> Option<Error> {
-        let arrays = [("x", Some(*x)), (self.covariates_name, self.covariates)];
-        arrays.into_iter().find_map(|(name, array)| {
-            let values = array?.flat_row(row);
+        [(x, "x")].into_iter().chain(self.given()).find_map(|(array, name)| {
+            let values = array.flat_row(row);
             let finite = (0..values.shape()[0]).all(|j| values.get(j, 0).is_finite());
-            (!finite).then_some(Error::NotFinite { name, row })
+            (!finite).then(|| Error::NotFinite { name: name.into(), row })
         })
     }
 }

@@ -4,18 +4,21 @@
 //! moments into coefficients, and [`apply`] subtracts or restores the prediction.
 
 mod accumulate;
+mod aligned;
 mod design;
 mod moments;
 mod norms;
+mod predictor;
 mod regress;
 mod residual;
 mod solve;
 
 pub use accumulate::accumulate;
-pub use design::Design;
+pub use design::{Dense, Design, Index, Powers, Waves};
 pub use faer::{Mat, MatRef};
 pub use moments::{Mean, Moments};
 pub use norms::norms;
+pub use predictor::Predictor;
 pub use regress::{Model, Regression, regress, residual_squares};
-pub use residual::{Prediction, apply};
+pub use residual::{Lookup, Prediction, apply};
 pub use solve::{Factorization, solve_symmetric};

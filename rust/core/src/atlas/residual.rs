@@ -1,82 +1,39 @@
 //! Subtracts a fit's prediction from activations, or adds it back.
 //!
-//! The intercept and the Fourier terms reach 5e6 and cancel, so they are summed in `f64`, once for
-//! each position, into a table. A row then costs one table row and its dense terms. Every sum runs
-//! in a fixed order, so a row's result does not depend on what else is in its batch.
+//! Every sum runs in a fixed order, so a row's result does not depend on what else is in its batch.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 
-use super::design::{Design, sorted_by};
+use super::aligned::Aligned;
+use super::design::{Design, Index, sorted_by};
+use super::predictor::Predictor;
 use crate::array::{DType, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
-use crate::pool::Workers;
+use crate::pool::{Stop, Workers};
 use crate::simd::{Kernel, Simd, Vector, prefetch};
 
-/// Values in the table at a time. Positions beyond that are taken in bands.
-const TABLE: usize = 1 << 21;
-/// Rows, or vectors of a table row, computed side by side.
+/// Values in a table that is made for one call. Positions beyond that are taken in bands.
+const BAND: usize = 1 << 21;
+/// Rows computed side by side.
 const TOGETHER: usize = 4;
-/// Table and coefficient rows are padded to whole groups of the widest vectors.
-const PADDING: usize = 8 * TOGETHER;
 /// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
 const TASK: usize = 1 << 22;
 
-/// A table or coefficient row. It starts on a cache line, so that no vector straddles two.
-struct Padded {
-    values: Vec<f64>,
-    part: Range<usize>,
-}
-
-impl Padded {
-    fn new(row: &[f64], factor: f64) -> Self {
-        let len = row.len().next_multiple_of(PADDING);
-        let values = vec![0.0; len + 7];
-        let start = values.as_ptr().align_offset(64);
-        let mut padded = Padded { values, part: start..start + len };
-        padded.iter_mut().zip(row).for_each(|(to, from)| *to = from * factor);
-        padded
-    }
-}
-
-impl Deref for Padded {
-    type Target = [f64];
-    #[inline(always)]
-    fn deref(&self) -> &[f64] {
-        &self.values[self.part.clone()]
-    }
-}
-
-impl DerefMut for Padded {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [f64] {
-        &mut self.values[self.part.clone()]
-    }
+/// A table, `(1, entries, dims)`, whose entries are part of the prediction of the rows that have one.
+pub struct Lookup<'a> {
+    pub index: Index<'a>,
+    pub table: View<'a>,
+    /// Whether an entry is the whole prediction of its rows.
+    pub replaces: bool,
 }
 
 pub struct Prediction<'a> {
+    pub predictor: &'a Predictor,
+    /// Its waves have the angles and bounds that the predictor was made with.
     pub design: Design<'a>,
-    /// `(dims)`.
-    pub constant: &'a [f64],
-    /// `(columns, dims)` in C order.
-    pub slopes: &'a [f64],
-    /// For each leading position, the mean that replaces the regression there, if it has one.
-    pub sinks: Vec<Option<&'a [f64]>>,
+    pub lookups: Vec<Lookup<'a>>,
     /// -1 subtracts the prediction and 1 adds it.
     pub sign: f64,
-}
-
-impl Prediction<'_> {
-    fn sink(&self, position: i64) -> Option<&[f64]> {
-        *self.sinks.get(usize::try_from(position).ok()?)?
-    }
-
-    /// Rows with the same key share a table row. A sink's key is negative.
-    fn key(&self, row: usize) -> i64 {
-        match self.design.positions.get(row) {
-            Some(&position) if self.sink(position).is_some() => !position,
-            _ => self.design.key(row),
-        }
-    }
 }
 
 /// Writes `x + sign * prediction` to `rows` of `out`, and copies the other rows.
@@ -92,38 +49,34 @@ pub fn apply(
     check_only: bool,
 ) -> Result<()> {
     let [sequences, length, dims, _] = x.shape();
-    let signed = |row: &[f64]| Padded::new(row, prediction.sign);
-    let slopes: Vec<Padded> = prediction.slopes.chunks(dims).map(signed).collect();
-    let (fourier, dense) = slopes.split_at(prediction.design.fourier_columns());
-    let dense = &dense.iter().map(Deref::deref).collect::<Vec<_>>();
-    let constant = signed(prediction.constant);
-    let task_rows = (TASK / dims / (1 + dense.len() / 8)).min(rows.len() / 16).max(32);
+    let (predictor, waves) = (prediction.predictor, &prediction.design.waves);
+    let dense = prediction.design.dense_columns();
+    let most_rows = TASK / dims / (1 + dense / 8);
+    let task_rows = most_rows.min(rows.len() / 16).max(32);
+    let zeros = Aligned::zeros(predictor.stride)?;
 
-    let all_keys = distinct(rows, |row| prediction.key(row));
-    for keys in all_keys.chunks((TABLE / dims).max(1)) {
-        let mut table = Vec::with_capacity(keys.len());
-        let entry = |key: i64| match prediction.sink(!key) {
-            Some(mean) => signed(mean),
-            None => workers.isa.run(TableRow {
-                design: &prediction.design,
-                key,
-                constant: &constant,
-                fourier,
-            }),
-        };
-        let work = keys.len() * dims * fourier.len() / 4;
-        workers.reduce(keys.len(), work, |i, _| Ok(entry(keys[i])), |_, row| table.push(row))?;
-
-        let mut some = Vec::new();
-        if keys.len() < all_keys.len() {
+    let run = |table: &[f64], keys: Option<&[i64]>, rows: &[usize]| {
+        // Rows of one position share their table row while it is in cache. Each task sorts its own,
+        // which is not enough in a small batch.
+        let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
+        let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
+        let pass = Pass { x, prediction, keys, table, zeros: &zeros, out, check_only };
+        let (work, mut faults) = (rows.len() * dims * (1 + dense / 4), Vec::new());
+        let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
+        workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
+        faults.into_iter().min().map_or(Ok(()), |row| {
+            Err(prediction.design.find_fault(x, row).unwrap_or(Error::Overflow { row }))
+        })
+    };
+    if let Some(table) = &predictor.kept {
+        run(table, None, rows)?;
+    } else {
+        for keys in distinct(rows, |row| waves.key(row)).chunks((BAND / dims).max(1)) {
             let band = keys[0]..=keys[keys.len() - 1];
-            some.extend(rows.iter().filter(|&&row| band.contains(&prediction.key(row))));
+            let some: Vec<usize> =
+                rows.iter().copied().filter(|&row| band.contains(&waves.key(row))).collect();
+            run(&predictor.table(workers, waves, keys)?, Some(keys), &some)?;
         }
-        let rows = if some.is_empty() { rows } else { &some };
-        let tasks: Vec<&[usize]> = rows.chunks(task_rows).collect();
-        let pass = Pass { x, prediction, dense, keys, table: &table, out, check_only };
-        let work = rows.len() * dims * (1 + dense.len() / 4);
-        workers.for_each(tasks.len(), work, |i, _| workers.isa.run((&pass, tasks[i])))?;
     }
 
     if check_only || rows.len() == sequences * length {
@@ -150,59 +103,34 @@ fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
     keys
 }
 
-struct TableRow<'a> {
-    design: &'a Design<'a>,
-    key: i64,
-    constant: &'a [f64],
-    fourier: &'a [Padded],
-}
-
-impl Kernel for TableRow<'_> {
-    type Output = Padded;
-
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Padded {
-        let lanes = S::F64::LANES;
-        let (mut weights, mut row) =
-            (vec![0.0; self.fourier.len()], Padded::new(self.constant, 1.0));
-        self.design.fourier(self.key, &mut weights);
-        for (group, values) in row.chunks_exact_mut(lanes * TOGETHER).enumerate() {
-            let mut sums = [S::F64::zero(); TOGETHER];
-            for i in 0..TOGETHER {
-                sums[i] = S::F64::load(&values[i * lanes..]);
-            }
-            for (slopes, &weight) in self.fourier.iter().zip(&weights) {
-                let slopes = &slopes[group * values.len()..][..values.len()];
-                for i in 0..TOGETHER {
-                    sums[i] =
-                        S::F64::splat(weight).mul_add(S::F64::load(&slopes[i * lanes..]), sums[i]);
-                }
-            }
-            for i in 0..TOGETHER {
-                sums[i].store(&mut values[i * lanes..]);
-            }
-        }
-        row
-    }
-}
-
 struct Pass<'a> {
     x: &'a View<'a>,
     prediction: &'a Prediction<'a>,
-    dense: &'a [&'a [f64]],
-    keys: &'a [i64],
-    table: &'a [Padded],
+    /// The keys of the table's rows, unless it has every position within the bounds.
+    keys: Option<&'a [i64]>,
+    table: &'a [f64],
+    /// Stands for the table row where a lookup replaces the regression.
+    zeros: &'a [f64],
     out: &'a Output<'a>,
     check_only: bool,
 }
 
+/// Gives the first row whose result is NaN or would overflow.
 impl Kernel for (&Pass<'_>, &[usize]) {
-    type Output = Result<()>;
+    type Output = Option<usize>;
 
     #[inline(always)]
-    fn run<S: Simd>(self) -> Result<()> {
+    fn run<S: Simd>(self) -> Option<usize> {
         self.0.run::<S::F64>(self.1)
     }
+}
+
+/// What a lookup has for rows that are computed side by side.
+struct Entries<'a> {
+    rows: Rows<'a, TOGETHER>,
+    /// 1 for a row that uses its entry, and 0 for any other.
+    weights: [f64; TOGETHER],
+    ahead: Rows<'a, TOGETHER>,
 }
 
 /// Rows that are computed side by side.
@@ -211,45 +139,85 @@ struct Together<'a> {
     ahead: Rows<'a, TOGETHER>,
     to: Option<OutputRows<'a, TOGETHER>>,
     table: [&'a [f64]; TOGETHER],
-    /// The table row after theirs. The activations stream the table out of cache between tasks.
+    /// The table row of later rows. The activations stream the table out of cache between tasks.
     table_ahead: &'a [f64],
-    /// Their dense columns.
-    weights: &'a [[f64; TOGETHER]],
+    /// For each dense column: its slopes, and its value in each row.
+    dense: &'a [(&'a [f64], [f64; TOGETHER])],
+    entries: &'a [Entries<'a>],
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     #[inline(always)]
-    fn run<V: Vector<Scalar = f64>>(&self, rows: &[usize]) -> Result<()> {
-        let Pass { x, prediction, .. } = self;
-        let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
-        // Rows of one position then share their table row while it is in cache.
-        let sorted = sorted_by(rows, |row| prediction.key(row));
-        let mut columns = vec![0.0; self.dense.len()];
-        let mut weights = vec![[0.0; TOGETHER]; self.dense.len()];
-        let (mut entry, mut first_fault) = (0, None::<usize>);
-        for (index, some) in sorted.chunks(TOGETHER).enumerate() {
-            // A short last group repeats its last row, which is read before it is written.
-            let last = some[some.len() - 1];
-            let mut table = [&[][..]; TOGETHER];
+    fn table_row(&self, row: usize) -> &'a [f64] {
+        let (waves, stride) = (&self.prediction.design.waves, self.prediction.predictor.stride);
+        let key = waves.key(row);
+        let place = match self.keys {
+            Some(keys) => keys.partition_point(|&other| other < key),
+            None => (key - waves.bounds.0) as usize,
+        };
+        &self.table[place * stride..][..stride]
+    }
+
+    /// Fills `found` from the lookups that have something for these rows. Gives the rows that one
+    /// of them replaces.
+    #[inline(always)]
+    fn look_up(
+        &self,
+        [rows, ahead]: &[[usize; TOGETHER]; 2],
+        found: &mut Vec<Entries<'a>>,
+    ) -> [bool; TOGETHER] {
+        let lookups = &self.prediction.lookups;
+        let replaced = rows.map(|row| {
+            lookups.iter().any(|lookup| lookup.replaces && lookup.index.entry(row).is_some())
+        });
+        found.clear();
+        for Lookup { index, table, replaces } in lookups {
+            let (mut entries, mut weights) = ([0; TOGETHER], [0.0; TOGETHER]);
             for r in 0..TOGETHER {
-                let row = *some.get(r).unwrap_or(&last);
-                let key = prediction.key(row);
-                if self.keys[entry] != key {
-                    entry = self.keys.partition_point(|&other| other < key);
-                }
-                table[r] = &self.table[entry];
-                prediction.design.dense(row, &mut columns);
-                for (weights, column) in weights.iter_mut().zip(&columns) {
-                    weights[r] = if key < 0 { 0.0 } else { *column };
+                if let Some(entry) = index.entry(rows[r]).filter(|_| replaced[r] == *replaces) {
+                    (entries[r], weights[r]) = (entry, 1.0);
                 }
             }
+            if weights.contains(&1.0) {
+                let ahead = table.rows(&ahead.map(|row| index.entry(row).unwrap_or(0)), 0);
+                found.push(Entries { rows: table.rows(&entries, 0), weights, ahead });
+            }
+        }
+        replaced
+    }
+
+    #[inline(always)]
+    fn run<V: Vector<Scalar = f64>>(&self, rows: &[usize]) -> Option<usize> {
+        let (x, Prediction { predictor, design, .. }) = (self.x, self.prediction);
+        let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
+        let sorted = sorted_by(rows, |row| design.waves.key(row));
+        let slopes = predictor.dense.chunks_exact(predictor.stride);
+        let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
+        let (mut columns, mut entries) = (vec![0.0; dense.len()], Vec::new());
+        let mut first_fault = None::<usize>;
+        // A short last group repeats the last row, which is read before it is written.
+        let group = |start: usize| std::array::from_fn(|r| sorted[(start + r).min(rows.len() - 1)]);
+        for start in (0..rows.len()).step_by(TOGETHER) {
+            let (some, ahead) = (group(start), group(start + TOGETHER));
+            let replaced = self.look_up(&[some, ahead], &mut entries);
+            let mut table = [self.zeros; TOGETHER];
+            for r in 0..TOGETHER {
+                if replaced[r] {
+                    columns.fill(0.0);
+                } else {
+                    table[r] = self.table_row(some[r]);
+                    design.fill_dense(some[r], &mut columns);
+                }
+                dense.iter_mut().zip(&columns).for_each(|(term, column)| term.1[r] = *column);
+            }
             let together = Together {
-                from: x.rows(some, last),
-                ahead: x.rows(&sorted[index * TOGETHER + some.len()..], last),
-                to: (!self.check_only).then(|| self.out.rows(some, last)),
+                from: x.rows(&some, some[0]),
+                ahead: x.rows(&ahead, some[0]),
+                to: (!self.check_only).then(|| self.out.rows(&some, some[0])),
                 table,
-                table_ahead: &self.table[(entry + 1).min(self.table.len() - 1)],
-                weights: &weights,
+                table_ahead: self.table_row(ahead[TOGETHER - 1]),
+                dense: &dense,
+                entries: &entries,
             };
             let mut faults = [V::zero(); TOGETHER];
             match [x.dtype(), self.out.view().dtype()] {
@@ -259,18 +227,13 @@ impl Pass<'_> {
                 others => self.sweep(&together, 0..whole, Some(others), &mut faults),
             }
             self.sweep(&together, whole..x.shape()[2].div_ceil(V::LANES), None, &mut faults);
-            for (&row, fault) in some.iter().zip(faults) {
+            for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
                     first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
                 }
             }
         }
-        match first_fault {
-            Some(row) => {
-                Err(prediction.design.find_fault(x, row).unwrap_or(Error::Overflow { row }))
-            }
-            None => Ok(()),
-        }
+        first_fault
     }
 
     /// Sets a lane of `faults` to 1 where a result is NaN or would overflow.
@@ -283,6 +246,7 @@ impl Pass<'_> {
         faults: &mut [V; TOGETHER],
     ) {
         let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
+        let sign = V::splat(self.prediction.sign);
         let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
         for v in vectors {
             let column = v * V::LANES;
@@ -294,15 +258,22 @@ impl Pass<'_> {
             for r in 0..TOGETHER {
                 sums[r] = V::load(&rows.table[r][column..column + V::LANES]);
             }
-            for (slopes, weights) in self.dense.iter().zip(rows.weights) {
+            for (slopes, weights) in rows.dense {
                 let slope = V::load(&slopes[column..column + V::LANES]);
                 for r in 0..TOGETHER {
                     sums[r] = V::splat(weights[r]).mul_add(slope, sums[r]);
                 }
             }
+            for entries in rows.entries {
+                entries.ahead.prefetch(column, DType::F64);
+                let values = entries.rows.read::<V>(column, whole.map(|_| DType::F64));
+                for r in 0..TOGETHER {
+                    sums[r] = V::splat(entries.weights[r]).mul_add(values[r], sums[r]);
+                }
+            }
             let values = rows.from.read::<V>(column, source);
             for r in 0..TOGETHER {
-                sums[r] = sums[r] + values[r];
+                sums[r] = sign.mul_add(sums[r], values[r]);
                 faults[r] = sums[r].abs().if_below(limit, faults[r], one);
             }
             if let Some(to) = &rows.to {

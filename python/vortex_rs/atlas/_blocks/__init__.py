@@ -1,0 +1,22 @@
+"""The blocks of an atlas. Each file says how one is fitted, applied and stored."""
+
+from typing import NamedTuple
+
+from vortex_rs.atlas._blocks.base import Block, Columns
+from vortex_rs.atlas._blocks.covariates import Covariates
+from vortex_rs.atlas._blocks.frequency import Frequency
+from vortex_rs.atlas._blocks.position import Position
+from vortex_rs.atlas._blocks.sinks import Sinks
+
+
+class Blocks(NamedTuple):
+    """In the order of their columns, and of their fields in a file."""
+
+    position: Position
+    frequency: Frequency
+    covariates: Covariates
+    sinks: Sinks
+
+
+KINDS: dict[str, type[Block]] = dict(Blocks.__annotations__)
+COLUMNS = {name: kind for name, kind in KINDS.items() if issubclass(kind, Columns)}

@@ -1,0 +1,69 @@
+"""What the fitter, the atlas and its file ask of a block."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from vortex_rs import _native
+from vortex_rs.atlas._config import AtlasConfig
+from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._file import Stored
+from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._tokens import Vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """What a fit knows before it has seen a row."""
+
+    config: AtlasConfig
+    vocabulary: Vocabulary | None
+
+
+class Block(ABC):
+    """One immutable part of the prediction. An atlas has every block, and some may be off."""
+
+    @property
+    def width(self) -> int:
+        """The number of its design columns."""
+        return 0
+
+    @abstractmethod
+    def check(self, batch: Batch, rows: Selection) -> None:
+        """Raises unless it can predict these rows."""
+
+    @abstractmethod
+    def describe(self, design: Design, batch: Batch) -> None:
+        """Adds its terms to `design`."""
+
+    @abstractmethod
+    def stored(self) -> Stored: ...
+
+    @classmethod
+    @abstractmethod
+    def restored(cls, config: AtlasConfig, stored: Stored) -> Self: ...
+
+
+class Columns(Block):
+    """A block of design columns. Any rows define one, and two merge as their rows do."""
+
+    # What an error calls these columns.
+    label: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def width_for(cls, batch: Batch, config: AtlasConfig) -> int:
+        """Raises if the batch lacks what `config` needs."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, batch: Batch, rows: Selection, setup: Setup) -> Self:
+        """The block of these rows, of which there is at least one."""
+
+    def merged(self, other: Self, share: float) -> Self:
+        """The block of both sets of rows, of which `other` holds this `share`."""
+        return self
+
+    def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
+        """`moments` with this block's columns, which start at `first`, changed into `new`'s."""
+        return moments

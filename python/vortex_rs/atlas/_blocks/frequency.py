@@ -1,0 +1,100 @@
+"""Powers of the standardised log token frequency."""
+
+import dataclasses
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from vortex_rs import _native
+from vortex_rs.atlas._blocks.base import Columns, Setup
+from vortex_rs.atlas._config import AtlasConfig
+from vortex_rs.atlas._design import Design, Spread
+from vortex_rs.atlas._file import Stored
+from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._tokens import Vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Frequency(Columns):
+    label = "frequency columns (from token_ids or log_frequency)"
+
+    # That of the config. The block is off all the same if it has no spread.
+    degree: int
+    spread: Spread | None = None
+    vocabulary: Vocabulary | None = None
+
+    @property
+    def width(self) -> int:
+        return 0 if self.spread is None else self.degree
+
+    @classmethod
+    def width_for(cls, batch: Batch, config: AtlasConfig) -> int:
+        return config.token_frequency_degree if batch.has_frequency else 0
+
+    @classmethod
+    def of(cls, batch: Batch, rows: Selection, setup: Setup) -> Self:
+        degree, ids, vocabulary = (
+            setup.config.token_frequency_degree,
+            batch.token_ids,
+            setup.vocabulary,
+        )
+        if degree and batch.log_frequency is not None:
+            return cls(degree, Spread.of(rows.take(batch.log_frequency)), vocabulary)
+        if not degree or ids is None:
+            return cls(degree)
+        if vocabulary is None:
+            raise ValueError(
+                "token_ids needs corpus counts: pass token_counts to AtlasFitter, or log_frequency"
+            )
+        values = vocabulary.look_up(rows.take(ids))
+        if values.min() == -np.inf:
+            reason = "token_counts has no count for that token"
+            batch.used.refuse(vocabulary.look_up(ids) == -np.inf, "token_ids", ids, reason)
+        return cls(degree, Spread.of(values), vocabulary)
+
+    def merged(self, other: Self, share: float) -> Self:
+        if self.spread is None or other.spread is None:
+            return self
+        return replace(self, spread=self.spread.merged(other.spread, share))
+
+    def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
+        old, both = self.spread, new.spread
+        if old is None or both is None or both.sd == 0:
+            return moments
+        shift, scale = (old.mean - both.mean) / both.sd, old.sd / both.sd
+        return moments.restandardised(first, self.degree, shift, scale)
+
+    def check(self, batch: Batch, rows: Selection) -> None:
+        if self.spread is None:
+            if batch.has_frequency and self.degree:
+                raise ValueError("token_ids or log_frequency is given, but the fit had neither")
+        elif not batch.has_frequency:
+            raise ValueError("token_ids or log_frequency is missing; the fit had a frequency block")
+        elif batch.log_frequency is None and self.vocabulary is None:
+            raise ValueError("token_ids is given, but the fit had no counts; pass log_frequency")
+
+    def describe(self, design: Design, batch: Batch) -> None:
+        if self.spread is None:
+            return
+        if batch.log_frequency is not None:
+            design.dense.append(self.spread.powers(self.degree, batch.log_frequency))
+        elif self.vocabulary is not None:
+            table = self.vocabulary.log_frequency
+            design.dense.append(self.spread.powers(self.degree, table, batch.token_ids))
+
+    def stored(self) -> Stored:
+        known = self.vocabulary
+        return Stored(
+            {"log_frequency": self.spread and dataclasses.asdict(self.spread)},
+            {} if known is None else {"token_log_frequency": known.log_frequency},
+        )
+
+    @classmethod
+    def restored(cls, config: AtlasConfig, stored: Stored) -> Self:
+        spread, table = stored.fields["log_frequency"], stored.arrays.get("token_log_frequency")
+        return cls(
+            config.token_frequency_degree,
+            None if spread is None else Spread(**spread),
+            None if table is None else Vocabulary(table),
+        )
