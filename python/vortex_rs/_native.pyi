@@ -4,7 +4,10 @@ from typing import Any, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
-from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._apply import Target
+from vortex_rs.atlas._blocks.tokens import Problem
+from vortex_rs.atlas._design import Design, Index
+from vortex_rs.atlas._groups import Groups
 
 _Doubles = NDArray[np.float64]
 # A CPU tensor or a float array, of any strides. NumPy's bfloat16 is seen as uint16.
@@ -35,8 +38,36 @@ class Moments:
     ) -> tuple[_Doubles, _Doubles, int, str]: ...
     def residual_squares(self, constant: _Doubles, slopes: _Doubles) -> _Doubles: ...
 
+@final
+class GroupSums:
+    def __new__(cls, dims: int, columns: int) -> Self: ...
+    @staticmethod
+    def from_rows(dims: int, groups: list[int], counts: list[int], rows: _Doubles) -> GroupSums: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def groups(self) -> NDArray[np.uintp]: ...
+    @property
+    def count(self) -> int: ...
+    def write(self, rows: _Doubles) -> NDArray[np.uint64]: ...
+    def add(self, x: _Array, index: Index, rows: NDArray[np.uintp], threads: int) -> None: ...
+    def merge(self, other: GroupSums, threads: int) -> None: ...
+
+@final
+class JointFit:
+    intercept: _Doubles
+    slopes: _Doubles
+    rank: int
+    factorization: str
+    left: _Doubles
+    left_by_effects: _Doubles
+    noise_left: float
+
+def regress_jointly(problem: Problem, table: _Doubles, threads: int) -> JointFit: ...
 def design_matrix(design: Design, rows: int) -> _Doubles: ...
-def accumulate(x: _Array, design: Design, rows: NDArray[np.uintp], threads: int) -> Moments: ...
+def accumulate(
+    x: _Array, design: Design, rows: NDArray[np.uintp], threads: int, groups: Groups | None = None
+) -> Moments: ...
 def norms(x: _Array, out: _Doubles, threads: int) -> None: ...
 
 @final
@@ -50,9 +81,7 @@ class Predictor:
         design: Design,
         rows: NDArray[np.uintp],
         sign: float,
-        out: _Array,
-        dry_run: bool,
-        threads: int,
+        target: Target,
     ) -> None: ...
 
 def solve_symmetric(a: _Doubles, b: _Doubles) -> tuple[_Doubles, str]: ...

@@ -49,3 +49,5 @@ def assert_same_atlas(a, b, tolerance=1e-9):
     assert (a.rank, a.n_rows, a.sink_positions) == (b.rank, b.n_rows, b.sink_positions)
     for field in ("coefficients", "variance_absorbed", "per_dim_absorbed", "sink_share"):
         np.testing.assert_allclose(getattr(a, field), getattr(b, field), tolerance, tolerance)
+    assert np.array_equal(a.effect_token_ids, b.effect_token_ids)
+    np.testing.assert_allclose(a.token_effects, b.token_effects, tolerance, tolerance)

@@ -43,8 +43,41 @@ def test_version_1_still_opens():
     assert (atlas.sink_positions, atlas.n_rows, atlas.config.rope_base) == (1, 96, 30)
 
 
-def test_damage_anywhere_is_refused(tmp_path):
-    good, path = (FIXTURES / "atlas-v1.safetensors").read_bytes(), tmp_path / "bad.safetensors"
+def test_version_2_and_its_pickles_still_open():
+    with np.load(FIXTURES / "atlas-v2-rows.npz") as file:
+        x, ids, clean = file["x"], file["token_ids"], file["clean"]
+    atlas, fitter = pickle.loads((FIXTURES / "atlas-and-fitter-v2.pickle").read_bytes())
+    for each in (vx.Atlas.load(FIXTURES / "atlas-v2.safetensors"), atlas, fitter.finish()):
+        np.testing.assert_allclose(each.transform(x, ids), clean, atol=1e-10)
+        assert each.noise_floor == pytest.approx(atlas.noise_floor)
+        assert (each.sink_positions, len(each.effect_token_ids)) == (1, 5)
+    twice = vx.AtlasFitter(atlas.config, np.bincount(ids.ravel())).update(x, ids).update(x, ids)
+    assert_same_atlas(fitter.update(x, ids).finish(), twice.finish())
+
+
+def test_only_token_effects_make_a_file_that_the_first_release_refuses(tmp_path):
+    x, ids = corpus()
+    first = {"positional_harmonics", "rope_base", "token_frequency_degree", "ridge"}
+    for effects, version, settings in (0, "1", 5), (7, "2", 7), ("all", "2", 7):
+        config = vx.AtlasConfig(token_effects=effects, token_shrinkage=0.3)
+        atlas = vx.fit_atlas(x, ids, config=config)
+        atlas.save(tmp_path / "atlas")
+        with safetensors.safe_open(tmp_path / "atlas", "numpy") as file:
+            metadata = file.metadata()
+        stored = json.loads(metadata["atlas"])["config"]
+        assert (metadata["format_version"], len(stored)) == (version, settings)
+        assert stored.keys() > first
+        loaded = vx.Atlas.load(tmp_path / "atlas")
+        assert_same_atlas(loaded, atlas, 0)
+        assert (loaded.config, loaded.noise_floor) == (config, atlas.noise_floor)
+        assert loaded.absorbed_by_block == atlas.absorbed_by_block
+        assert np.array_equal(loaded.transform(x, ids), atlas.transform(x, ids))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_damage_anywhere_is_refused(tmp_path, version):
+    good = (FIXTURES / f"atlas-v{version}.safetensors").read_bytes()
+    path = tmp_path / "bad.safetensors"
     flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in range(0, len(good), 7)]
     for content in [b"", good[:5], good[:200], good[:-1], good + b"0", *flipped]:
         path.write_bytes(content)
@@ -58,7 +91,7 @@ def test_newer_and_foreign_files_are_refused(tmp_path):
         metadata = file.metadata()
     assert (metadata["format_version"], json.loads(metadata["atlas"])["rank"]) == ("1", 8)
     for changed, message in [
-        (metadata | {"format_version": "2"}, "version 2.*Upgrade"),
+        (metadata | {"format_version": "3"}, "version 3.*Upgrade"),
         ({}, "lacks"),
     ]:
         safetensors.numpy.save_file(arrays, path, changed)
@@ -68,14 +101,16 @@ def test_newer_and_foreign_files_are_refused(tmp_path):
         vx.Atlas.load(tmp_path / "absent")
 
 
-def test_pickles_whose_buffers_arrive_unaligned():
+@pytest.mark.parametrize("effects", [0, 9])
+def test_pickles_whose_buffers_arrive_unaligned(effects):
     def sent(value):
         buffers = []
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)
         return pickle.loads(data, buffers=[memoryview(b"0" + bytes(b))[1:] for b in buffers])
 
     x, ids = corpus()
-    fitter = vx.AtlasFitter(vx.AtlasConfig(sink_positions=1), np.bincount(ids.ravel()))
+    config = vx.AtlasConfig(sink_positions=1, token_effects=effects)
+    fitter = vx.AtlasFitter(config, np.bincount(ids.ravel()))
     atlas = sent(sent(fitter.update(x, ids)).finish())
     assert np.array_equal(atlas.transform(x, ids), fitter.finish().transform(x, ids))
     assert atlas.score(x, ids) == pytest.approx(atlas.variance_absorbed)

@@ -239,6 +239,11 @@ def test_bad_arguments(arguments, error, message):
         ("ridge", float("nan")),
         ("token_frequency_degree", True),
         ("sink_positions", "yes"),
+        ("token_effects", -1),
+        ("token_effects", "some"),
+        ("token_effects", True),
+        ("token_shrinkage", 0),
+        ("token_shrinkage", float("inf")),
     ],
 )
 def test_bad_configs(name, value):

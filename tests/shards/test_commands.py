@@ -16,7 +16,10 @@ from vortex_rs.shards._survey import Survey
 def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
     x, ids = corpus()
     save_corpus(tmp_path / "in", x=x, token_ids=ids)
-    config, out = vx.AtlasConfig(3, 50.0, 1, 0.5, 2), tmp_path / "new" / "atlas.safetensors"
+    config, out = (
+        vx.AtlasConfig(3, 50.0, 1, 0.5, 2, 30, 0.3),
+        tmp_path / "new" / "atlas.safetensors",
+    )
     flags = [f"--{k.replace('_', '-')}={value}" for k, value in dataclasses.asdict(config).items()]
     fitted, want = (
         command("fit", tmp_path / "in", "--out", out, *flags),

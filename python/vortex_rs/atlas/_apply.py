@@ -1,6 +1,6 @@
 """Subtracts or adds a prediction, into a new array or the user's `out`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,17 @@ from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
+
+
+class Target(NamedTuple):
+    """Where and how the extension writes."""
+
+    out: Array
+    threads: int
+    # With a dry run first, nothing is written unless everything will be.
+    dry_run: bool = False
+    # If `out` has only a stretch of the rows: the number of its first.
+    first_row: int | None = None
 
 
 def apply(
@@ -26,8 +37,8 @@ def apply(
         for i, term in enumerate(design.dense):
             if isinstance(term, Given) and np.may_share_memory(term.columns, result):
                 design.dense[i] = term._replace(columns=term.columns.copy())
-    source, target = as_sequences(x.array), as_sequences(result)
-    predictor.apply(source, design, rows.indices, sign, target, out is not None, x.threads)
+    target = Target(as_sequences(result), x.threads, dry_run=out is not None)
+    predictor.apply(as_sequences(x.array), design, rows.indices, sign, target)
     if out is None:
         return _arrays.to_tensor(result) if x.is_tensor else result
     if _arrays.is_tensor(out):

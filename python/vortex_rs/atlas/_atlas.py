@@ -1,20 +1,20 @@
 """The fitted atlas."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from vortex_rs import _native
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
-from vortex_rs.atlas._config import AtlasConfig
+from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
-from vortex_rs.atlas._ols import Fit, absorbed
-from vortex_rs.atlas._rows import Batch, as_sequences
+from vortex_rs.atlas._ols import Fit, shares
+from vortex_rs.atlas._rows import Batch
+from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 
 Support = _released.Support
 # The attributes that a file has under the same names.
@@ -62,12 +62,19 @@ class Atlas(Fit):
 
     @property
     def absorbed_by_block(self) -> dict[str, float]:
-        """What "position", "frequency" and "covariates" each absorb alone; 0.0 if absent."""
+        """What "position", "frequency" and "covariates" each absorb alone; 0.0 if absent.
+
+        With token effects, there is also "token".
+        """
         return dict(self._shares)
 
     @property
     def noise_floor(self) -> float:
-        """What pure noise would absorb: (rank − 1) / (the regression's rows − 1)."""
+        """What pure noise would absorb: (rank − 1) / (the regression's rows − 1), and far more
+        with token effects.
+        """
+        if self._blocks.token.noise_floor is not None:
+            return self._blocks.token.noise_floor
         rows = self.n_rows - int(self._blocks.sinks.counts.sum())
         return (self.rank - 1) / max(rows - 1, 1)
 
@@ -76,6 +83,16 @@ class Atlas(Fit):
         """The mean and SD that standardise log frequency; None with no frequency block."""
         spread = self._blocks.frequency.spread
         return None if spread is None else (spread.mean, spread.sd)
+
+    @property
+    def effect_token_ids(self) -> NDArray[np.int64]:
+        """(k,): the tokens that have an effect, in ascending order. Empty without token effects."""
+        return self._blocks.token.chosen.ids
+
+    @property
+    def token_effects(self) -> NDArray[np.float64]:
+        """(k, dims): what each of `effect_token_ids` adds to the prediction."""
+        return self._blocks.token.table
 
     def transform(
         self,
@@ -91,7 +108,7 @@ class Atlas(Fit):
         """Subtracts the prediction from `x`, in float64, rounding once. Padding passes through.
 
         Positions must lie in the range that the fit saw. Log frequency is clamped to the fitted
-        range, and an unknown token counts as the rarest.
+        range, and an unknown token counts as the rarest and has no effect of its own.
 
         Args:
             x: (sequences, length, dims) or (rows, dims). The row arguments are those of
@@ -138,19 +155,15 @@ class Atlas(Fit):
         are those of `fit_atlas`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
-        self._model.check(batch, batch.used)
-        design, rows = self._model.design(batch), batch.used
-        if self.sink_positions:
-            rows = rows.where(batch.require_positions("the sinks") >= self.sink_positions)
+        rows = scored_rows(self._model, batch)
         if not len(rows):
-            raise ValueError("x has no rows to score, apart from padding, exclusions and sinks")
-        data = as_sequences(batch.x.array)
-        moments = _native.accumulate(data, design, rows.indices, batch.x.threads)
-        return absorbed(moments, self.coefficients[0], self.coefficients[1:], False)[0]
+            raise ValueError(f"x {NO_ROWS}")
+        found = squares(self._model, batch, rows)
+        return shares(found.x.x_squares, found.left, False)[0]
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""
-        _file.save(self._stored(), path)
+        _file.save(self._stored(), 2 if self.config.token_effects else 1, path)
 
     @classmethod
     def load(cls, path: StrPath) -> "Atlas":
@@ -167,7 +180,7 @@ class Atlas(Fit):
 
     def _stored(self) -> Stored:
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}
-        fields["config"] = dataclasses.asdict(self.config)
+        fields |= config_fields(self.config)
         arrays = {name: getattr(self, name) for name in _ARRAYS}
         for block in self._blocks:
             own = block.stored()
@@ -177,7 +190,7 @@ class Atlas(Fit):
 
     @classmethod
     def _restored(cls, stored: Stored) -> "Atlas":
-        config = AtlasConfig(**stored.fields["config"])
+        config = config_from(stored.fields)
         blocks: list[Any] = [kind.restored(config, stored) for kind in KINDS.values()]
         values: dict[str, Any] = stored.fields | stored.arrays
         return cls(

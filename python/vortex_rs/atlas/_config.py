@@ -1,7 +1,7 @@
 """The settings of an atlas, and its limits."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from vortex_rs import _checks
 
@@ -10,6 +10,8 @@ DEFAULT_ROPE_BASE = 10_000.0
 MAX_COLUMNS = 4096
 # Design columns times dims: the size of the coefficients, and of each thread's sums.
 MAX_COEFFICIENTS = 1 << 27
+# Tokens with an effect times dims: 8 GiB of float64, enough for 262,144 × 4,096.
+MAX_EFFECT_VALUES = 1 << 30
 MAX_SINKS = 4096
 # Token counts are a dense table.
 MAX_VOCABULARY = 1 << 24
@@ -28,6 +30,10 @@ class AtlasConfig:
         sink_positions: How many leading positions get their own mean instead of the regression.
             "auto" is 1 if position 0's mean squared distance from the other rows' mean is over 25
             times theirs, and otherwise 0.
+        token_effects: How many of the commonest tokens get a vector of their own, or "all". That
+            removes their identity, which is more than their frequency.
+        token_shrinkage: λ > 0, the ridge on those vectors. A token with n rows loses the share
+            n / (n + λ) of its mean residual.
     """
 
     positional_harmonics: int = 8
@@ -35,24 +41,46 @@ class AtlasConfig:
     token_frequency_degree: int = 2
     ridge: float = 0.0
     sink_positions: int | Literal["auto"] = "auto"
+    # The first release's pickles lack these two, and find the defaults on the class.
+    token_effects: int | Literal["all"] = 0
+    token_shrinkage: float = 1.0
 
     def __post_init__(self) -> None:
         harmonics = _checks.integer("positional_harmonics", self.positional_harmonics, 0)
         degree = _checks.integer("token_frequency_degree", self.token_frequency_degree, 0)
         check_size("positional_harmonics and token_frequency_degree", 1 + 2 * harmonics + degree)
-        sinks = self.sink_positions
-        if not isinstance(sinks, str):
-            sinks = _checks.integer("sink_positions", sinks, 0, MAX_SINKS)
-        elif sinks != "auto":
-            raise ValueError(f'sink_positions is {sinks!r}; expected "auto" or an integer')
         # NumPy scalars become plain numbers, which compare and serialise alike everywhere.
         vars(self).update(
             positional_harmonics=harmonics,
             rope_base=_checks.finite("rope_base", self.rope_base, 1.0),
             token_frequency_degree=degree,
             ridge=_checks.finite("ridge", self.ridge, 0.0),
-            sink_positions=sinks,
+            sink_positions=_count_or("auto", "sink_positions", self.sink_positions, MAX_SINKS),
+            token_effects=_count_or("all", "token_effects", self.token_effects),
+            token_shrinkage=_checks.finite("token_shrinkage", self.token_shrinkage, 0, above=True),
         )
+
+
+def _count_or(word: str, name: str, value: object, limit: int | None = None) -> int | str:
+    if not isinstance(value, str):
+        return _checks.integer(name, value, 0, limit)
+    if value != word:
+        raise ValueError(f'{name} is {value!r}; expected "{word}" or an integer')
+    return word
+
+
+def config_fields(config: AtlasConfig) -> dict[str, Any]:
+    """For a file. The first release refuses a `config` with settings that it does not know."""
+    settings, unused = asdict(config), {}
+    if not config.token_effects:
+        del settings["token_effects"]
+        if (shrinkage := settings.pop("token_shrinkage")) != AtlasConfig.token_shrinkage:
+            unused = {"unused_config": {"token_shrinkage": shrinkage}}
+    return {"config": settings} | unused
+
+
+def config_from(fields: dict[str, Any]) -> AtlasConfig:
+    return AtlasConfig(**fields["config"], **fields.get("unused_config", {}))
 
 
 def check_config(config: object) -> AtlasConfig:
@@ -71,6 +99,15 @@ def check_size(source: str, columns: int, dims: int = 1) -> None:
             f"x has {dims:,} dims, which with {columns:,} design columns would make more than the "
             f"limit of {MAX_COEFFICIENTS:,} coefficients"
         )
+
+
+def check_effects_size(tokens: int, dims: int, columns: int = 0) -> None:
+    for width, unit in ((dims, "dims"), (columns, "design columns")):
+        if tokens * width > MAX_EFFECT_VALUES:
+            raise ValueError(
+                f"token_effects would make a table of {tokens:,} tokens by {width:,} {unit}; the "
+                f"limit is {MAX_EFFECT_VALUES:,} values, or {MAX_EFFECT_VALUES // width:,} tokens"
+            )
 
 
 DEFAULT_CONFIG = AtlasConfig()

@@ -13,7 +13,7 @@ import safetensors.numpy
 from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath, replacing
 
-FORMAT, VERSION = "vortex-rs atlas", 1
+FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
 T = TypeVar("T")
 
 
@@ -27,11 +27,11 @@ class Stored(NamedTuple):
         return _checksum(json.dumps(self.fields), self.arrays)
 
 
-def save(stored: Stored, path: StrPath) -> None:
+def save(stored: Stored, version: int, path: StrPath) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in stored.arrays.items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION),
+        "format_version": str(version),
         "atlas": json.dumps(stored.fields),
         "sha256": stored.checksum(),
     }
@@ -60,9 +60,9 @@ def _check_version(metadata: dict[str, str]) -> None:
     version = metadata.get("format_version")
     if version is None or metadata.get("format") != FORMAT:
         raise ValueError("its metadata lacks an atlas's format and format_version")
-    if version != str(VERSION):
+    if version not in VERSIONS:
         raise ValueError(
-            f"it has format_version {version}, and this release reads only version {VERSION}. "
+            f"it has format_version {version}, and this release reads only up to {VERSIONS[-1]}. "
             "Upgrade vortex-rs to read newer ones"
         )
 

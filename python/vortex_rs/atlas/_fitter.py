@@ -1,25 +1,36 @@
 """Fits an atlas, at once or in pieces."""
 
+import os
 import threading
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from vortex_rs.atlas import _released
+from vortex_rs import _native
+from vortex_rs._threads import get_num_threads
+from vortex_rs.atlas import _groups, _released
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._solve import solve
 from vortex_rs.atlas._tally import Layout, Tally, combine
-from vortex_rs.atlas._tokens import Vocabulary, count_tokens
+from vortex_rs.atlas._tokens import count_tokens
 
-# Updates release the GIL, so threads may share a fitter. One lock for all keeps fitters picklable.
-_MERGING = threading.Lock()
+# Updates release the GIL, so threads may share a fitter. This guards every fitter's sums. A fork
+# waits for it, so that the child inherits neither a held lock nor half of a merge.
+_SUMS = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_SUMS.acquire, after_in_parent=_SUMS.release, after_in_child=_SUMS.release
+    )
 
 
 class AtlasFitter:
     """Fits an atlas batch by batch, in memory that does not grow with the data. It pickles.
+
+    With token effects, it holds a float64 row for each of those tokens that it has seen.
 
     Args:
         token_counts: (vocabulary,): each token's count in the corpus. Needed to use `token_ids`.
@@ -28,13 +39,23 @@ class AtlasFitter:
     def __init__(
         self, config: AtlasConfig = DEFAULT_CONFIG, token_counts: ArrayLike | None = None
     ) -> None:
-        check_config(config)
-        vocabulary = None if token_counts is None else Vocabulary.from_counts(token_counts)
-        self._setup = Setup(config, vocabulary)
+        self._setup = Setup.of(config, token_counts)
         self._tally: Tally | None = None
+        self._sums: _native.GroupSums | None = None
+
+    def __copy__(self) -> Self:
+        copy = object.__new__(type(self))
+        with _SUMS:
+            vars(copy).update(vars(self), _sums=self._sums and _groups.copied(self._sums))
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        with _SUMS:
+            return vars(self) | {"_sums": self._sums and _groups.as_arrays(self._sums)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_released.fitter_state(state) if "_config" in state else state)
+        state = _released.fitter_state(state) if "_config" in state else state
+        vars(self).update(state, _sums=state["_sums"] and _groups.from_arrays(**state["_sums"]))
 
     @property
     def config(self) -> AtlasConfig:
@@ -68,28 +89,50 @@ class AtlasFitter:
             raise TypeError(f"other is a {type(other).__name__}; expected an AtlasFitter")
         if other.config != self.config:
             raise ValueError(f"other has config {other.config}; expected {self.config}")
-        if other._setup.vocabulary != self._setup.vocabulary:
+        if other._setup != self._setup:
             raise ValueError("other has different token_counts")
-        if other._tally is not None:
-            self._absorb(other._tally, "other")
+        with _SUMS:
+            if other._tally is not None:
+                sums = other._sums
+                if sums is not None and (self._sums is None or other is self):
+                    sums = _groups.copied(sums)
+                self._absorb(other._tally, sums, "other")
         return self
 
     def finish(self) -> Atlas:
         """Solves for the atlas of the rows so far. The fitter can still be updated."""
-        return solve(self._tally, self._setup)
+        with _SUMS:
+            if self._sums is not None:
+                return solve(self._tally, self._sums, self._setup)
+            tally = self._tally
+        return solve(tally, None, self._setup)
 
     def _add(self, batch: Batch) -> Self:
-        layout = Layout.of(batch, self.config)
+        layout, tokens = Layout.of(batch, self.config), None
+        if self.config.token_effects:
+            tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
         if self._tally is not None:
             self._tally.layout.check_same(layout, "this batch")
-        self._absorb(Tally.of(batch, self._setup, layout), "this batch")
+        tally = Tally.of(batch, self._setup, layout, tokens)
+        with _SUMS:
+            self._absorb(tally, None if tokens is None else tokens.sums, "this batch")
         return self
 
-    def _absorb(self, tally: Tally, source: str) -> None:
-        with _MERGING:
-            if self._tally is not None:
-                self._tally.layout.check_same(tally.layout, source)
-            self._tally = combine(self._tally, tally, Tally.merged)
+    def _absorb(self, tally: Tally, sums: _native.GroupSums | None, source: str) -> None:
+        """Adds both or neither. If this fitter has no sums yet, it keeps `sums` itself."""
+        if self._tally is not None:
+            self._tally.layout.check_same(tally.layout, source)
+        merged, own = combine(self._tally, tally, Tally.merged), self._sums
+        if own is None or sums is None:
+            self._tally, self._sums = merged, own or sums
+            return
+        total = own.count + sums.count
+        try:
+            own.merge(sums, get_num_threads())
+        finally:
+            # Ctrl-C is raised once the merge has ended.
+            if own.count == total:
+                self._tally = merged
 
 
 def fit_atlas(
@@ -112,6 +155,7 @@ def fit_atlas(
         x: (sequences, length, dims) or (rows, dims): a NumPy array, memmap or CPU tensor of
             float16, bfloat16, float32 or float64, with any strides.
         token_ids: Each row's token. Give this, `log_frequency`, or neither for no frequency block.
+            Token effects need it.
         positions: Each row's position. For sequences it may be (length,), and by default it counts
             the real rows of each sequence from 0.
         log_frequency: Each row's log token frequency.
@@ -124,7 +168,7 @@ def fit_atlas(
     batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
     if not len(batch.used):
         raise ValueError("x has no rows to fit, apart from padding and exclusions")
-    needs_counts = token_counts is None and check_config(config).token_frequency_degree
-    if needs_counts and batch.token_ids is not None:
+    needs_counts = check_config(config).token_frequency_degree or config.token_effects
+    if needs_counts and token_counts is None and batch.token_ids is not None:
         token_counts = count_tokens(batch.token_ids, batch.used)
     return AtlasFitter(config, token_counts)._add(batch).finish()

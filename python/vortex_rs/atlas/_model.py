@@ -1,13 +1,19 @@
 """Blocks with their coefficients: all that it takes to predict a row."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from vortex_rs import _native
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._apply import apply
+from vortex_rs.atlas._apply import Target, apply
 from vortex_rs.atlas._blocks import Blocks
 from vortex_rs.atlas._design import Design
-from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._rows import Batch, Selection, as_sequences
+
+# The values in a stretch of residuals.
+_STRETCH = 1 << 22
 
 
 class Model:
@@ -29,6 +35,25 @@ class Model:
     def apply(self, batch: Batch, rows: Selection, sign: float, out: Any = None) -> Any:
         """Adds `sign` times the prediction to these rows, which have been checked."""
         design = self.design(batch)
+        return apply(self._predictor_for(design, batch), design, batch.x, rows, sign, out)
+
+    def residuals(self, batch: Batch, rows: Selection) -> Iterator[tuple[int, Array, Array]]:
+        """Those of checked rows in float64, a stretch of consecutive rows at a time.
+
+        Yields the number of the stretch's first row, which of its rows are among `rows`, and one
+        buffer for all stretches, (1, rows, dims).
+        """
+        design, x, indices = self.design(batch), batch.x, rows.indices
+        size = min(len(x.rows), max(1, _STRETCH // x.dims))
+        buffer, predictor = np.empty((1, size, x.dims)), self._predictor_for(design, batch)
+        while len(indices):
+            first = int(indices[0])
+            some, indices = np.split(indices, [indices.searchsorted(np.uintp(first + size))])
+            target = Target(buffer, x.threads, first_row=first)
+            predictor.apply(as_sequences(x.array), design, some, -1.0, target)
+            yield first, some - first, buffer
+
+    def _predictor_for(self, design: Design, batch: Batch) -> _native.Predictor:
         if self._predictor is None:
             self._predictor = _native.Predictor(design, self.constant, self.slopes, batch.x.threads)
-        return apply(self._predictor, design, batch.x, rows, sign, out)
+        return self._predictor

@@ -104,11 +104,14 @@ def fit_ols(x: Any, z: ArrayLike, *, ridge: float = 0.0) -> OlsFit:
 def absorbed(
     moments: _native.Moments, constant: Array, slopes: Array, is_projection: bool
 ) -> tuple[float, Array]:
+    return shares(moments.x_squares, moments.residual_squares(constant, slopes), is_projection)
+
+
+def shares(total: Array, left: Array, is_projection: bool) -> tuple[float, Array]:
     """The share of variance that a prediction absorbs: in all, and for each dim.
 
     A projection that includes the mean cannot add variance, so any excess there is rounding.
     """
-    total, left = moments.x_squares, moments.residual_squares(constant, slopes)
     if is_projection:
         left = np.minimum(left, total)
     per_dim = 1 - np.divide(left, total, out=np.ones_like(total), where=total > 0)

@@ -37,7 +37,7 @@ def stored_atlas(state: dict[str, Any]) -> Stored:
 def fitter_state(state: dict[str, Any]) -> dict[str, Any]:
     setup, old = Setup(state["_config"], state["_vocabulary"]), state["_tally"]
     if old is None:
-        return {"_setup": setup, "_tally": None}
+        return {"_setup": setup, "_tally": None, "_sums": None}
     was = old.layout
 
     def part(rows: Any) -> Part | None:
@@ -56,4 +56,4 @@ def fitter_state(state: dict[str, Any]) -> dict[str, Any]:
     widths = {"position": was.fourier, "frequency": was.degree, "covariates": was.n_covariates}
     layout = Layout(was.dims, widths, was.has_positions)
     tally = Tally(layout, old.seen, part(old.body), part(old.undecided), old.sinks)
-    return {"_setup": setup, "_tally": tally}
+    return {"_setup": setup, "_tally": tally, "_sums": None}

@@ -12,39 +12,49 @@ from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks import Blocks
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.sinks import Sinks
+from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._ols import absorbed
+from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._tally import Part, Tally, combine
 
 # Under "auto", position 0 is a sink when its mean squared distance is this many times the rest's.
 _SINK_RATIO = 25.0
 
 
-def solve(tally: Tally | None, setup: Setup) -> Atlas:
+def solve(tally: Tally | None, sums: _native.GroupSums | None, setup: Setup) -> Atlas:
     config = setup.config
     part, sinks = (None, []) if tally is None else _resolve_sinks(tally, config)
     if tally is None or part is None:
         raise ValueError("x has no rows to fit, apart from padding, exclusions and sinks")
-    moments, layout = part.moments, tally.layout
+    moments, layout, is_projection = part.moments, tally.layout, config.ridge == 0
 
     def regress(columns: range) -> tuple[Array, float, Array, int, str]:
         fourier = layout.widths["position"]
         intercept, slopes, *how = moments.regress(columns, fourier, 1.0, config.ridge)
-        shares = absorbed(moments, intercept, slopes, config.ridge == 0)
-        return np.vstack([intercept, slopes]), *shares, *how  # type: ignore[return-value]
+        found = absorbed(moments, intercept, slopes, is_projection)
+        return np.vstack([intercept, slopes]), *found, *how  # type: ignore[return-value]
+
+    alone = {name: regress(own)[1] if own else 0.0 for name, own in layout.columns.items()}
+    if sums is None:
+        tokens, figures = Tokens.off(layout.dims), regress(range(sum(layout.widths.values())))
+    else:
+        tokens, fit = fit_jointly(part.blocks, moments, sums, 1 if sinks else 2, setup)
+        found = shares(moments.x_squares, fit.left, is_projection)
+        figures = np.vstack([fit.intercept, fit.slopes]), *found, fit.rank, fit.factorization
+        alone["token"] = shares(moments.x_squares, fit.left_by_effects, is_projection)[0]
 
     filled = [sink for sink in sinks if sink is not None]
     everything = functools.reduce(_native.Moments.merged, filled, moments.without_design())
     total = everything.x_squares.sum()
-    blocks: dict[str, Any] = part.blocks | {"sinks": Sinks.of(sinks, layout.dims)}
+    blocks: dict[str, Any] = part.blocks | {"token": tokens, "sinks": Sinks.of(sinks, layout.dims)}
     blocks["position"] = replace(blocks["position"], seen=tally.seen or (0, 0))
     return Atlas(
-        *regress(range(sum(layout.widths.values()))),
+        *figures,
         config=config,
         n_rows=everything.count,
         sink_positions=len(sinks),
         sink_share=float(1 - moments.x_squares.sum() / total) if total else 0.0,
-        _shares={name: regress(own)[1] if own else 0.0 for name, own in layout.columns.items()},
+        _shares=alone,
         _blocks=Blocks(**blocks),
     )
 

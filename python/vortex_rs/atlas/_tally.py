@@ -1,4 +1,4 @@
-"""Everything that a fitter remembers of its rows, as immutable values that merge."""
+"""What a fitter remembers of its rows, apart from sums by token: immutable values that merge."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from vortex_rs._arrays import Array
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Columns, Setup
 from vortex_rs.atlas._blocks.position import uses_positions
+from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import AtlasConfig, check_size
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Extent, Selection, as_sequences, span
@@ -68,16 +69,18 @@ class Part:
     moments: _native.Moments
 
     @classmethod
-    def of(cls, batch: Batch, rows: Selection, setup: Setup) -> Self | None:
+    def of(
+        cls, batch: Batch, rows: Selection, setup: Setup, tokens: TokenSums | None, layer: int
+    ) -> Self | None:
         if not len(rows):
             return None
         blocks = {name: kind.of(batch, rows, setup) for name, kind in COLUMNS.items()}
         design, x = Design(), batch.x
         for block in blocks.values():
             block.describe(design, batch)
-        return cls(
-            blocks, _native.accumulate(as_sequences(x.array), design, rows.indices, x.threads)
-        )
+        groups = None if tokens is None else tokens.groups(blocks, layer)
+        data = as_sequences(x.array)
+        return cls(blocks, _native.accumulate(data, design, rows.indices, x.threads, groups))
 
     def merged(self, other: Self) -> Self:
         share = other.moments.count / (self.moments.count + other.moments.count)
@@ -105,18 +108,22 @@ class Tally:
     sinks: dict[int, _native.Moments]
 
     @classmethod
-    def of(cls, batch: Batch, setup: Setup, layout: Layout) -> Self:
-        seen, body, undecided, sinks = None, batch.used, None, {}
+    def of(cls, batch: Batch, setup: Setup, layout: Layout, tokens: TokenSums | None) -> Self:
+        """Also fills `tokens`: layer 0 from the body, and layer 1 from the undecided rows."""
+        seen, body, first, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
             positions, count = batch.require_positions("the fit"), setup.config.sink_positions
             seen = batch.real.extent(positions)
             if count == "auto":
-                undecided = Part.of(batch, batch.used.where(positions == 0), setup)
+                first = batch.used.where(positions == 0)
                 body = batch.used.where(positions > 0)
             elif count:
                 sinks = _sink_moments(batch, positions, count)
                 body = batch.used.where(positions >= count)
-        return cls(layout, seen, Part.of(batch, body, setup), undecided, sinks)
+        # The body comes first, so that a sink is not the origin of the sums by token.
+        main = Part.of(batch, body, setup, tokens, 0)
+        undecided = None if first is None else Part.of(batch, first, setup, tokens, 1)
+        return cls(layout, seen, main, undecided, sinks)
 
     def merged(self, other: Self) -> Self:
         shared = self.sinks.keys() & other.sinks.keys()

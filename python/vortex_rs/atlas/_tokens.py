@@ -1,4 +1,4 @@
-"""Token counts, and the log frequencies that follow from them."""
+"""Token counts, and what follows from them: log frequencies, and which tokens get effects."""
 
 from typing import Self
 
@@ -18,6 +18,21 @@ def count_tokens(token_ids: Array, rows: Selection) -> Array:
     return np.bincount(rows.take(token_ids))
 
 
+def checked_counts(token_counts: ArrayLike) -> Array:
+    """As float64, without zeros at the end."""
+    counts = _arrays.numbers("token_counts", token_counts)
+    if counts.ndim != 1:
+        raise ValueError(f"token_counts has shape {counts.shape}; expected (vocabulary,)")
+    if len(counts) > MAX_VOCABULARY:
+        raise ValueError(f"token_counts has more than the limit of {MAX_VOCABULARY:,} entries")
+    counts = np.trim_zeros(counts.astype(np.float64), "b")
+    bad = ~(counts >= 0) | np.isinf(counts)
+    Selection.all(counts.shape).refuse(bad, "token_counts", counts, "expected a count")
+    if not len(counts):
+        raise ValueError("token_counts has no count above 0")
+    return counts
+
+
 class Vocabulary:
     """The log frequency of each token id. It is −inf for a token that was never counted."""
 
@@ -25,17 +40,7 @@ class Vocabulary:
         self.log_frequency = log_frequency
 
     @classmethod
-    def from_counts(cls, token_counts: ArrayLike) -> Self:
-        counts = _arrays.numbers("token_counts", token_counts)
-        if counts.ndim != 1:
-            raise ValueError(f"token_counts has shape {counts.shape}; expected (vocabulary,)")
-        if len(counts) > MAX_VOCABULARY:
-            raise ValueError(f"token_counts has more than the limit of {MAX_VOCABULARY:,} entries")
-        counts = np.trim_zeros(counts.astype(np.float64), "b")
-        bad = ~(counts >= 0) | np.isinf(counts)
-        Selection.all(counts.shape).refuse(bad, "token_counts", counts, "expected a count")
-        if not len(counts):
-            raise ValueError("token_counts has no count above 0")
+    def from_counts(cls, counts: Array) -> Self:
         with np.errstate(divide="ignore"):
             return cls(np.log(counts / counts.sum()))
 
@@ -52,3 +57,34 @@ class Vocabulary:
         found: Array = self.log_frequency.take(token_ids, mode="clip")
         found[token_ids >= len(self.log_frequency)] = -np.inf
         return found
+
+
+class Chosen:
+    """The tokens that get an effect."""
+
+    def __init__(self, ids: Array) -> None:
+        """`ids` is ascending."""
+        self.ids = ids
+        self.ids.flags.writeable = False
+        # For each token id up to the last of these: its place among them, or −1.
+        self.entries = np.full(ids.max(initial=-1) + 1, -1, np.int64)
+        self.entries[ids] = np.arange(len(ids))
+
+    @classmethod
+    def commonest(cls, counts: Array, how_many: int | str) -> Self:
+        """Ties go to the lower id."""
+        taken = counts > 0
+        if not isinstance(how_many, str) and how_many < taken.sum():
+            least = np.partition(counts, -how_many)[-how_many]
+            taken = counts > least
+            taken[np.flatnonzero(counts == least)[: how_many - taken.sum()]] = True
+        return cls(np.flatnonzero(taken).astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Chosen) and np.array_equal(self.ids, other.ids)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Array]]:
+        return type(self), (self.ids,)

@@ -1,5 +1,6 @@
 """`vortex-rs harvest`, `fit` and `apply`."""
 
+import dataclasses
 import importlib
 import os
 import warnings
@@ -89,6 +90,17 @@ def harvest(as_json: bool, **options: Any) -> None:
     help="Leading positions that get their own mean.",
 )
 @click.option(
+    "--token-effects",
+    default=str(DEFAULT_CONFIG.token_effects),
+    metavar="K|all",
+    help="Give each of the K commonest tokens its own vector. This removes token identity.",
+)
+@click.option(
+    "--token-shrinkage",
+    default=DEFAULT_CONFIG.token_shrinkage,
+    help="The ridge on those vectors; above 0.",
+)
+@click.option(
     "--max-norm",
     type=float,
     metavar="K",
@@ -99,11 +111,6 @@ def fit(
     inputs: tuple[Path, ...],
     out: Path,
     report: Path | None,
-    positional_harmonics: int,
-    rope_base: float | None,
-    token_frequency_degree: int,
-    ridge: float,
-    sink_positions: Any,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -120,17 +127,19 @@ def fit(
     if report is not None:
         # A missing extra should not cost a whole fit.
         importlib.import_module("vortex_rs.shards._page")
-    if rope_base is None:
-        rope_base = rope_base_of(found) or DEFAULT_ROPE_BASE
-    sinks = int(sink_positions) if sink_positions.isdecimal() else sink_positions
-    config = AtlasConfig(positional_harmonics, rope_base, token_frequency_degree, ridge, sinks)
+    settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
+    if settings["rope_base"] is None:
+        settings["rope_base"] = rope_base_of(found) or DEFAULT_ROPE_BASE
+    for name in ("sink_positions", "token_effects"):
+        settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]
+    config = AtlasConfig(**settings)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", shards.OutlierWarning)
         atlas = shards.fit(inputs, config=config, progress=progress, **options)
     atlas.save(out)
     notes = [str(each.message) for each in caught if each.category is shards.OutlierWarning]
-    if token_frequency_degree and atlas.frequency_moments is None:
+    if config.token_frequency_degree and atlas.frequency_moments is None:
         notes.append("the inputs have no token ids, so frequency is not fitted. See --token-ids")
     for note in notes:
         click.echo(f"Warning: {note}.", err=True)

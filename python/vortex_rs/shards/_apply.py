@@ -81,15 +81,19 @@ def apply(
 def check_fits(atlas: Atlas, shards: list[Shard]) -> None:
     for shard in shards:
         check_width(shard, atlas.coefficients.shape[1], "the atlas")
-        if atlas.frequency_moments is not None and not shard.has_ids:
+        if _needs_ids(atlas) and not shard.has_ids:
             raise ShardError(
                 f"{shard.path} has no token ids, which the atlas needs; see --token-ids"
             )
 
 
 def row_arguments(atlas: Atlas, piece: Piece) -> dict[str, Any]:
-    """An atlas with no frequency block has no use for a shard's ids."""
-    return piece.rows if atlas.frequency_moments else piece.rows | {"token_ids": None}
+    """Some atlases have no use for a shard's ids."""
+    return piece.rows if _needs_ids(atlas) else piece.rows | {"token_ids": None}
+
+
+def _needs_ids(atlas: Atlas) -> bool:
+    return atlas.frequency_moments is not None or bool(atlas.config.token_effects)
 
 
 def _check_outputs(shards: list[Shard], folder: Path, maker: str) -> None:

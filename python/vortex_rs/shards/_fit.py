@@ -9,10 +9,10 @@ from vortex_rs import _checks
 from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath
 from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config
+from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config, check_effects_size
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._rows import Batch, Selection
-from vortex_rs.atlas._tokens import count_tokens
+from vortex_rs.atlas._tokens import Chosen, count_tokens
 from vortex_rs.shards._corpus import Paths, find
 from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of
 from vortex_rs.shards._runner import Progress, Runner, running
@@ -90,13 +90,22 @@ def rope_base_of(shards: list[Shard]) -> float | None:
 
 def _token_counts(runner: Runner, shards: list[Shard], config: AtlasConfig) -> Array | None:
     having = [shard for shard in shards if shard.has_ids]
-    if not having or not config.token_frequency_degree:
+    if config.token_effects and not having:
+        raise ShardError(
+            f"{shards[0].path} has no token ids, which token effects need; see --token-ids"
+        )
+    if not having or not (config.token_frequency_degree or config.token_effects):
         return None
     for shard in shards:
         if not shard.has_ids:
             raise ShardError(f"{shard.path} has no token ids, but {having[0].path} has")
     counts = runner.reduce("Counting tokens", _count, shards, _add_counts)
-    return counts if counts.any() else None
+    if not counts.any():
+        return None
+    if config.token_effects:
+        chosen = Chosen.commonest(counts, config.token_effects)
+        check_effects_size(len(chosen), shards[0].entry.shape[-1])
+    return counts
 
 
 def _count(shard: Shard) -> Array:
@@ -130,7 +139,6 @@ def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
 
 
 def _fit_shard(shard: Shard, empty: AtlasFitter, limit: float | None) -> _Partial:
-    # A fitter's parts are immutable, so a shallow copy is a fitter of its own.
     fitter, seen = copy.copy(empty), Histogram()
     for piece in shard.pieces():
         with blaming(shard.path, piece.first_row):

@@ -14,7 +14,10 @@ mod scan;
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::atlas::{Moments, Predictor, accumulate, design_matrix, norms, solve_symmetric};
+    use super::atlas::{
+        GroupSums, JointFit, Moments, Predictor, accumulate, design_matrix, norms, regress_jointly,
+        solve_symmetric,
+    };
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward};
     #[pymodule_export]

@@ -7,6 +7,7 @@ from vortex_rs.atlas._blocks.covariates import Covariates
 from vortex_rs.atlas._blocks.frequency import Frequency
 from vortex_rs.atlas._blocks.position import Position
 from vortex_rs.atlas._blocks.sinks import Sinks
+from vortex_rs.atlas._blocks.tokens import Tokens
 
 
 class Blocks(NamedTuple):
@@ -15,6 +16,7 @@ class Blocks(NamedTuple):
     position: Position
     frequency: Frequency
     covariates: Covariates
+    token: Tokens
     sinks: Sinks
 
 

@@ -4,20 +4,33 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from numpy.typing import ArrayLike
+
 from vortex_rs import _native
-from vortex_rs.atlas._config import AtlasConfig
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._config import AtlasConfig, check_config
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._rows import Batch, Selection
-from vortex_rs.atlas._tokens import Vocabulary
+from vortex_rs.atlas._tokens import Chosen, Vocabulary, checked_counts
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Setup:
     """What a fit knows before it has seen a row."""
 
     config: AtlasConfig
-    vocabulary: Vocabulary | None
+    vocabulary: Vocabulary | None = None
+    chosen: Chosen | None = None
+
+    @classmethod
+    def of(cls, config: AtlasConfig, token_counts: ArrayLike | None) -> Self:
+        check_config(config)
+        if token_counts is None:
+            return cls(config)
+        counts = checked_counts(token_counts)
+        chosen = Chosen.commonest(counts, config.token_effects) if config.token_effects else None
+        return cls(config, Vocabulary.from_counts(counts), chosen)
 
 
 class Block(ABC):
@@ -49,6 +62,8 @@ class Columns(Block):
 
     # What an error calls these columns.
     label: ClassVar[str]
+    # Whether a row's token id, where it has one, decides them.
+    follows_token: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -67,3 +82,7 @@ class Columns(Block):
     def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
         """`moments` with this block's columns, which start at `first`, changed into `new`'s."""
         return moments
+
+    def by_token(self, ids: Array) -> list[Array | None]:
+        """For each column: its values for these tokens if the block `follows_token`, else None."""
+        return [None] * self.width

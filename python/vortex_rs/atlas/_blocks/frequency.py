@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from vortex_rs import _native
+from vortex_rs._arrays import Array
 from vortex_rs.atlas._blocks.base import Columns, Setup
 from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._design import Design, Spread
@@ -18,6 +19,7 @@ from vortex_rs.atlas._tokens import Vocabulary
 @dataclass(frozen=True, eq=False)
 class Frequency(Columns):
     label = "frequency columns (from token_ids or log_frequency)"
+    follows_token = True
 
     # That of the config. The block is off all the same if it has no spread.
     degree: int
@@ -64,6 +66,12 @@ class Frequency(Columns):
             return moments
         shift, scale = (old.mean - both.mean) / both.sd, old.sd / both.sd
         return moments.restandardised(first, self.degree, shift, scale)
+
+    def by_token(self, ids: Array) -> list[Array | None]:
+        if self.spread is None or self.vocabulary is None:
+            return []
+        design = Design(dense=[self.spread.powers(self.degree, self.vocabulary.look_up(ids))])
+        return list(_native.design_matrix(design, len(ids)).T[1:].copy())
 
     def check(self, batch: Batch, rows: Selection) -> None:
         if self.spread is None:

@@ -9,10 +9,12 @@ use crate::array::Array;
 use crate::runtime::{python_error, run};
 
 mod design;
+mod groups;
 mod moments;
 mod predictor;
 
 pub use design::design_matrix;
+pub use groups::{GroupSums, JointFit, regress_jointly};
 pub use moments::{Moments, accumulate};
 pub use predictor::Predictor;
 

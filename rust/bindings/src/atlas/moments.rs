@@ -3,16 +3,17 @@
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vortex_core::atlas::{self, Mean, Model};
+use vortex_core::atlas::{self, Grouping, Mean, Model};
 
 use super::design::Design;
+use super::groups::Groups;
 use super::{Matrix, Vector, matrix, to_numpy};
 use crate::array::Array;
 use crate::runtime::{python_error, run};
 
 /// Immutable, so that a failed update cannot leave a fitter half changed.
 #[pyclass(frozen, module = "vortex_rs._native")]
-pub struct Moments(atlas::Moments);
+pub struct Moments(pub atlas::Moments);
 
 #[pymethods]
 impl Moments {
@@ -100,14 +101,24 @@ impl Moments {
     }
 }
 
-#[pyfunction]
+#[pyfunction(signature = (x, design, rows, threads, groups = None))]
 pub fn accumulate(
     py: Python,
     x: Array,
     design: Design,
     rows: PyReadonlyArray1<usize>,
     threads: usize,
+    mut groups: Option<Groups>,
 ) -> PyResult<Moments> {
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
-    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows)).map(Moments)
+    let summed;
+    let groups = match &mut groups {
+        Some(Groups { sums, design, index, first }) => {
+            summed = design.borrow()?;
+            Some((&mut sums.0, Grouping { design: &summed, index: index.borrow()?, first: *first }))
+        }
+        None => None,
+    };
+    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows, groups))
+        .map(Moments)
 }

@@ -2,7 +2,7 @@
 
 use numpy::{PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
-use vortex_core::atlas::{self, Prediction};
+use vortex_core::atlas::{self, Mode, Prediction};
 
 use super::design::Design;
 use crate::array::Array;
@@ -27,8 +27,6 @@ impl Predictor {
             .map(Predictor)
     }
 
-    /// With a `dry_run`, nothing is written unless everything will be.
-    #[allow(clippy::too_many_arguments)]
     fn apply(
         &self,
         py: Python,
@@ -36,21 +34,28 @@ impl Predictor {
         design: Design,
         rows: PyReadonlyArray1<usize>,
         sign: f64,
-        out: Array,
-        dry_run: bool,
-        threads: usize,
+        target: Target,
     ) -> PyResult<()> {
         let (lookups, design) = (design.lookups()?, design.borrow()?);
         let prediction = Prediction { predictor: &self.0, design, lookups, sign };
-        let (x, rows, out) = (x.view(), rows.as_slice()?, out.output()?);
-        let pass = |interruptible, check_only| {
-            run(py, threads, interruptible, |workers| {
-                atlas::apply(workers, &x, &prediction, rows, &out, check_only)
+        let (x, rows, out) = (x.view(), rows.as_slice()?, target.out.output()?);
+        let pass = |interruptible, mode| {
+            run(py, target.threads, interruptible, |workers| {
+                atlas::apply(workers, &x, &prediction, rows, &out, mode)
             })
         };
-        if dry_run {
-            pass(true, true)?;
+        if target.dry_run {
+            pass(true, Mode::Check)?;
         }
-        pass(!dry_run, false)
+        pass(!target.dry_run, target.first_row.map_or(Mode::Whole, Mode::From))
     }
+}
+
+/// The attributes of `vortex_rs.atlas._apply.Target`.
+#[derive(FromPyObject)]
+struct Target {
+    out: Array,
+    threads: usize,
+    dry_run: bool,
+    first_row: Option<usize>,
 }

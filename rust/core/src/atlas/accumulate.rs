@@ -10,6 +10,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 
 use super::design::{Design, sorted_by};
+use super::groups::{GroupSums, Grouping};
 use super::moments::{Mean, Moments, add_outer};
 use crate::array::{DType, Rows, View};
 use crate::error::{Error, Result};
@@ -25,7 +26,15 @@ const GROUP_TILE: usize = 32;
 const ROW_TILE: usize = 256;
 
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
-pub fn accumulate(workers: &Workers, x: &View, design: &Design, rows: &[usize]) -> Result<Moments> {
+///
+/// The rows are also added to any `groups`, a slab at a time, so that a mapped file is read once.
+pub fn accumulate(
+    workers: &Workers,
+    x: &View,
+    design: &Design,
+    rows: &[usize],
+    mut groups: Option<(&mut GroupSums, Grouping)>,
+) -> Result<Moments> {
     let mut total = None::<Moments>;
     for slab in rows.chunks(SLAB) {
         let sorted = sorted_by(slab, |row| design.waves.key(row));
@@ -48,6 +57,9 @@ pub fn accumulate(workers: &Workers, x: &View, design: &Design, rows: &[usize]) 
             );
             let fault = slab.iter().find_map(|&row| design.find_fault(x, row));
             return Err(fault.unwrap_or(Error::Invalid(too_large)));
+        }
+        if let Some((sums, by)) = &mut groups {
+            sums.add(workers, x, *by, slab)?;
         }
     }
     total.ok_or_else(|| Error::Invalid("x has no rows to fit".into()))

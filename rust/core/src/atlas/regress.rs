@@ -3,7 +3,7 @@
 use faer::{Mat, MatRef};
 
 use super::moments::Moments;
-use super::solve::{Factorization, find_pivots, ladder, noise_cut};
+use super::solve::{Factorization, Pivots, find_pivots, ladder, noise_cut};
 use crate::error::{Error, Result};
 
 /// A column is dropped when the kept ones leave less than this share of its squared norm.
@@ -11,7 +11,10 @@ const RANK_CUT: f64 = 1e-10;
 /// The least scale of a Fourier column, as a share of its raw norm. A slow cosine is 1 minus almost
 /// nothing, and scaling by that alone would turn its rounding error into a regressor.
 const FOURIER_FLOOR: f64 = 1e-3;
+/// With other terms eliminated, a column is dropped when less than this share of it is left.
+const ELIMINATED_CUT: f64 = 1e-12;
 
+#[derive(Clone, Copy)]
 pub struct Model<'a> {
     /// Which columns of the moments to use.
     pub columns: &'a [usize],
@@ -32,81 +35,141 @@ pub struct Regression {
     pub factorization: Factorization,
 }
 
-/// The normal equations with the intercept eliminated, scaled to a unit diagonal.
-///
-/// Eliminating a constant column `c` under ridge `λ` leaves the centred sums plus `weight` times
-/// the outer product of the means, where `weight = n λ / (n c² + λ)`. That is 0 with no ridge (plain
-/// centring) and `n` with no intercept (raw sums).
-struct System {
-    gram: Mat<f64>,
-    scales: Vec<f64>,
-    weight: f64,
+/// Means and centred sums: those of some rows, or what is left of them once other terms have been
+/// eliminated, in which case the count is no whole number.
+pub(super) struct Equations<'a> {
+    pub count: f64,
+    pub mean_z: Vec<f64>,
+    pub mean_x: Vec<f64>,
+    pub zz: MatRef<'a, f64>,
+    pub zx: MatRef<'a, f64>,
 }
 
-impl System {
-    fn new(moments: &Moments, model: &Model, ridge: f64) -> Self {
-        let (n, c, used) = (moments.count as f64, model.intercept, model.columns);
-        let weight = match (c, ridge) {
-            (0.0, _) => n,
+impl<'a> Equations<'a> {
+    pub fn of(moments: &'a Moments) -> Self {
+        let (mean_z, mean_x) = (moments.z.values(), moments.x.values());
+        Equations {
+            count: moments.count as f64,
+            mean_z,
+            mean_x,
+            zz: moments.zz(),
+            zx: moments.zx(),
+        }
+    }
+
+    /// Eliminating a constant column `c` under ridge `λ` leaves the centred sums plus this weight
+    /// times the outer product of the means. It is `n λ / (n c² + λ)`: 0 with no ridge (plain
+    /// centring) and `n` with no intercept (raw sums).
+    fn weight(&self, model: &Model) -> f64 {
+        match (model.intercept, model.ridge) {
+            (0.0, _) => self.count,
             (_, 0.0) => 0.0,
-            _ => n / (n * c * c / ridge + 1.0),
-        };
-        let (zz, mean) = (moments.zz(), moments.z.values());
-        let entry = |i: usize, j: usize| zz[(i, j)] + weight * mean[i] * mean[j];
+            (c, ridge) => self.count / (self.count * c * c / ridge + 1.0),
+        }
+    }
+
+    fn entry(&self, weight: f64, i: usize, j: usize) -> f64 {
+        self.zz[(i, j)] + weight * self.mean_z[i] * self.mean_z[j]
+    }
+
+    /// The squares by which the model's columns are scaled.
+    fn squares(&self, model: &Model) -> Vec<f64> {
         let floor = |i: usize| match i < model.fourier {
-            true => FOURIER_FLOOR.powi(2) * (zz[(i, i)] + n * mean[i] * mean[i]),
+            true => FOURIER_FLOOR.powi(2) * self.entry(self.count, i, i),
             false => 0.0,
         };
-        let squares: Vec<f64> = used.iter().map(|&i| (entry(i, i) + ridge).max(floor(i))).collect();
+        let square =
+            |&i: &usize| (self.entry(self.weight(model), i, i) + model.ridge).max(floor(i));
+        model.columns.iter().map(square).collect()
+    }
+
+    /// The mean of `x - z slopes`, for each dim.
+    pub fn mean_gaps(&self, slopes: MatRef<f64>) -> Vec<f64> {
+        let Equations { mean_z, mean_x, .. } = self;
+        let predicted = |p| (0..mean_z.len()).map(|j| mean_z[j] * slopes[(j, p)]).sum::<f64>();
+        (0..mean_x.len()).map(|p| mean_x[p] - predicted(p)).collect()
+    }
+}
+
+/// The normal equations with the intercept eliminated, scaled and pivoted.
+pub(super) struct System<'a> {
+    equations: &'a Equations<'a>,
+    model: Model<'a>,
+    gram: Mat<f64>,
+    pub scales: Vec<f64>,
+    pub pivots: Pivots,
+}
+
+impl<'a> System<'a> {
+    /// Scaled to a unit diagonal.
+    pub fn new(equations: &'a Equations, model: Model<'a>) -> Self {
+        let cut = if model.ridge > 0.0 { noise_cut(model.columns.len()) } else { RANK_CUT };
+        Self::scaled(equations, model, &equations.squares(&model), cut)
+    }
+
+    /// The same columns, once other terms have been eliminated to give `rest`. They keep their
+    /// scales: where those terms explain a column, what is left of it is only rounding error.
+    pub fn after_eliminating(&self, rest: &'a Equations) -> Self {
+        let (all, mut squares) =
+            (self.equations.squares(&self.model), vec![0.0; self.scales.len()]);
+        self.pivots.kept.iter().for_each(|&i| squares[i] = all[i]);
+        Self::scaled(rest, self.model, &squares, noise_cut(squares.len()).max(ELIMINATED_CUT))
+    }
+
+    /// Columns whose square is 0 are dropped.
+    fn scaled(equations: &'a Equations, model: Model<'a>, squares: &[f64], cut: f64) -> Self {
+        let (used, weight) = (model.columns, equations.weight(&model));
+        let entry = |i: usize, j: usize| equations.entry(weight, used[i], used[j]);
         let scale = |&square: &f64| if square > 0.0 { square.sqrt().recip() } else { 0.0 };
         let scales: Vec<f64> = squares.iter().map(scale).collect();
         let gram = Mat::from_fn(used.len(), used.len(), |i, j| match i == j && squares[i] > 0.0 {
-            // Exactly 1 unless floored, so that pivot ties always break the same way.
-            true => (entry(used[i], used[i]) + ridge) / squares[i],
-            false => entry(used[i.min(j)], used[i.max(j)]) * scales[i.min(j)] * scales[i.max(j)],
+            // Exactly 1 where the square is the entry, so that pivot ties always break the same way.
+            true => (entry(i, i) + model.ridge) / squares[i],
+            false => entry(i.min(j), i.max(j)) * scales[i.min(j)] * scales[i.max(j)],
         });
-        System { gram, scales, weight }
+        let pivots = find_pivots(gram.as_ref(), cut, true);
+        System { equations, model, gram, scales, pivots }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.pivots.kept.len() + usize::from(self.model.intercept != 0.0)
+    }
+
+    pub fn solve(&self, rank: usize) -> Result<Regression> {
+        let System { equations, model, gram, scales, pivots } = self;
+        let Equations { count: n, mean_z, mean_x, zx, .. } = equations;
+        let (used, dims, weight) = (model.columns, mean_x.len(), equations.weight(model));
+        let right = Mat::from_fn(used.len(), dims, |i, p| {
+            (zx[(used[i], p)] + weight * mean_z[used[i]] * mean_x[p]) * scales[i]
+        });
+        let too_large =
+            || Error::Invalid("x or the design is too large to solve in float64".into());
+        let (solution, factorization) = ladder(gram.as_ref(), right.as_ref(), pivots, true)
+            .filter(|_| gram.is_all_finite())
+            .ok_or_else(too_large)?;
+
+        let mut slopes = Mat::zeros(mean_z.len(), dims);
+        for (i, &column) in used.iter().enumerate() {
+            (0..dims).for_each(|p| slopes[(column, p)] = solution[(i, p)] * scales[i]);
+        }
+        let c = model.intercept;
+        let shrink = |gap| if c == 0.0 { 0.0 } else { gap / (c + model.ridge / (n * c)) };
+        let intercept = equations.mean_gaps(slopes.as_ref()).into_iter().map(shrink).collect();
+        Ok(Regression { slopes, intercept, rank, factorization })
     }
 }
 
 pub fn regress(moments: &Moments, model: &Model) -> Result<Regression> {
-    let (used, dims) = (model.columns, moments.dims());
-    let mut system = System::new(moments, model, 0.0);
-    let mut pivots = find_pivots(system.gram.as_ref(), RANK_CUT, true);
-    let rank = pivots.kept.len() + usize::from(model.intercept != 0.0);
-    if model.ridge > 0.0 {
-        system = System::new(moments, model, model.ridge);
-        pivots = find_pivots(system.gram.as_ref(), noise_cut(used.len()), true);
-    }
-
-    let (zx, mean_z, mean_x) = (moments.zx(), moments.z.values(), moments.x.values());
-    let right = Mat::from_fn(used.len(), dims, |i, p| {
-        (zx[(used[i], p)] + system.weight * mean_z[used[i]] * mean_x[p]) * system.scales[i]
-    });
-    let (solution, factorization) = ladder(system.gram.as_ref(), right.as_ref(), &pivots, true)
-        .filter(|_| system.gram.is_all_finite())
-        .ok_or_else(|| Error::Invalid("x or the design is too large to solve in float64".into()))?;
-
-    let mut slopes = Mat::zeros(moments.columns(), dims);
-    for (i, &column) in used.iter().enumerate() {
-        (0..dims).for_each(|p| slopes[(column, p)] = solution[(i, p)] * system.scales[i]);
-    }
-    let (n, c) = (moments.count as f64, model.intercept);
-    let shrink = |gap| if c == 0.0 { 0.0 } else { gap / (c + model.ridge / (n * c)) };
-    let intercept = mean_gaps(moments, slopes.as_ref()).into_iter().map(shrink).collect();
-    Ok(Regression { slopes, intercept, rank, factorization })
-}
-
-/// The mean of `x - z slopes`, for each dim.
-fn mean_gaps(moments: &Moments, slopes: MatRef<f64>) -> Vec<f64> {
-    let (mean_z, mean_x) = (moments.z.values(), moments.x.values());
-    let predicted = |p| (0..mean_z.len()).map(|j| mean_z[j] * slopes[(j, p)]).sum::<f64>();
-    (0..mean_x.len()).map(|p| mean_x[p] - predicted(p)).collect()
+    let equations = Equations::of(moments);
+    let plain = System::new(&equations, Model { ridge: 0.0, ..*model });
+    let rank = plain.rank();
+    if model.ridge > 0.0 { System::new(&equations, *model) } else { plain }.solve(rank)
 }
 
 /// The sum of squares of `x - constant - z slopes` over the rows behind `moments`, for each dim.
 pub fn residual_squares(moments: &Moments, constant: &[f64], slopes: MatRef<f64>) -> Vec<f64> {
-    let (zx, fitted, gaps) = (moments.zx(), moments.zz() * slopes, mean_gaps(moments, slopes));
+    let (zx, fitted) = (moments.zx(), moments.zz() * slopes);
+    let gaps = Equations::of(moments).mean_gaps(slopes);
     let squares = |p: usize| {
         let change = |j| slopes[(j, p)] * (fitted[(j, p)] - 2.0 * zx[(j, p)]);
         let centred = moments.xx[p] + (0..moments.columns()).map(change).sum::<f64>();

@@ -36,17 +36,24 @@ pub struct Prediction<'a> {
     pub sign: f64,
 }
 
-/// Writes `x + sign * prediction` to `rows` of `out`, and copies the other rows.
-///
-/// `rows` is ascending, and `out` may be `x`. With `check_only` nothing is written, but a value that
-/// is not finite or would overflow is still an error.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// `out` has the shape of `x`, and may be `x`. The other rows are copied to it.
+    Whole,
+    /// Nothing is written, but a value that is not finite or would overflow is still an error.
+    Check,
+    /// `out` has only some consecutive rows, which start with this one. The others are not written.
+    From(usize),
+}
+
+/// Writes `x + sign * prediction` to `rows` of `out`. They are ascending.
 pub fn apply(
     workers: &Workers,
     x: &View,
     prediction: &Prediction,
     rows: &[usize],
     out: &Output,
-    check_only: bool,
+    mode: Mode,
 ) -> Result<()> {
     let [sequences, length, dims, _] = x.shape();
     let (predictor, waves) = (prediction.predictor, &prediction.design.waves);
@@ -60,7 +67,7 @@ pub fn apply(
         // which is not enough in a small batch.
         let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
         let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
-        let pass = Pass { x, prediction, keys, table, zeros: &zeros, out, check_only };
+        let pass = Pass { x, prediction, keys, table, zeros: &zeros, out, mode };
         let (work, mut faults) = (rows.len() * dims * (1 + dense / 4), Vec::new());
         let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
         workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
@@ -79,7 +86,7 @@ pub fn apply(
         }
     }
 
-    if check_only || rows.len() == sequences * length {
+    if mode != Mode::Whole || rows.len() == sequences * length {
         return Ok(());
     }
     let padding: Vec<usize> =
@@ -112,7 +119,7 @@ struct Pass<'a> {
     /// Stands for the table row where a lookup replaces the regression.
     zeros: &'a [f64],
     out: &'a Output<'a>,
-    check_only: bool,
+    mode: Mode,
 }
 
 /// Gives the first row whose result is NaN or would overflow.
@@ -195,6 +202,7 @@ impl<'a> Pass<'a> {
         let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
         let (mut columns, mut entries) = (vec![0.0; dense.len()], Vec::new());
         let mut first_fault = None::<usize>;
+        let first = if let Mode::From(first) = self.mode { first } else { 0 };
         // A short last group repeats the last row, which is read before it is written.
         let group = |start: usize| std::array::from_fn(|r| sorted[(start + r).min(rows.len() - 1)]);
         for start in (0..rows.len()).step_by(TOGETHER) {
@@ -213,7 +221,8 @@ impl<'a> Pass<'a> {
             let together = Together {
                 from: x.rows(&some, some[0]),
                 ahead: x.rows(&ahead, some[0]),
-                to: (!self.check_only).then(|| self.out.rows(&some, some[0])),
+                to: (self.mode != Mode::Check)
+                    .then(|| self.out.rows(&some.map(|row| row - first), 0)),
                 table,
                 table_ahead: self.table_row(ahead[TOGETHER - 1]),
                 dense: &dense,

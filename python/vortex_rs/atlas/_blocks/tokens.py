@@ -1,0 +1,120 @@
+"""Token effects: a table with a vector for each common token, fitted jointly with the columns."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from vortex_rs import _arrays, _native
+from vortex_rs._arrays import Array
+from vortex_rs._threads import get_num_threads
+from vortex_rs.atlas._blocks.base import Block, Columns, Setup
+from vortex_rs.atlas._config import AtlasConfig, check_effects_size
+from vortex_rs.atlas._design import Design, Index, Lookup
+from vortex_rs.atlas._file import Stored
+from vortex_rs.atlas._groups import Groups
+from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._tokens import Chosen
+
+_NEEDS_IDS = "token_ids is missing, and token_effects needs it"
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens(Block):
+    chosen: Chosen
+    # (len(chosen), dims), read-only.
+    table: Array
+    # What the whole model would absorb of pure noise; None if the block is off.
+    noise_floor: float | None
+
+    def __post_init__(self) -> None:
+        vars(self)["table"] = _arrays.dense(self.table, np.float64)
+        self.table.flags.writeable = False
+
+    @classmethod
+    def off(cls, dims: int) -> Self:
+        return cls(Chosen(np.empty(0, np.int64)), np.empty((0, dims)), None)
+
+    def check(self, batch: Batch, rows: Selection) -> None:
+        if len(self.chosen) and batch.token_ids is None:
+            raise ValueError(_NEEDS_IDS)
+
+    def describe(self, design: Design, batch: Batch) -> None:
+        if len(self.chosen) and batch.token_ids is not None:
+            index = Index(batch.token_ids, self.chosen.entries)
+            design.lookups.append(Lookup(index, self.table[None], replaces=False))
+
+    def stored(self) -> Stored:
+        if not len(self.chosen):
+            return Stored({}, {})
+        arrays = {"effect_token_ids": self.chosen.ids, "token_effects": self.table}
+        return Stored({"noise_floor": self.noise_floor}, arrays)
+
+    @classmethod
+    def restored(cls, config: AtlasConfig, stored: Stored) -> Self:
+        fields, arrays = stored
+        if not config.token_effects:
+            return cls.off(arrays["coefficients"].shape[1])
+        return cls(
+            Chosen(arrays["effect_token_ids"]), arrays["token_effects"], fields["noise_floor"]
+        )
+
+
+class TokenSums:
+    """Gathers one batch's sums for each token that gets an effect.
+
+    Rows come in layers, which are summed apart, so that the fit can still leave out the later ones.
+    """
+
+    def __init__(self, batch: Batch, setup: Setup, columns: int) -> None:
+        if batch.token_ids is None:
+            raise ValueError(_NEEDS_IDS)
+        if setup.chosen is None:
+            raise ValueError("token_effects needs corpus counts: pass token_counts to AtlasFitter")
+        check_effects_size(len(setup.chosen), batch.x.dims, columns)
+        self._batch, self._count = batch, len(setup.chosen)
+        self._index = Index(batch.token_ids, setup.chosen.entries)
+        self.sums: _native.GroupSums | None = None
+
+    def groups(self, blocks: dict[str, Columns], layer: int) -> Groups:
+        design, summed = Design(), [block for block in blocks.values() if not block.follows_token]
+        for block in summed:
+            block.describe(design, self._batch)
+        if self.sums is None:
+            self.sums = _native.GroupSums(self._batch.x.dims, sum(b.width for b in summed))
+        return Groups(self.sums, design, self._index, layer * self._count)
+
+
+@dataclass
+class Problem:
+    """A joint fit, as the extension reads it."""
+
+    moments: _native.Moments
+    sums: _native.GroupSums
+    # How many layers of the sums are among the moments' rows.
+    layers: int
+    # For each column: its value for each token, or None if the sums have it.
+    constants: list[Array | None]
+    fourier: int
+    ridge: float
+    shrinkage: float
+
+
+def fit_jointly(
+    blocks: dict[str, Columns],
+    moments: _native.Moments,
+    sums: _native.GroupSums,
+    layers: int,
+    setup: Setup,
+) -> tuple[Tokens, _native.JointFit]:
+    config, chosen = setup.config, setup.chosen
+    assert chosen is not None
+    constants = [column for block in blocks.values() for column in block.by_token(chosen.ids)]
+    fourier = blocks["position"].width
+    problem = Problem(
+        moments, sums, layers, constants, fourier, config.ridge, config.token_shrinkage
+    )
+    table = np.empty((len(chosen), sums.shape[0]))
+    fit = _native.regress_jointly(problem, table, get_num_threads())
+    floor = 1 - fit.noise_left / (moments.count - 1) if moments.count > 1 else 0.0
+    return Tokens(chosen, table, floor), fit

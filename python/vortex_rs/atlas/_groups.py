@@ -1,0 +1,40 @@
+"""Sums of rows by group. Unlike moments, they change in place, since they can be very large."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vortex_rs import _arrays, _native
+from vortex_rs._arrays import Array
+from vortex_rs._threads import get_num_threads
+from vortex_rs.atlas._design import Design, Index
+
+
+@dataclass
+class Groups:
+    """Asks the pass over x to add each row with an entry, and its columns, to a group of `sums`."""
+
+    sums: _native.GroupSums
+    design: Design
+    index: Index
+    # The group of entry 0.
+    first: int = 0
+
+
+def copied(sums: _native.GroupSums) -> _native.GroupSums:
+    copy = _native.GroupSums(*sums.shape)
+    copy.merge(sums, get_num_threads())
+    return copy
+
+
+def as_arrays(sums: _native.GroupSums) -> dict[str, Any]:
+    """`rows` has an origin, then each group's sum of differences from it: x, and its columns."""
+    groups = sums.groups
+    rows = np.empty((1 + len(groups), sum(sums.shape)))
+    return {"dims": sums.shape[0], "groups": groups, "counts": sums.write(rows), "rows": rows}
+
+
+def from_arrays(dims: int, groups: Array, counts: Array, rows: Array) -> _native.GroupSums:
+    rows = _arrays.dense(rows, np.float64)
+    return _native.GroupSums.from_rows(dims, groups.tolist(), counts.tolist(), rows)

@@ -1,0 +1,56 @@
+"""Sums of squares of any rows, before and after an atlas has cleaned them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vortex_rs import _native
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._design import Design
+from vortex_rs.atlas._model import Model
+from vortex_rs.atlas._rows import Batch, Selection, as_sequences
+
+NO_ROWS = "has no rows to score, apart from padding, exclusions and sinks"
+
+
+class Squares(NamedTuple):
+    x: _native.Moments
+    # For each dim: the residual's sum of squares about 0.
+    left: Array
+    # None if the residual was never computed.
+    residual: _native.Moments | None
+
+
+def scored_rows(model: Model, batch: Batch) -> Selection:
+    """Those that are used, without the sinks."""
+    model.check(batch, batch.used)
+    sinks = len(model.blocks.sinks.counts)
+    return batch.used.where(batch.require_positions("the sinks") >= sinks) if sinks else batch.used
+
+
+def squares(
+    model: Model,
+    batch: Batch,
+    rows: Selection,
+    visit: Callable[[int, Array, Array], None] | None = None,
+) -> Squares:
+    """There is at least one row. `visit` is shown all that `Model.residuals` yields."""
+    design, threads = model.design(batch), batch.x.threads
+    # A prediction from columns alone needs no second pass: the moments say what it leaves.
+    has_tables, residual = any(not lookup.replaces for lookup in design.lookups), None
+    x, columns = as_sequences(batch.x.array), Design() if has_tables else design
+    moments = _native.accumulate(x, columns, rows.indices, threads)
+
+    def moments_of(stretch: tuple[int, Array, Array]) -> _native.Moments:
+        if visit is not None:
+            visit(*stretch)
+        return _native.accumulate(stretch[2], Design(), stretch[1], threads)
+
+    if has_tables or visit is not None:
+        parts = map(moments_of, model.residuals(batch, rows))
+        residual = functools.reduce(_native.Moments.merged, parts)
+    if has_tables and residual is not None:
+        left = residual.x_squares + residual.count * residual.x_mean**2
+    else:
+        left = moments.residual_squares(model.constant, model.slopes)
+    return Squares(moments.without_design(), left, residual)

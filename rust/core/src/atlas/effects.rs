@@ -1,0 +1,334 @@
+//! Least squares on a design and, jointly, a shrunken vector for each of many groups of rows.
+//!
+//! One-hot columns for the groups would make the normal equations as large as a vocabulary. But
+//! their block is diagonal, so it can be eliminated by hand. A group of `n` rows whose residuals
+//! sum to `R` has the effect `R / (n + λ)`, and so keeps the share `ρ = λ / (n + λ)` of its mean
+//! residual. Call that operator `M`. The slopes then minimise `rᵀ M r`, which is a regression on
+//! moments with each group's mean discounted, and goes through the usual ladder.
+
+use faer::linalg::matmul::matmul;
+use faer::linalg::solvers::Solve;
+use faer::{Accum, Mat, MatMut, MatRef, Par};
+
+use super::groups::{GroupSums, Sums};
+use super::moments::{Mean, Moments};
+use super::regress::{Equations, Model, Regression, System, residual_squares};
+use crate::error::{Error, Result};
+use crate::pool::Workers;
+use crate::simd::{Kernel, Simd};
+
+/// Effects in each matrix product, whose sums stay in cache.
+const TILE: usize = 32;
+
+pub struct Effects<'a> {
+    pub sums: &'a GroupSums,
+    pub count: usize,
+    /// Effect `i` has the rows of the groups `i`, `i + count`, …, this many in all.
+    pub layers: usize,
+    /// For each column of the design: its value for each effect, if that is the same in all of an
+    /// effect's rows. The other columns are those of `sums`, in order.
+    pub constants: Vec<Option<&'a [f64]>>,
+    /// `λ`, above 0.
+    pub shrinkage: f64,
+}
+
+pub struct JointFit {
+    pub regression: Regression,
+    /// For each dim: the sum of squares that is left, and that an intercept and effects alone leave.
+    pub left: Vec<f64>,
+    pub left_by_effects: Vec<f64>,
+    /// The sum of squares that would be left of noise with variance 1, without ridge.
+    pub noise_left: f64,
+}
+
+/// Fits `model`, which has an intercept of 1, and writes the `(count, dims)` effects to `table`.
+pub fn regress_jointly(
+    workers: &Workers,
+    moments: &Moments,
+    model: &Model,
+    effects: &Effects,
+    table: &mut [f64],
+) -> Result<JointFit> {
+    let (columns, dims) = (moments.columns(), moments.dims());
+    let groups = Centred::new(moments, effects);
+    let size = (effects.count / 64).max(8 * columns).max(TILE).next_multiple_of(TILE);
+    let work = effects.count * (dims + 3 * columns) * (2 + columns / 4);
+    let mut total = Discounts::new(columns, dims);
+    workers.reduce(
+        effects.count.div_ceil(size),
+        work,
+        |task, _| Ok(workers.isa.run(Discount { groups: &groups, start: task * size, size })),
+        |_, part| total.add(&part),
+    )?;
+
+    let (count, sum_z, zz) = total.gram(moments, 0, groups.rest);
+    let sum_x = total.zx.row(columns).transpose();
+    let zz = zz - &sum_z * sum_z.transpose() / count;
+    let zx = moments.zx() - total.zx.get(..columns, ..) - &sum_z * sum_x.transpose() / count;
+    let plain = Equations::of(moments);
+    let rest = Equations {
+        count,
+        mean_z: (0..columns).map(|j| plain.mean_z[j] + sum_z[j] / count).collect(),
+        mean_x: (0..dims).map(|p| plain.mean_x[p] + sum_x[p] / count).collect(),
+        zz: zz.as_ref(),
+        zx: zx.as_ref(),
+    };
+    let exact = System::new(&plain, Model { ridge: 0.0, ..*model });
+    let noise_left = total.noise_left(moments, groups.rest, &exact.after_eliminating(&rest));
+    let solve = |model| System::new(&plain, model).after_eliminating(&rest).solve(exact.rank());
+    let (regression, alone) = (solve(*model)?, solve(Model { columns: &[], ..*model })?);
+
+    let offsets = [&regression, &alone].map(|fit| {
+        let gaps = plain.mean_gaps(fit.slopes.as_ref());
+        gaps.iter().zip(&fit.intercept).map(|(gap, constant)| gap - constant).collect::<Vec<_>>()
+    });
+    let mut taken = vec![vec![0.0; 2 * dims]; effects.count.div_ceil(size)];
+    let tasks = table.chunks_mut(size * dims).zip(&mut taken);
+    workers.for_each_mut(tasks, work, |task, (table, taken)| {
+        let (slopes, start) = (regression.slopes.as_ref(), task * size);
+        workers.isa.run(Fill { groups: &groups, start, slopes, offsets: &offsets, table, taken });
+        Ok(())
+    })?;
+    let left = |fit: &Regression, first: usize| -> Result<Vec<f64>> {
+        let mut squares = residual_squares(moments, &fit.intercept, fit.slopes.as_ref());
+        for (p, left) in squares.iter_mut().enumerate() {
+            *left -= taken.iter().map(|part| part[first + p]).sum::<f64>();
+        }
+        match squares.iter().all(|left| left.is_finite()) {
+            true => Ok(squares.iter().map(|left| left.max(0.0)).collect()),
+            false => Err(Error::Invalid(
+                "x is too large, or token_shrinkage too small, to solve in float64".into(),
+            )),
+        }
+    };
+    let (left, left_by_effects) = (left(&regression, 0)?, left(&alone, dims)?);
+    Ok(JointFit { regression, left, left_by_effects, noise_left })
+}
+
+/// Each effect's sums, about the means of all rows.
+struct Centred<'a> {
+    effects: &'a Effects<'a>,
+    /// `layers` for each effect.
+    sums: Vec<Option<Sums<'a>>>,
+    /// The means, less the origin of the sums. That of a constant column is 0.
+    mean_z: Vec<f64>,
+    mean_x: Vec<f64>,
+    /// The number of rows that have no effect.
+    rest: f64,
+}
+
+/// What an effect's number of rows makes of `λ`.
+#[derive(Clone, Copy, Default)]
+struct Weights {
+    n: f64,
+    /// `1 / (n + λ)` and `ρ`. Both are 0 with no rows.
+    inverse: f64,
+    kept: f64,
+}
+
+impl Weights {
+    /// `(1 - ρ^p) / n` and `ρ^p`, for `p` from 1 to 3.
+    fn powers(self) -> [(f64, f64); 3] {
+        let Weights { inverse: w, kept: r, .. } = self;
+        [(w, r), (w * (1.0 + r), r * r), (w * (1.0 + r + r * r), r * r * r)]
+    }
+}
+
+impl<'a> Centred<'a> {
+    fn new(moments: &Moments, effects: &'a Effects) -> Self {
+        let Effects { count, layers, .. } = *effects;
+        let group = |i: usize| effects.sums.get(i / layers + i % layers * count);
+        let sums: Vec<_> = (0..count * layers).map(group).collect();
+        let about = |mean: &Mean, origin: &[f64]| -> Vec<f64> {
+            (0..origin.len()).map(|i| (mean.origin[i] - origin[i]) + mean.offset[i]).collect()
+        };
+        let origin = effects.sums.origin();
+        let mut summed = origin.z.iter().copied();
+        let origin_of =
+            |constant: &Option<_>| constant.map_or_else(|| summed.next(), |_| Some(0.0));
+        let origin_z: Vec<f64> = effects.constants.iter().map_while(origin_of).collect();
+        assert_eq!(origin_z.len(), moments.columns());
+        let rest = moments.count - sums.iter().flatten().map(|sums| sums.count).sum::<u64>();
+        let (mean_z, mean_x) = (about(&moments.z, &origin_z), about(&moments.x, origin.x));
+        Centred { effects, sums, mean_z, mean_x, rest: rest as f64 }
+    }
+
+    /// Writes an effect's sums of the columns and of `x`.
+    #[inline(always)]
+    fn read(&self, effect: usize, z: &mut [f64], x: &mut [f64]) -> Weights {
+        let Effects { layers, constants, shrinkage, .. } = self.effects;
+        let parts = self.sums[effect * layers..][..*layers].iter().flatten();
+        let n = parts.clone().map(|part| part.count).sum::<u64>() as f64;
+        let mut summed = 0;
+        for ((sum, mean), constant) in z.iter_mut().zip(&self.mean_z).zip(constants) {
+            *sum = match constant {
+                Some(values) => n * (values[effect] - mean),
+                None => {
+                    summed += 1;
+                    parts.clone().map(|part| part.z[summed - 1]).sum::<f64>() - n * mean
+                }
+            };
+        }
+        let mut parts = parts;
+        let Some(first) = parts.next() else {
+            x.fill(0.0);
+            return Weights::default();
+        };
+        for ((sum, own), mean) in x.iter_mut().zip(first.x).zip(&self.mean_x) {
+            *sum = own - n * mean;
+        }
+        for part in parts {
+            x.iter_mut().zip(part.x).for_each(|(sum, more)| *sum += more);
+        }
+        Weights { n, inverse: (n + shrinkage).recip(), kept: shrinkage / (n + shrinkage) }
+    }
+}
+
+/// What `M`, `M²` and `M³` change in the sums of products of `1`, the centred columns and `x`.
+struct Discounts {
+    /// `(columns + 1, dims)`, for `M`: what the products with `x` lose, and then the sum of `M x`.
+    zx: Mat<f64>,
+    /// The same with the columns in place of `x`, for each power.
+    zz: [Mat<f64>; 3],
+    /// For each power: the sum of `n ρ^p`. Then `N - tr M²`.
+    counts: [f64; 3],
+    trace_loss: f64,
+}
+
+impl Discounts {
+    fn new(columns: usize, dims: usize) -> Self {
+        let zz = [(); 3].map(|()| Mat::zeros(columns + 1, columns));
+        Discounts { zx: Mat::zeros(columns + 1, dims), zz, counts: [0.0; 3], trace_loss: 0.0 }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.zx += &other.zx;
+        for p in 0..3 {
+            self.zz[p] += &other.zz[p];
+            self.counts[p] += other.counts[p];
+        }
+        self.trace_loss += other.trace_loss;
+    }
+
+    /// `1ᵀ A 1`, `Zᵀ A 1` and `Zᵀ A Z`, where `A` is `M` to the power `p + 1`.
+    fn gram(&self, moments: &Moments, p: usize, rest: f64) -> (f64, faer::Col<f64>, Mat<f64>) {
+        let (lost, columns) = (&self.zz[p], moments.columns());
+        let sum = lost.row(columns).transpose().to_owned();
+        (rest + self.counts[p], sum, moments.zz() - lost.get(..columns, ..))
+    }
+
+    /// The residual is `R x` with `R = M - M Z G⁻¹ Zᵀ M` and `G = Zᵀ M Z`. This is `tr R²`.
+    fn noise_left(&self, moments: &Moments, rest: f64, system: &System) -> f64 {
+        let (kept, first_scale) = (&system.pivots.kept, (rest + self.counts[0]).sqrt().recip());
+        let [one, two, three] = [0, 1, 2].map(|p| {
+            let (count, sum, zz) = self.gram(moments, p, rest);
+            let scale = |i: usize| kept.get(i).map_or(first_scale, |&j| system.scales[j]);
+            Mat::from_fn(kept.len() + 1, kept.len() + 1, |i, j| {
+                let entry = match (kept.get(i), kept.get(j)) {
+                    (Some(&i), Some(&j)) => zz[(i, j)],
+                    (Some(&i), None) | (None, Some(&i)) => sum[i],
+                    (None, None) => count,
+                };
+                entry * scale(i) * scale(j)
+            })
+        });
+        let factors = one.partial_piv_lu();
+        let (two, three) = (factors.solve(two), factors.solve(three));
+        let term = |i: usize| two.row(i) * two.col(i) - 2.0 * three[(i, i)];
+        let left = moments.count as f64 - self.trace_loss + (0..=kept.len()).map(term).sum::<f64>();
+        left.max(0.0)
+    }
+}
+
+/// The discounts of `size` effects from `start` on.
+struct Discount<'a> {
+    groups: &'a Centred<'a>,
+    start: usize,
+    size: usize,
+}
+
+impl Kernel for Discount<'_> {
+    type Output = Discounts;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Discounts {
+        let Discount { groups, start, size } = self;
+        let (columns, dims) = (groups.mean_z.len(), groups.mean_x.len());
+        let (end, mut found) =
+            (groups.effects.count.min(start + size), Discounts::new(columns, dims));
+        let (mut z, mut x) = (vec![0.0; TILE * columns], vec![0.0; TILE * dims]);
+        let mut weighted = [(); 3].map(|()| Mat::zeros(columns + 1, TILE));
+        let mut xz = Mat::zeros(dims, columns + 1);
+        for first in (start..end).step_by(TILE) {
+            let len = TILE.min(end - first);
+            for i in 0..len {
+                let z = &mut z[i * columns..][..columns];
+                let weights = groups.read(first + i, z, &mut x[i * dims..][..dims]);
+                for (p, (lost, kept)) in weights.powers().into_iter().enumerate() {
+                    let column = weighted[p].col_as_slice_mut(i);
+                    column.iter_mut().zip(&*z).for_each(|(to, sum)| *to = lost * sum);
+                    // Centred sums add up to 0 over all rows. So either what is kept or minus what
+                    // is lost gives the sum under `M`, and the first stays exact as `λ` nears 0.
+                    column[columns] = if groups.rest == 0.0 { kept } else { -lost * weights.n };
+                    found.counts[p] += weights.n * kept;
+                }
+                found.trace_loss += weights.n * weights.powers()[1].0;
+            }
+            let z = MatRef::from_row_major_slice(&z[..len * columns], len, columns);
+            let x = MatRef::from_column_major_slice(&x[..len * dims], dims, len);
+            matmul(&mut xz, Accum::Add, x, weighted[0].get(.., ..len).transpose(), 1.0, Par::Seq);
+            for (sum, weighted) in found.zz.iter_mut().zip(&weighted) {
+                matmul(sum, Accum::Add, weighted.get(.., ..len), z, 1.0, Par::Seq);
+            }
+        }
+        found.zx.copy_from(xz.transpose());
+        found
+    }
+}
+
+/// Writes the effects from `start` on.
+struct Fill<'a> {
+    groups: &'a Centred<'a>,
+    start: usize,
+    slopes: MatRef<'a, f64>,
+    /// The mean residual before effects: of the whole model, and of the intercept alone.
+    offsets: &'a [Vec<f64>; 2],
+    table: &'a mut [f64],
+    /// `(2, dims)`: the squares that the effects take from each of those two residuals.
+    taken: &'a mut [f64],
+}
+
+impl Kernel for Fill<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        let Fill { groups, start, slopes, offsets: [offset, offset_alone], table, taken } = self;
+        let (columns, dims) = slopes.shape();
+        let (taken, taken_alone) = taken.split_at_mut(dims);
+        let (mut z, mut weights) = (vec![0.0; TILE * columns], [Weights::default(); TILE]);
+        let slopes = slopes.transpose().to_owned();
+        for (tile, table) in table.chunks_mut(TILE * dims).enumerate() {
+            let len = table.len() / dims;
+            for (i, x) in table.chunks_exact_mut(dims).enumerate() {
+                weights[i] =
+                    groups.read(start + tile * TILE + i, &mut z[i * columns..][..columns], x);
+                let (n, lost) = (weights[i].n, weights[i].powers()[1].0);
+                for ((taken, sum), offset) in taken_alone.iter_mut().zip(&*x).zip(offset_alone) {
+                    *taken += lost * (sum + n * offset) * (sum + n * offset);
+                }
+            }
+            let z = MatRef::from_column_major_slice(&z[..len * columns], columns, len);
+            let residuals = MatMut::from_column_major_slice_mut(table, dims, len);
+            matmul(residuals, Accum::Add, &slopes, z, -1.0, Par::Seq);
+            for (row, weights) in table.chunks_exact_mut(dims).zip(weights) {
+                let lost = weights.powers()[1].0;
+                for ((taken, value), offset) in taken.iter_mut().zip(row).zip(offset) {
+                    let sum = *value + weights.n * offset;
+                    *taken += lost * sum * sum;
+                    *value = sum * weights.inverse;
+                }
+            }
+        }
+    }
+}
