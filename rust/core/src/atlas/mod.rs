@@ -15,7 +15,6 @@ mod predictor;
 mod regress;
 mod residual;
 mod solve;
-mod store;
 
 pub use accumulate::accumulate;
 pub use design::{Dense, Design, Index, Powers, Waves};

@@ -1,6 +1,6 @@
 //! A table of rows that grows without moving them, so that growing never costs a copy.
 
-use super::aligned::Aligned;
+use crate::atlas::aligned::Aligned;
 use crate::error::Result;
 
 /// Segments double in size up to this many values.

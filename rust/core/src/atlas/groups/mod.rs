@@ -7,13 +7,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use self::store::Store;
 use super::aligned::{Aligned, LINE};
 use super::design::{Design, Index, sorted_by};
-use super::store::Store;
 use crate::array::{DType, Rows, View};
 use crate::error::Result;
 use crate::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector};
+
+mod store;
 
 /// Rows read side by side.
 const TOGETHER: usize = 8;
