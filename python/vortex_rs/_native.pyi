@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from vortex_rs.atlas._apply import Target
 from vortex_rs.atlas._blocks.tokens import Problem
-from vortex_rs.atlas._design import Design, Index
+from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._groups import Groups
 
 _Doubles = NDArray[np.float64]
@@ -50,7 +50,14 @@ class GroupSums:
     @property
     def count(self) -> int: ...
     def write(self, rows: _Doubles) -> NDArray[np.uint64]: ...
-    def add(self, x: _Array, index: Index, rows: NDArray[np.uintp], threads: int) -> None: ...
+    def add(
+        self,
+        x: _Array,
+        design: Design,
+        groups: NDArray[np.int64],
+        rows: NDArray[np.uintp],
+        threads: int,
+    ) -> None: ...
     def merge(self, other: GroupSums, threads: int) -> None: ...
 
 @final

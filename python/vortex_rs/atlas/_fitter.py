@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -18,6 +19,7 @@ from vortex_rs.atlas._solve import solve
 from vortex_rs.atlas._tally import Layout, Tally, combine
 from vortex_rs.atlas._tokens import count_tokens
 
+_Sums = _native.GroupSums | None
 # Updates release the GIL, so threads may share a fitter. This guards every fitter's sums. A fork
 # waits for it, so that the child inherits neither a held lock nor half of a merge.
 _SUMS = threading.RLock()
@@ -41,7 +43,7 @@ class AtlasFitter:
     ) -> None:
         self._setup = Setup.of(config, token_counts)
         self._tally: Tally | None = None
-        self._sums: _native.GroupSums | None = None
+        self._sums: _Sums = None
 
     def __copy__(self) -> Self:
         copy = object.__new__(type(self))
@@ -91,12 +93,17 @@ class AtlasFitter:
             raise ValueError(f"other has config {other.config}; expected {self.config}")
         if other._setup != self._setup:
             raise ValueError("other has different token_counts")
+
+        def add_sums(own: _Sums) -> _Sums:
+            more = other._sums
+            if more is None or own is None:
+                return own or (more and _groups.copied(more))
+            own.merge(_groups.copied(more) if more is own else more, get_num_threads())
+            return own
+
         with _SUMS:
             if other._tally is not None:
-                sums = other._sums
-                if sums is not None and (self._sums is None or other is self):
-                    sums = _groups.copied(sums)
-                self._absorb(other._tally, sums, "other")
+                self._absorb(other._tally, add_sums, "other")
         return self
 
     def finish(self) -> Atlas:
@@ -115,23 +122,20 @@ class AtlasFitter:
             self._tally.layout.check_same(layout, "this batch")
         tally = Tally.of(batch, self._setup, layout, tokens)
         with _SUMS:
-            self._absorb(tally, None if tokens is None else tokens.sums, "this batch")
+            self._absorb(tally, None if tokens is None else tokens.add_to, "this batch")
         return self
 
-    def _absorb(self, tally: Tally, sums: _native.GroupSums | None, source: str) -> None:
-        """Adds both or neither. If this fitter has no sums yet, it keeps `sums` itself."""
+    def _absorb(self, tally: Tally, add_sums: Callable[[_Sums], _Sums] | None, source: str) -> None:
+        """Takes both the tally and its sums by token, or neither."""
         if self._tally is not None:
             self._tally.layout.check_same(tally.layout, source)
         merged, own = combine(self._tally, tally, Tally.merged), self._sums
-        if own is None or sums is None:
-            self._tally, self._sums = merged, own or sums
-            return
-        total = own.count + sums.count
+        before = own and own.count
         try:
-            own.merge(sums, get_num_threads())
+            self._sums, self._tally = add_sums(own) if add_sums else None, merged
         finally:
-            # Ctrl-C is raised once the merge has ended.
-            if own.count == total:
+            # Ctrl-C is raised after the sums have changed, and must not leave the tally behind.
+            if before != (own and own.count):
                 self._tally = merged
 
 

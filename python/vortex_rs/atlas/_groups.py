@@ -8,18 +8,17 @@ import numpy as np
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
 from vortex_rs._threads import get_num_threads
-from vortex_rs.atlas._design import Design, Index
+from vortex_rs.atlas._design import Design
 
 
 @dataclass
 class Groups:
-    """Asks the pass over x to add each row with an entry, and its columns, to a group of `sums`."""
+    """Asks the pass over x to add each row, and its columns, to a group of `sums`."""
 
     sums: _native.GroupSums
     design: Design
-    index: Index
-    # The group of entry 0.
-    first: int = 0
+    # One for each row. A negative one leaves the row out.
+    groups: Array
 
 
 def copied(sums: _native.GroupSums) -> _native.GroupSums:

@@ -1,8 +1,6 @@
 """Validates activations and the arguments that give one value for each of their rows."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -22,26 +20,30 @@ def span(a: Extent, b: Extent) -> Extent:
     return min(a[0], b[0]), max(a[1], b[1])
 
 
-@dataclass(frozen=True)
 class Selection:
     """Some of the rows of an array whose leading axes have this `shape`, numbered in C order.
 
     Its methods flatten a row argument and check it on the selected rows alone.
     """
 
-    shape: tuple[int, ...]
-    # None selects every row.
-    flags: Array | None
+    def __init__(self, shape: tuple[int, ...], flags: Array | None) -> None:
+        """`flags` is flat, and None selects every row."""
+        self.shape, self.flags = shape, flags
+        self._indices: Array | None = None
 
     @classmethod
     def all(cls, shape: tuple[int, ...]) -> Self:
         return cls(shape, None)
 
-    @cached_property
+    # In Python 3.11 a `cached_property` takes one lock for all instances, which a fork can strand.
+    @property
     def indices(self) -> Array:
-        if self.flags is None:
-            return np.arange(math.prod(self.shape), dtype=np.uintp)
-        return np.flatnonzero(self.flags).view(np.uintp)
+        if self._indices is None:
+            if self.flags is None:
+                self._indices = np.arange(math.prod(self.shape), dtype=np.uintp)
+            else:
+                self._indices = self.flags.nonzero()[0].view(np.uintp)
+        return self._indices
 
     def __len__(self) -> int:
         return math.prod(self.shape) if self.flags is None else len(self.indices)

@@ -78,7 +78,7 @@ class Part:
         design, x = Design(), batch.x
         for block in blocks.values():
             block.describe(design, batch)
-        groups = None if tokens is None else tokens.groups(blocks, layer)
+        groups = None if tokens is None else tokens.include(rows, blocks, layer)
         data = as_sequences(x.array)
         return cls(blocks, _native.accumulate(data, design, rows.indices, x.threads, groups))
 

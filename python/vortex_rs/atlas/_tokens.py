@@ -66,8 +66,8 @@ class Chosen:
         """`ids` is ascending."""
         self.ids = ids
         self.ids.flags.writeable = False
-        # For each token id up to the last of these: its place among them, or −1.
-        self.entries = np.full(ids.max(initial=-1) + 1, -1, np.int64)
+        # For each token id: its place among these, or −1. The last entry stands for all later ids.
+        self.entries = np.full(ids.max(initial=-1) + 2, -1, np.int64)
         self.entries[ids] = np.arange(len(ids))
 
     @classmethod

@@ -13,10 +13,12 @@ from vortex_rs.atlas._config import AtlasConfig, check_effects_size
 from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._groups import Groups
-from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 from vortex_rs.atlas._tokens import Chosen
 
 _NEEDS_IDS = "token_ids is missing, and token_effects needs it"
+# The most values in a small batch.
+_SMALL = 1 << 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +63,12 @@ class Tokens(Block):
 
 
 class TokenSums:
-    """Gathers one batch's sums for each token that gets an effect.
+    """Adds one batch to the sums of the tokens that get an effect, once the batch has proved good.
 
-    Rows come in layers, which are summed apart, so that the fit can still leave out the later ones.
+    A large batch is summed apart during the fit's own pass. A small one is still in cache after
+    that pass, and goes straight into the fitter's sums.
+
+    Rows come in layers, each with groups of its own, so that the fit can leave out the later ones.
     """
 
     def __init__(self, batch: Batch, setup: Setup, columns: int) -> None:
@@ -72,17 +77,49 @@ class TokenSums:
         if setup.chosen is None:
             raise ValueError("token_effects needs corpus counts: pass token_counts to AtlasFitter")
         check_effects_size(len(setup.chosen), batch.x.dims, columns)
-        self._batch, self._count = batch, len(setup.chosen)
-        self._index = Index(batch.token_ids, setup.chosen.entries)
-        self.sums: _native.GroupSums | None = None
+        self._batch, self._layer_size = batch, len(setup.chosen)
+        self._groups = setup.chosen.entries.take(batch.token_ids, mode="clip")
+        self._is_small = len(batch.used) * batch.x.dims <= _SMALL
+        self._waiting: list[Array] = []
+        self._blocks: list[Columns] = []
+        self._sums: _native.GroupSums | None = None
 
-    def groups(self, blocks: dict[str, Columns], layer: int) -> Groups:
-        design, summed = Design(), [block for block in blocks.values() if not block.follows_token]
-        for block in summed:
+    def include(self, rows: Selection, blocks: dict[str, Columns], layer: int) -> Groups | None:
+        """Gives what the fit's pass over these rows has to do for them."""
+        if layer:
+            own = self._groups[rows.indices]
+            self._groups[rows.indices] = np.where(own < 0, own, own + layer * self._layer_size)
+        summed = [block for block in blocks.values() if not block.follows_token]
+        if self._is_small:
+            self._waiting.append(rows.indices)
+            # Blocks that do not follow the token have the same columns, whatever their rows.
+            self._blocks = [
+                a.merged(b, 0) for a, b in zip(summed, self._blocks or summed, strict=True)
+            ]
+            return None
+        self._sums = self._sums or self._new_sums(summed)
+        return Groups(self._sums, self._design(summed), self._groups)
+
+    def add_to(self, sums: _native.GroupSums | None) -> _native.GroupSums | None:
+        """Adds every row or none. Gives `sums`, or new ones in place of None."""
+        x = self._batch.x
+        if self._waiting:
+            sums, rows = sums or self._new_sums(self._blocks), np.concatenate(self._waiting)
+            sums.add(
+                as_sequences(x.array), self._design(self._blocks), self._groups, rows, x.threads
+            )
+        elif sums is not None and self._sums is not None:
+            sums.merge(self._sums, x.threads)
+        return sums or self._sums
+
+    def _new_sums(self, blocks: list[Columns]) -> _native.GroupSums:
+        return _native.GroupSums(self._batch.x.dims, sum(block.width for block in blocks))
+
+    def _design(self, blocks: list[Columns]) -> Design:
+        design = Design()
+        for block in blocks:
             block.describe(design, self._batch)
-        if self.sums is None:
-            self.sums = _native.GroupSums(self._batch.x.dims, sum(b.width for b in summed))
-        return Groups(self.sums, design, self._index, layer * self._count)
+        return design
 
 
 @dataclass

@@ -33,7 +33,7 @@ enum Dense<'py> {
 }
 
 #[derive(FromPyObject)]
-pub struct Index<'py> {
+struct Index<'py> {
     keys: PyReadonlyArray1<'py, i64>,
     entries: PyReadonlyArray1<'py, i64>,
 }
@@ -80,7 +80,7 @@ impl Dense<'_> {
 }
 
 impl Index<'_> {
-    pub fn borrow(&self) -> PyResult<atlas::Index<'_>> {
+    fn borrow(&self) -> PyResult<atlas::Index<'_>> {
         Ok(atlas::Index { keys: self.keys.as_slice()?, entries: self.entries.as_slice()? })
     }
 }

@@ -7,7 +7,7 @@ use numpy::{
 use pyo3::prelude::*;
 use vortex_core::atlas::{self, Effects, Grouping, Model, Sums};
 
-use super::design::{Design, Index};
+use super::design::Design;
 use super::moments::Moments;
 use super::to_numpy;
 use crate::array::Array;
@@ -76,18 +76,19 @@ impl GroupSums {
         Ok(PyArray1::from_iter(py, sums.map(|sums| sums.count)))
     }
 
-    /// Adds rows of `x` alone. After an error the sums are of no use.
+    /// Adds all of these rows, or none. It cannot be interrupted.
     fn add(
         &mut self,
         py: Python,
         x: Array,
-        index: Index,
+        design: Design,
+        groups: PyReadonlyArray1<i64>,
         rows: PyReadonlyArray1<usize>,
         threads: usize,
     ) -> PyResult<()> {
-        let by = Grouping { design: &Default::default(), index: index.borrow()?, first: 0 };
+        let by = Grouping { design: &design.borrow()?, groups: groups.as_slice()? };
         let (x, rows) = (x.view(), rows.as_slice()?);
-        run(py, threads, true, |workers| self.0.add(workers, &x, by, rows))
+        run(py, threads, false, |workers| self.0.add(workers, &x, by, rows))
     }
 
     /// Adds all of `other`, or nothing.
@@ -113,8 +114,7 @@ pub struct Problem<'py> {
 pub struct Groups<'py> {
     pub sums: PyRefMut<'py, GroupSums>,
     pub design: Design<'py>,
-    pub index: Index<'py>,
-    pub first: usize,
+    pub groups: PyReadonlyArray1<'py, i64>,
 }
 
 #[pyclass(frozen, get_all, module = "vortex_rs._native")]

@@ -113,9 +113,9 @@ pub fn accumulate(
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
     let summed;
     let groups = match &mut groups {
-        Some(Groups { sums, design, index, first }) => {
+        Some(Groups { sums, design, groups }) => {
             summed = design.borrow()?;
-            Some((&mut sums.0, Grouping { design: &summed, index: index.borrow()?, first: *first }))
+            Some((&mut sums.0, Grouping { design: &summed, groups: groups.as_slice()? }))
         }
         None => None,
     };

@@ -10,7 +10,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 
 use super::design::{Design, sorted_by};
-use super::groups::{GroupSums, Grouping};
+use super::groups::{GroupSums, Grouping, Hot, HotSums, Sorted};
 use super::moments::{Mean, Moments, add_outer};
 use crate::array::{DType, Rows, View};
 use crate::error::{Error, Result};
@@ -36,18 +36,32 @@ pub fn accumulate(
     mut groups: Option<(&mut GroupSums, Grouping)>,
 ) -> Result<Moments> {
     let mut total = None::<Moments>;
+    let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
         let sorted = sorted_by(slab, |row| design.waves.key(row));
-        // Tasks depend on the shape alone, so the sums do not depend on the thread count.
+        // Summing by position is wasted on rows that seldom share one, as in a single sequence.
+        let is_shared = |pair: &&[usize]| design.waves.key(pair[0]) == design.waves.key(pair[1]);
+        let shares = sorted.windows(2).filter(is_shared).nth(slab.len() / 3).is_some();
+        let (design, sorted) = if shares { (design, &sorted[..]) } else { (&all_dense, slab) };
+        // Tasks depend on the rows alone, so the sums do not depend on the thread count.
         let size = (slab.len() / 32).max(256).max(8 * design.columns());
         let tasks: Vec<&[usize]> = sorted.chunks(size.next_multiple_of(TOGETHER)).collect();
+        let by_group = groups.as_ref().map(|(_, by)| Sorted::new(*by, slab));
+        let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
+        let (hot, mut hot_sums) = (hot.as_ref(), None::<HotSums>);
         workers.reduce(
             tasks.len(),
-            slab.len() * (x.shape()[2] + design.columns()) * (1 + design.dense_columns() / 4),
-            |index, stop| workers.isa.run(Task { x, design, rows: tasks[index], stop }),
-            |_, part| match &mut total {
-                Some(total) => total.merge(&part),
-                None => total = Some(part),
+            slab.len() * (dims + design.columns()) * (1 + design.dense_columns() / 4),
+            |index, stop| workers.isa.run(Task { x, design, hot, rows: tasks[index], stop }),
+            |_, (part, hot_part)| {
+                match &mut total {
+                    Some(total) => total.merge(&part),
+                    None => total = Some(part),
+                }
+                match (&mut hot_sums, hot_part) {
+                    (Some(sums), Some(part)) => sums.merge(&part),
+                    (sums, part) => *sums = part,
+                }
             },
         )?;
         if !total.as_ref().is_some_and(Moments::is_finite) {
@@ -58,8 +72,8 @@ pub fn accumulate(
             let fault = slab.iter().find_map(|&row| design.find_fault(x, row));
             return Err(fault.unwrap_or(Error::Invalid(too_large)));
         }
-        if let Some((sums, by)) = &mut groups {
-            sums.add(workers, x, *by, slab)?;
+        if let Some(((sums, _), sorted)) = groups.as_mut().zip(by_group.as_ref()) {
+            sums.add_sorted(workers, x, sorted, hot.zip(hot_sums.as_ref()))?;
         }
     }
     total.ok_or_else(|| Error::Invalid("x has no rows to fit".into()))
@@ -68,17 +82,21 @@ pub fn accumulate(
 struct Task<'a> {
     x: &'a View<'a>,
     design: &'a Design<'a>,
+    hot: Option<&'a Hot<'a>>,
     rows: &'a [usize],
     stop: &'a Stop<'a>,
 }
 
 impl Kernel for Task<'_> {
-    type Output = Result<Moments>;
+    type Output = Result<(Moments, Option<HotSums>)>;
 
     #[inline(always)]
-    fn run<S: Simd>(self) -> Result<Moments> {
-        let Task { x, design, rows, stop } = self;
+    fn run<S: Simd>(self) -> Self::Output {
+        let Task { x, design, hot, rows, stop } = self;
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
+        if let Some(hot) = hot {
+            data.hot = Some((hot, HotSums::new(hot, unpack(&data.origin, 1, x.shape()[2]))?));
+        }
         let mut sums = DesignSums::new(design, rows[0], x.shape()[2]);
         let groups: Vec<&[usize]> =
             rows.chunk_by(|&a, &b| design.waves.key(a) == design.waves.key(b)).collect();
@@ -98,7 +116,8 @@ impl Kernel for Task<'_> {
             }
             sums.add_groups(tile);
         }
-        Ok(data.finish(sums, rows.len()))
+        let hot = data.hot.take().map(|(_, sums)| sums);
+        Ok((data.finish(sums, rows.len()), hot))
     }
 }
 
@@ -116,7 +135,7 @@ fn in_turns<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
 }
 
 /// The sums that involve every element of `x`, by vector of dims.
-struct DataSums<V> {
+struct DataSums<'a, V> {
     /// The row that every other is shifted by, and its values.
     first: usize,
     origin: Vec<V>,
@@ -124,9 +143,10 @@ struct DataSums<V> {
     /// `(vectors, dense columns)`.
     products: Vec<V>,
     weights: Vec<[f64; TOGETHER]>,
+    hot: Option<(&'a Hot<'a>, HotSums)>,
 }
 
-impl<V: Vector<Scalar = f64>> DataSums<V> {
+impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
     #[inline(always)]
     fn new(x: &View, first: usize, dense: usize) -> Self {
         let zeros = vec![V::zero(); x.shape()[2].div_ceil(V::LANES)];
@@ -140,6 +160,7 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
             first,
             origin,
             squares: zeros,
+            hot: None,
         }
     }
 
@@ -157,21 +178,30 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
         for (j, weights) in self.weights.iter_mut().enumerate() {
             (0..count).for_each(|r| weights[r] = dense[r * columns + j]);
         }
+        let mut starts = [0; R];
+        if let Some((hot, sums)) = &mut self.hot {
+            for (start, &row) in starts.iter_mut().zip(rows) {
+                let slot = hot.slot_of_row(row);
+                sums.counts[slot] += 1.0;
+                *start = slot * sums.stride;
+            }
+        }
         // A spare place reads the first row, which shifts to zero.
         let rows = [x.rows::<R>(rows, self.first), x.rows::<R>(ahead, self.first)];
         let whole = x.whole_vectors::<V>();
         match x.dtype() {
-            DType::F32 => self.sweep(&rows, total, 0..whole, Some(DType::F32)),
-            DType::BF16 => self.sweep(&rows, total, 0..whole, Some(DType::BF16)),
-            other => self.sweep(&rows, total, 0..whole, Some(other)),
+            DType::F32 => self.sweep(&rows, starts, total, 0..whole, Some(DType::F32)),
+            DType::BF16 => self.sweep(&rows, starts, total, 0..whole, Some(DType::BF16)),
+            other => self.sweep(&rows, starts, total, 0..whole, Some(other)),
         }
-        self.sweep(&rows, total, whole..self.origin.len(), None);
+        self.sweep(&rows, starts, total, whole..self.origin.len(), None);
     }
 
     #[inline(always)]
     fn sweep<const R: usize>(
         &mut self,
         [rows, ahead]: &[Rows<R>; 2],
+        hot_starts: [usize; R],
         total: &mut [f64],
         vectors: Range<usize>,
         whole: Option<DType>,
@@ -179,6 +209,7 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
         let (weights, end) = (&self.weights[..], vectors.end);
         let (origin, squares) = (&self.origin[..end], &mut self.squares[..end]);
         let mut products = self.products[vectors.start * weights.len()..].iter_mut();
+        let mut hot = self.hot.as_mut().map(|(_, hot)| &mut hot.sums[..]);
         for v in vectors {
             if let Some(dtype) = whole {
                 ahead.prefetch(v * V::LANES, dtype);
@@ -186,6 +217,12 @@ impl<V: Vector<Scalar = f64>> DataSums<V> {
             let mut values = rows.read::<V>(v * V::LANES, whole);
             for r in 0..R {
                 values[r] = values[r] - origin[v];
+            }
+            if let Some(sums) = &mut hot {
+                for r in 0..R {
+                    let sum = &mut sums[hot_starts[r] + v * V::LANES..];
+                    (V::load(sum) + values[r]).store(sum);
+                }
             }
             let total = &mut total[v * V::LANES..];
             sum_of(V::load(total), &values).store(total);

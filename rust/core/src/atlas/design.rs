@@ -28,6 +28,7 @@ pub struct Waves<'a> {
 /// Columns that differ from row to row.
 #[derive(Clone, Copy)]
 pub enum Dense<'a> {
+    Waves(Waves<'a>),
     Powers(Powers<'a>),
     /// `(sequences, length, columns)`, and what the user calls it.
     Given(View<'a>, &'a str),
@@ -113,6 +114,7 @@ impl Dense<'_> {
     #[inline(always)]
     fn columns(&self) -> usize {
         match self {
+            Dense::Waves(waves) => waves.columns(),
             Dense::Powers(powers) => powers.degree,
             Dense::Given(view, _) => view.shape()[2],
         }
@@ -120,6 +122,12 @@ impl Dense<'_> {
 }
 
 impl Design<'_> {
+    /// The same columns, for rows that seldom share a position.
+    pub(super) fn all_dense(&self) -> Self {
+        let dense = [Dense::Waves(self.waves)].into_iter().chain(self.dense.clone()).collect();
+        Design { waves: Waves::default(), dense }
+    }
+
     pub fn dense_columns(&self) -> usize {
         self.dense.iter().map(Dense::columns).sum()
     }
@@ -134,6 +142,7 @@ impl Design<'_> {
             let own;
             (own, columns) = columns.split_at_mut(term.columns());
             match term {
+                Dense::Waves(waves) => waves.fill(waves.key(row), own),
                 Dense::Powers(powers) => powers.fill(row, own),
                 Dense::Given(view, _) => {
                     let values = view.flat_row(row);
@@ -155,7 +164,7 @@ impl Design<'_> {
     pub(super) fn given(&self) -> impl Iterator<Item = (&View<'_>, &str)> {
         self.dense.iter().filter_map(|term| match term {
             Dense::Given(view, name) => Some((view, *name)),
-            Dense::Powers(_) => None,
+            _ => None,
         })
     }
 
