@@ -51,7 +51,7 @@ impl GroupSums {
 
     #[getter]
     fn groups<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<usize>> {
-        PyArray1::from_slice(py, self.0.groups())
+        PyArray1::from_iter(py, self.0.iter().map(|(group, _)| group))
     }
 
     /// The number of rows in all groups.
@@ -66,7 +66,7 @@ impl GroupSums {
         py: Python<'py>,
         mut rows: PyReadwriteArray2<f64>,
     ) -> PyResult<Bound<'py, PyArray1<u64>>> {
-        let sums = self.0.groups().iter().filter_map(|&group| self.0.get(group));
+        let sums = self.0.iter().map(|(_, sums)| sums);
         let (width, all) = (rows.shape()[1], [self.0.origin()].into_iter().chain(sums.clone()));
         for (row, sums) in rows.as_slice_mut()?.chunks_exact_mut(width).zip(all) {
             let (x, z) = row.split_at_mut(sums.x.len());

@@ -10,12 +10,13 @@ use faer::linalg::matmul::matmul;
 use faer::linalg::solvers::Solve;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
+use super::aligned::LINE;
 use super::groups::{GroupSums, Sums};
 use super::moments::{Mean, Moments};
 use super::regress::{Equations, Model, Regression, System, residual_squares};
 use crate::error::{Error, Result};
 use crate::pool::Workers;
-use crate::simd::{Kernel, Simd};
+use crate::simd::{Kernel, Simd, prefetch};
 
 /// Effects in each matrix product, whose sums stay in cache.
 const TILE: usize = 32;
@@ -137,8 +138,10 @@ impl Weights {
 impl<'a> Centred<'a> {
     fn new(moments: &Moments, effects: &'a Effects) -> Self {
         let Effects { count, layers, .. } = *effects;
-        let group = |i: usize| effects.sums.get(i / layers + i % layers * count);
-        let sums: Vec<_> = (0..count * layers).map(group).collect();
+        let mut sums = vec![None; count * layers];
+        for (group, own) in effects.sums.iter().filter(|(group, _)| *group < count * layers) {
+            sums[group % count * layers + group / count] = Some(own);
+        }
         let about = |mean: &Mean, origin: &[f64]| -> Vec<f64> {
             (0..origin.len()).map(|i| (mean.origin[i] - origin[i]) + mean.offset[i]).collect()
         };
@@ -174,8 +177,16 @@ impl<'a> Centred<'a> {
             x.fill(0.0);
             return Weights::default();
         };
-        for ((sum, own), mean) in x.iter_mut().zip(first.x).zip(&self.mean_x) {
-            *sum = own - n * mean;
+        // The rows of the sums lie scattered, so the hardware does not foresee the next.
+        let next = self.sums.get((effect + 1) * layers).copied().flatten().unwrap_or(*first).x;
+        let lines = x.chunks_mut(LINE).zip(first.x.chunks(LINE)).zip(self.mean_x.chunks(LINE));
+        for (line, ((sums, own), means)) in lines.enumerate() {
+            prefetch(next.as_ptr().wrapping_add(line * LINE).cast());
+            let centre = |((sum, own), mean): ((&mut f64, &f64), &f64)| *sum = own - n * mean;
+            match <&mut [f64; LINE]>::try_from(&mut *sums) {
+                Ok(sums) => sums.iter_mut().zip(&own[..LINE]).zip(&means[..LINE]).for_each(centre),
+                Err(_) => sums.iter_mut().zip(own).zip(means).for_each(centre),
+            }
         }
         for part in parts {
             x.iter_mut().zip(part.x).for_each(|(sum, more)| *sum += more);

@@ -65,7 +65,9 @@ impl Moments {
     }
 
     pub fn is_finite(&self) -> bool {
-        [&self.zz, &self.zx, &self.xx].iter().all(|sums| sums.iter().all(|sum| sum.is_finite()))
+        // A loop with no early exit is vectorised.
+        let all_finite = |sums: &Vec<f64>| sums.iter().fold(true, |all, sum| all & sum.is_finite());
+        [&self.zz, &self.zx, &self.xx].into_iter().all(all_finite)
     }
 
     /// The first constant column that is not zero, and its value.

@@ -13,7 +13,7 @@ use crate::atlas::aligned::Aligned;
 use crate::atlas::design::{Design, sorted_by};
 use crate::error::Result;
 use crate::pool::Workers;
-use crate::simd::{Kernel, Simd, Vector};
+use crate::simd::{Kernel, Simd, Vector, prefetch};
 
 /// Rows read side by side.
 const TOGETHER: usize = 8;
@@ -145,11 +145,13 @@ impl Kernel for Task<'_, '_> {
         let all: Vec<usize> =
             runs.iter().filter(|run| !run.is_hot).flat_map(|run| run.rows).copied().collect();
         let (mut columns, mut done) = (vec![0.0; design.columns()], 0);
-        for Run { rows, sums, is_new, is_hot } in runs {
+        let places: Vec<*const f64> = runs.iter().map(|run| run.sums.as_ptr()).collect();
+        for (index, Run { rows, sums, is_new, is_hot }) in runs.iter_mut().enumerate() {
+            let next_sums = places[(index + 1).min(places.len() - 1)];
             let (sums, z_sums) = sums.split_at_mut(start);
             for (turn, some) in rows.chunks(TOGETHER).enumerate().take_while(|_| !*is_hot) {
                 let ahead = &all[(done + TOGETHER).min(all.len())..];
-                let mut step = Step { x, origin, sums, is_new: *is_new && turn == 0 };
+                let mut step = Step { x, origin, sums, next_sums, is_new: *is_new && turn == 0 };
                 match some.len() {
                     1 => step.add::<S::F64, 1>(some, ahead),
                     2 => step.add::<S::F64, 2>(some, ahead),
@@ -173,6 +175,7 @@ struct Step<'a> {
     x: &'a View<'a>,
     origin: &'a [f64],
     sums: &'a mut [f64],
+    next_sums: *const f64,
     is_new: bool,
 }
 
@@ -206,6 +209,7 @@ impl Step<'_> {
             let column = v * V::LANES;
             if let Some(dtype) = whole {
                 ahead.prefetch(column, dtype);
+                prefetch(self.next_sums.wrapping_add(column).cast());
             }
             let (values, origin) = (rows.read::<V>(column, whole), V::load(&self.origin[column..]));
             let mut sum = if self.is_new { V::zero() } else { V::load(&self.sums[column..]) };

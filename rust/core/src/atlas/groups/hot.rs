@@ -10,8 +10,9 @@ use super::Sorted;
 use crate::atlas::aligned::{Aligned, LINE};
 use crate::error::Result;
 
-/// The most values in a task's sums, and the fewest rows in a task that repay a group's place there.
-const VALUES: usize = 1 << 17;
+/// The most values in a task's sums. More than this are pushed out of cache by the rows of `x`.
+const VALUES: usize = 3 << 14;
+/// The fewest rows in a task that repay a group's place there.
 const ROWS: usize = 4;
 
 /// Gives each hot group a slot, from 1 on. Slot 0 takes the rows of all others, and is never read.

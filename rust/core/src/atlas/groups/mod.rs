@@ -48,7 +48,7 @@ impl GroupSums {
         GroupSums { dims, columns, origin, slots, groups, counts, count: 0, store }
     }
 
-    /// The inverse of [`GroupSums::origin`] and [`GroupSums::get`].
+    /// The inverse of [`GroupSums::origin`] and [`GroupSums::iter`].
     pub fn from_sums(origin: Sums, groups: &[usize], sums: &[Sums]) -> Result<Self> {
         let mut table = Self::new(origin.x.len(), origin.z.len());
         let start = table.z_start();
@@ -62,19 +62,15 @@ impl GroupSums {
         Ok(table)
     }
 
-    /// Those that have rows, in no fixed order.
-    pub fn groups(&self) -> &[usize] {
-        &self.groups
+    /// The groups that have rows, in no fixed order.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, Sums<'_>)> + Clone {
+        let sums = move |slot: usize| self.split(self.counts[slot], self.store.row(slot));
+        self.groups.iter().enumerate().map(move |(slot, &group)| (group, sums(slot)))
     }
 
     /// The number of rows in all groups.
     pub fn count(&self) -> u64 {
         self.count
-    }
-
-    pub fn get(&self, group: usize) -> Option<Sums<'_>> {
-        let slot = *self.slots.get(&group)?;
-        Some(self.split(self.counts[slot], self.store.row(slot)))
     }
 
     pub fn origin(&self) -> Sums<'_> {
