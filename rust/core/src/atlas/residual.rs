@@ -16,6 +16,8 @@ use crate::simd::{Kernel, Simd, Vector, prefetch};
 const BAND: usize = 1 << 21;
 /// Rows computed side by side.
 const TOGETHER: usize = 4;
+/// Rows whose dense columns are found in one go, so that their cache misses overlap.
+const GATHERED: usize = 16 * TOGETHER;
 /// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
 const TASK: usize = 1 << 22;
 
@@ -145,6 +147,7 @@ struct Together<'a> {
     from: Rows<'a, TOGETHER>,
     ahead: Rows<'a, TOGETHER>,
     to: Option<OutputRows<'a, TOGETHER>>,
+    to_ahead: Rows<'a, TOGETHER>,
     table: [&'a [f64]; TOGETHER],
     /// The table row of later rows. The activations stream the table out of cache between tasks.
     table_ahead: &'a [f64],
@@ -197,32 +200,39 @@ impl<'a> Pass<'a> {
     fn run<V: Vector<Scalar = f64>>(&self, rows: &[usize]) -> Option<usize> {
         let (x, Prediction { predictor, design, .. }) = (self.x, self.prediction);
         let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
+        let (paired, all) = (whole / 2 * 2, x.shape()[2].div_ceil(V::LANES));
         let sorted = sorted_by(rows, |row| design.waves.key(row));
         let slopes = predictor.dense.chunks_exact(predictor.stride);
         let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
-        let (mut columns, mut entries) = (vec![0.0; dense.len()], Vec::new());
+        let (mut columns, mut entries) = (vec![0.0; GATHERED * dense.len()], Vec::new());
         let mut first_fault = None::<usize>;
         let first = if let Mode::From(first) = self.mode { first } else { 0 };
         // A short last group repeats the last row, which is read before it is written.
         let group = |start: usize| std::array::from_fn(|r| sorted[(start + r).min(rows.len() - 1)]);
         for start in (0..rows.len()).step_by(TOGETHER) {
             let (some, ahead) = (group(start), group(start + TOGETHER));
+            if start % GATHERED == 0 {
+                for (i, columns) in columns.chunks_exact_mut(dense.len().max(1)).enumerate() {
+                    design.fill_dense(sorted[(start + i).min(rows.len() - 1)], columns);
+                }
+            }
             let replaced = self.look_up(&[some, ahead], &mut entries);
             let mut table = [self.zeros; TOGETHER];
             for r in 0..TOGETHER {
-                if replaced[r] {
-                    columns.fill(0.0);
-                } else {
+                if !replaced[r] {
                     table[r] = self.table_row(some[r]);
-                    design.fill_dense(some[r], &mut columns);
                 }
-                dense.iter_mut().zip(&columns).for_each(|(term, column)| term.1[r] = *column);
+                let columns = &columns[(start % GATHERED + r) * dense.len()..];
+                for ((_, weights), column) in dense.iter_mut().zip(columns) {
+                    weights[r] = if replaced[r] { 0.0 } else { *column };
+                }
             }
             let together = Together {
                 from: x.rows(&some, some[0]),
                 ahead: x.rows(&ahead, some[0]),
                 to: (self.mode != Mode::Check)
                     .then(|| self.out.rows(&some.map(|row| row - first), 0)),
+                to_ahead: self.out.view().rows(&ahead.map(|row| row - first), 0),
                 table,
                 table_ahead: self.table_row(ahead[TOGETHER - 1]),
                 dense: &dense,
@@ -231,11 +241,17 @@ impl<'a> Pass<'a> {
             let mut faults = [V::zero(); TOGETHER];
             match [x.dtype(), self.out.view().dtype()] {
                 [DType::F32, DType::F32] => {
-                    self.sweep(&together, 0..whole, Some([DType::F32; 2]), &mut faults)
+                    self.sweep::<V, 2>(&together, 0..paired, Some([DType::F32; 2]), &mut faults)
                 }
-                others => self.sweep(&together, 0..whole, Some(others), &mut faults),
+                others => self.sweep::<V, 2>(&together, 0..paired, Some(others), &mut faults),
             }
-            self.sweep(&together, whole..x.shape()[2].div_ceil(V::LANES), None, &mut faults);
+            self.sweep::<V, 1>(
+                &together,
+                paired..whole,
+                Some([x.dtype(), self.out.view().dtype()]),
+                &mut faults,
+            );
+            self.sweep::<V, 1>(&together, whole..all, None, &mut faults);
             for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
                     first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
@@ -245,9 +261,10 @@ impl<'a> Pass<'a> {
         first_fault
     }
 
-    /// Sets a lane of `faults` to 1 where a result is NaN or would overflow.
+    /// Sets a lane of `faults` to 1 where a result is NaN or would overflow. It takes `W` vectors of
+    /// each row at a time: with one, the loop's own bookkeeping costs as much as its arithmetic.
     #[inline(always)]
-    fn sweep<V: Vector<Scalar = f64>>(
+    fn sweep<V: Vector<Scalar = f64>, const W: usize>(
         &self,
         rows: &Together,
         vectors: Range<usize>,
@@ -257,36 +274,53 @@ impl<'a> Pass<'a> {
         let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
         let sign = V::splat(self.prediction.sign);
         let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
-        for v in vectors {
-            let column = v * V::LANES;
-            if let Some(dtype) = source {
-                rows.ahead.prefetch(column, dtype);
-                prefetch(rows.table_ahead.as_ptr().wrapping_add(column).cast());
-            }
-            let mut sums = [V::zero(); TOGETHER];
+        for step in 0..vectors.len() / W {
+            let first = (vectors.start + step * W) * V::LANES;
+            let mut sums = [[V::zero(); TOGETHER]; W];
             for r in 0..TOGETHER {
-                sums[r] = V::load(&rows.table[r][column..column + V::LANES]);
+                let table = &rows.table[r][first..first + W * V::LANES];
+                for w in 0..W {
+                    sums[w][r] = V::load(&table[w * V::LANES..]);
+                }
             }
             for (slopes, weights) in rows.dense {
-                let slope = V::load(&slopes[column..column + V::LANES]);
-                for r in 0..TOGETHER {
-                    sums[r] = V::splat(weights[r]).mul_add(slope, sums[r]);
+                let slopes = &slopes[first..first + W * V::LANES];
+                for w in 0..W {
+                    let slope = V::load(&slopes[w * V::LANES..]);
+                    for r in 0..TOGETHER {
+                        sums[w][r] = V::splat(weights[r]).mul_add(slope, sums[w][r]);
+                    }
                 }
             }
             for entries in rows.entries {
-                entries.ahead.prefetch(column, DType::F64);
-                let values = entries.rows.read::<V>(column, whole.map(|_| DType::F64));
-                for r in 0..TOGETHER {
-                    sums[r] = V::splat(entries.weights[r]).mul_add(values[r], sums[r]);
+                for w in 0..W {
+                    let column = first + w * V::LANES;
+                    entries.ahead.prefetch(column, DType::F64);
+                    let values = entries.rows.read::<V>(column, whole.map(|_| DType::F64));
+                    for r in 0..TOGETHER {
+                        sums[w][r] = V::splat(entries.weights[r]).mul_add(values[r], sums[w][r]);
+                    }
                 }
             }
-            let values = rows.from.read::<V>(column, source);
-            for r in 0..TOGETHER {
-                sums[r] = sign.mul_add(sums[r], values[r]);
-                faults[r] = sums[r].abs().if_below(limit, faults[r], one);
+            for w in 0..W {
+                let column = first + w * V::LANES;
+                if let Some(dtype) = source {
+                    rows.ahead.prefetch(column, dtype);
+                    prefetch(rows.table_ahead.as_ptr().wrapping_add(column).cast());
+                }
+                let values = rows.from.read::<V>(column, source);
+                for r in 0..TOGETHER {
+                    sums[w][r] = sign.mul_add(sums[w][r], values[r]);
+                    faults[r] = sums[w][r].abs().if_below(limit, faults[r], one);
+                }
             }
             if let Some(to) = &rows.to {
-                to.write(column, target, sums);
+                for w in 0..W {
+                    if let Some(dtype) = target {
+                        rows.to_ahead.prefetch(first + w * V::LANES, dtype);
+                    }
+                    to.write(first + w * V::LANES, target, sums[w]);
+                }
             }
         }
     }
