@@ -44,7 +44,7 @@ pub fn accumulate(
         let shares = sorted.windows(2).filter(is_shared).nth(slab.len() / 3).is_some();
         let (design, sorted) = if shares { (design, &sorted[..]) } else { (&all_dense, slab) };
         // Tasks depend on the rows alone, so the sums do not depend on the thread count.
-        let size = (slab.len() / 32).max(if shares { 256 } else { 512 }).max(8 * design.columns());
+        let size = (slab.len() / 32).max(512).max(8 * design.columns());
         let tasks: Vec<&[usize]> = sorted.chunks(size.next_multiple_of(TOGETHER)).collect();
         let by_group = groups.as_ref().map(|(_, by)| Sorted::new(*by, slab));
         let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
