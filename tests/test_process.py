@@ -44,6 +44,56 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 @posix
+def test_a_child_forked_during_updates_can_fit():
+    code = """
+import os, signal, threading
+ids = np.arange(16 * 256).reshape(16, 256) % 999
+fitter = vx.AtlasFitter(vx.AtlasConfig(2, 30.0, token_effects="all"), np.bincount(ids.ravel()))
+want, done = fitter.update(x, ids).finish().n_rows, threading.Event()
+def keep_updating():
+    while not done.is_set():
+        fitter.update(x, ids, mask=ids >= 0)
+thread = threading.Thread(target=keep_updating)
+thread.start()
+statuses = []
+for _ in range(25):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        vx.fit_atlas(x, ids, mask=ids >= 0)
+        atlas = fitter.update(x, ids).finish()
+        is_whole = abs(atlas.variance_absorbed - atlas.score(x, ids)) < 1e-9
+        os._exit(0 if is_whole and atlas.n_rows % want == 0 else 1)
+    statuses.append(os.waitpid(child, 0)[1])
+    if statuses[-1]:
+        break
+done.set()
+print(set(statuses))
+"""
+    assert run(BOTH_JOBS + code) == "{0}"
+
+
+@posix
+def test_an_interrupted_update_is_taken_whole_or_not_at_all():
+    code = """
+import signal
+ids = np.arange(16 * 256).reshape(16, 256) % 999
+fitter = vx.AtlasFitter(vx.AtlasConfig(2, 30.0, token_effects="all"), np.bincount(ids.ravel()))
+fitter.update(x, ids)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in np.linspace(0.002, 0.02, 40):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True:
+            fitter.update(x, ids)
+    except KeyboardInterrupt:
+        pass
+atlas = fitter.finish()
+print(abs(atlas.variance_absorbed - atlas.score(x, ids)) < 1e-9)
+"""
+    assert run(BOTH_JOBS + code) == "True"
+
+
+@posix
 def test_a_signal_interrupts_a_scan_that_would_take_hours():
     code = """
 import signal, numpy as np, vortex_rs as vx
