@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -88,8 +89,107 @@ def test_an_atlas_is_immutable(fitted):
 def test_tensors_give_tensors(fitted):
     x, ids, atlas = fitted
     tensor = torch.from_numpy(x).bfloat16().requires_grad_()
-    clean = atlas.transform(tensor, torch.from_numpy(ids))
+    with torch.no_grad():
+        clean = atlas.transform(tensor, torch.from_numpy(ids))
     assert (clean.dtype, clean.requires_grad) == (torch.float32, False)
     assert_array_equal(clean.numpy(), atlas.transform(tensor.detach().float().numpy(), ids))
     with pytest.raises(ValueError, match="x is on device meta"):
         atlas.transform(tensor.to("meta"), ids)
+
+
+def test_one_row_of_positions_serves_a_batch(fitted):
+    x, ids, atlas = fitted
+    for positions in (np.arange(48)[None], torch.arange(48)[None]):
+        assert_array_equal(atlas.transform(x, ids, positions=positions), atlas.transform(x, ids))
+        assert_array_equal(
+            vx.fit_atlas(x, ids, positions=positions).coefficients, atlas.coefficients
+        )
+
+
+def test_out_may_be_a_negated_view(fitted):
+    x, ids, atlas = fitted
+    z = torch.complex(torch.ones(x.shape), -torch.from_numpy(x))
+    view = z.conj().imag
+    assert view.is_neg()
+    assert atlas.transform(view, ids, out=view) is view
+    assert_array_equal(-z.imag, atlas.transform(x, ids))
+    assert (z.real == 1).all()
+    with pytest.raises(ValueError, match="share memory"):
+        atlas.transform(x, ids, out=view[:1].expand(x.shape))
+
+
+@pytest.mark.parametrize(("length", "dims"), [(1024, 4096), (2100, 4096), (3, 9)])
+def test_tables_that_are_kept_or_made_in_bands(rng, length, dims):
+    """The second case is too large to keep, and so is the third, whose positions lie far apart."""
+    positions = np.arange(length) * (1 if length > 3 else 10**9)
+    x = rng.standard_normal((2, length, dims), np.float32)
+    x[:, 0] += 50
+    ids = rng.integers(0, 9, (2, length))
+    config = dataclasses.replace(TAME, sink_positions=1, token_effects="all")
+    atlas = vx.fit_atlas(x, ids, positions=positions, config=config)
+    z = vx.nuisance_design(
+        np.tile(positions, 2),
+        log_frequency_of(ids),
+        config=config,
+        frequency_moments=atlas.frequency_moments,
+    )
+    effects = atlas.token_effects[atlas.effect_token_ids.searchsorted(ids)]
+    want = x - (z @ atlas.coefficients).reshape(x.shape) - effects
+    want[:, 0] = x[:, 0] - x[:, 0].mean(0, np.float64)
+    assert np.abs(atlas.transform(x, ids, positions=positions) - want).max() < 3e-7
+    x[1, 1, 0] = x[0, 2, 0] = np.nan
+    before = x.copy()
+    with pytest.raises(ValueError, match="NaN or infinity in row 2"):
+        atlas.transform(x, ids, positions=positions, out=x)
+    assert np.array_equal(x, before, equal_nan=True)
+
+
+def test_a_slice_without_positions_gets_a_warning(rng):
+    x = rng.normal(size=(8, 16, 4))
+    no_sink = vx.fit_atlas(x)
+    x[:, 0] += 1000
+    atlas, mask = vx.fit_atlas(x), np.tile(np.arange(16) > 2, (8, 1))
+    for call in (
+        lambda: atlas.transform(x[:, 5:6]),
+        lambda: atlas.transform(x[:, 1:]),
+        lambda: atlas.transform(x[:1, 1:3]),
+        lambda: atlas.transform(x, mask=mask),
+        lambda: atlas.score(x[:, 1:]),
+        lambda: atlas.inverse_transform(x[:, 5:6]),
+        lambda: no_sink.transform(x[:, 5:6]),
+        lambda: vx.AtlasFitter().update(x[:, 5:6]),
+    ):
+        with pytest.warns(UserWarning, match="positions") as caught:
+            call()
+        assert [each.filename for each in caught] == [__file__]
+
+
+def test_whole_sequences_get_no_warning(rng):
+    x, left_padded = rng.normal(size=(8, 16, 4)), np.tile(np.arange(19) > 2, (8, 1))
+    with warnings.catch_warnings(action="error"):
+        for first in (x[:, 0].copy(), x[:, 0] + 1000, x[:, 0] * 100):
+            x[:, 0] = first
+            for sinks in ("auto", 1, 4):
+                atlas = vx.fit_atlas(x, config=vx.AtlasConfig(sink_positions=sinks))
+                atlas.inverse_transform(atlas.transform(x))
+                for sequence in x:
+                    atlas.transform(sequence[None, :2])
+                atlas.transform(np.pad(x, [(0, 0), (3, 0), (0, 0)]), mask=left_padded)
+                atlas.transform(x[:, 5:6], positions=[5])
+                atlas.transform(x[:0])
+        vx.fit_atlas(x, config=vx.AtlasConfig(0, sink_positions=0)).transform(x[:, 5:6])
+
+
+def test_a_lost_gradient_gets_a_warning(fitted):
+    x, ids, atlas = fitted
+    tensor = torch.from_numpy(x).requires_grad_()
+    logs = torch.zeros(ids.shape, requires_grad=True)
+    for method in (atlas.transform, atlas.inverse_transform):
+        with pytest.warns(UserWarning, match="x requires a gradient.*to_torch"):
+            method(tensor, ids)
+        with pytest.warns(UserWarning, match="log_frequency requires a gradient.*to_torch"):
+            method(x, log_frequency=logs)
+        with warnings.catch_warnings(action="error"), torch.no_grad():
+            method(tensor, ids)
+    with pytest.warns(UserWarning, match="x requires a gradient"):
+        vx.fit_ols(x[0], x[1]).residual(tensor[0], x[1])

@@ -30,6 +30,12 @@ def apply(
     out: Any = None,
 ) -> Any:
     """Adds `sign` times the prediction to `rows` of `x`, and passes the others through."""
+    if _arrays.is_tensor(out) and out.is_neg():
+        # Such a view, as `z.conj().imag` is, stores minus its values.
+        stored = _checked_out(out, x.array)
+        result = apply(predictor, design, x, rows, sign, np.empty_like(stored))
+        np.negative(result, out=stored)
+        return _changed(out)
     if out is None:
         result = np.empty(x.array.shape, _arrays.wide_dtype(x.array))
     else:
@@ -41,6 +47,10 @@ def apply(
     predictor.apply(as_sequences(x.array), design, rows.indices, sign, target)
     if out is None:
         return _arrays.to_tensor(result) if x.is_tensor else result
+    return _changed(out)
+
+
+def _changed(out: Any) -> Any:
     if _arrays.is_tensor(out):
         import torch
 
@@ -50,10 +60,15 @@ def apply(
 
 
 def _checked_out(out: Any, x: Array) -> Array:
+    """An array over the memory of `out`."""
     if not isinstance(out, np.ndarray) and not _arrays.is_tensor(out):
         raise TypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
     if getattr(out, "requires_grad", False):
         raise ValueError("out requires a gradient, which it would not get; pass out.detach()")
+    if _arrays.is_tensor(out) and out.is_neg():
+        out = out.new_empty(0).set_(
+            out.untyped_storage(), out.storage_offset(), out.shape, out.stride()
+        )
     array = _arrays.to_numpy("out", out)
     if array.dtype not in _arrays.FLOAT_DTYPES:
         raise TypeError(f"out has dtype {array.dtype}; expected {_arrays.FLOAT_NAMES}")

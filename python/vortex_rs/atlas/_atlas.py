@@ -9,6 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
+from vortex_rs.atlas._cautions import (
+    warn_of_lost_gradient,
+    warn_of_missing_sink,
+    warn_of_single_steps,
+)
 from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
@@ -20,6 +25,7 @@ Support = _released.Support
 # The attributes that a file has under the same names.
 _FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
 _ARRAYS = ("coefficients", "per_dim_absorbed")
+_KEEP_IT = "Use atlas.to_torch() to keep the gradient, or detach() to drop it"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,10 +124,12 @@ class Atlas(Fit):
 
         Returns:
             `out`, or a new array in the shape of `x`: float32, or float64 if `x` is. A tensor
-            gives a tensor, with no gradient.
+            gives a tensor, with no gradient; `to_torch` keeps it.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
-        return self._apply(batch, -1.0, out)
+        self._check(batch)
+        warn_of_lost_gradient(_KEEP_IT, x=x, log_frequency=log_frequency, covariates=covariates)
+        return self._model.apply(batch, batch.real, -1.0, out)
 
     def inverse_transform(
         self,
@@ -136,7 +144,9 @@ class Atlas(Fit):
     ) -> Any:
         """Adds the prediction back to cleaned `x`. Shapes and arguments are as in `transform`."""
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
-        return self._apply(batch, 1.0, out)
+        self._check(batch, is_cleaned=True)
+        warn_of_lost_gradient(_KEEP_IT, x=x, log_frequency=log_frequency, covariates=covariates)
+        return self._model.apply(batch, batch.real, 1.0, out)
 
     def score(
         self,
@@ -155,6 +165,7 @@ class Atlas(Fit):
         are those of `fit_atlas`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
+        self._check(batch)
         rows = scored_rows(self._model, batch)
         if not len(rows):
             raise ValueError(f"x {NO_ROWS}")
@@ -174,9 +185,12 @@ class Atlas(Fit):
         """
         return _file.load(path, cls._restored)
 
-    def _apply(self, batch: Batch, sign: float, out: Any) -> Any:
-        self._model.check(batch, batch.real)
-        return self._model.apply(batch, batch.real, sign, out)
+    def _check(self, batch: Batch, *, is_cleaned: bool = False) -> None:
+        self._model.check(batch, batch.used)
+        if self.config.positional_harmonics or self.sink_positions:
+            warn_of_single_steps(batch)
+        if not is_cleaned:
+            warn_of_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
 
     def _stored(self) -> Stored:
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}

@@ -13,6 +13,7 @@ from vortex_rs.atlas import _groups, _released
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.tokens import TokenSums
+from vortex_rs.atlas._cautions import warn_of_single_steps
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._solve import solve
@@ -120,6 +121,8 @@ class AtlasFitter:
             tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
         if self._tally is not None:
             self._tally.layout.check_same(layout, "this batch")
+        if layout.has_positions:
+            warn_of_single_steps(batch)
         tally = Tally.of(batch, self._setup, layout, tokens)
         with _SUMS:
             self._absorb(tally, None if tokens is None else tokens.add_to, "this batch")
@@ -160,8 +163,8 @@ def fit_atlas(
             float16, bfloat16, float32 or float64, with any strides.
         token_ids: Each row's token. Give this, `log_frequency`, or neither for no frequency block.
             Token effects need it.
-        positions: Each row's position. For sequences it may be (length,), and by default it counts
-            the real rows of each sequence from 0.
+        positions: Each row's position. For sequences it may be (length,) or (1, length), and by
+            default it counts the real rows of each sequence from 0.
         log_frequency: Each row's log token frequency.
         covariates: Your own columns: (..., columns).
         mask: False on padding, which may hold anything.

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from vortex_rs import _arrays, _checks, _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._apply import apply
+from vortex_rs.atlas._cautions import warn_of_lost_gradient
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, as_sequences
@@ -41,7 +42,7 @@ class Fit:
 
     @property
     def design_rank_deficient(self) -> bool:
-        """Whether `rank < n_design`. That is usual: the fit is still the least-squares one."""
+        """Whether `rank < n_design`. That is usual: the dependent columns are left out."""
         return self.rank < self.n_design
 
     def __repr__(self) -> str:
@@ -74,6 +75,8 @@ class OlsFit(Fit):
         data.require_dims(self.coefficients.shape[1])
         if columns != self.n_design:
             raise ValueError(f"z has {columns} columns; the fit had {self.n_design}")
+        remedy = "Subtract z @ coefficients in torch to keep the gradient, or detach() to drop it"
+        warn_of_lost_gradient(remedy, x=x, z=z)
         predictor = _native.Predictor(design, np.zeros(data.dims), self.coefficients, data.threads)
         return apply(predictor, design, data, data.rows, -1.0)
 

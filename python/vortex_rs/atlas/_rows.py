@@ -90,7 +90,7 @@ class Selection:
 
     def positions(self, value: ArrayLike) -> Array:
         array = _arrays.to_numpy("positions", value)
-        if array.shape == self.shape[1:] and array.ndim == 1:
+        if len(self.shape) == 2 and array.shape in (self.shape[1:], (1, self.shape[1])):
             array = np.broadcast_to(array, self.shape)
         return self.naturals("positions", array)
 
@@ -158,6 +158,7 @@ class Batch:
         if covariates is not None:
             self.covariates = _covariates(covariates, rows.shape)
         self.positions = _count(self.real) if positions is None else self.real.positions(positions)
+        self.positions_are_assumed = positions is None and self.positions is not None
 
     @property
     def has_frequency(self) -> bool:

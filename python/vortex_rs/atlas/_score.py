@@ -23,7 +23,6 @@ class Squares(NamedTuple):
 
 def scored_rows(model: Model, batch: Batch) -> Selection:
     """Those that are used, without the sinks."""
-    model.check(batch, batch.used)
     sinks = len(model.blocks.sinks.counts)
     return batch.used.where(batch.require_positions("the sinks") >= sinks) if sinks else batch.used
 

@@ -11,14 +11,11 @@ from vortex_rs._arrays import Array
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks import Blocks
 from vortex_rs.atlas._blocks.base import Setup
-from vortex_rs.atlas._blocks.sinks import Sinks
+from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._tally import Part, Tally, combine
-
-# Under "auto", position 0 is a sink when its mean squared distance is this many times the rest's.
-_SINK_RATIO = 25.0
 
 
 def solve(tally: Tally | None, sums: _native.GroupSums | None, setup: Setup) -> Atlas:
@@ -69,6 +66,6 @@ def _resolve_sinks(
     if body is not None and first is not None:
         rest, zero = body.moments, first.moments
         distance = zero.x_squares.sum() / zero.count + np.square(zero.x_mean - rest.x_mean).sum()
-        if distance > _SINK_RATIO * rest.x_squares.sum() / rest.count:
+        if distance > SINK_RATIO * rest.x_squares.sum() / rest.count:
             return body, [zero.without_design()]
     return combine(body, first, Part.merged), []

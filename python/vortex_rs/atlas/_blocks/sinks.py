@@ -13,6 +13,9 @@ from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._rows import Batch, Selection
 
+# Under "auto", position 0 is a sink when its mean squared distance is this many times the rest's.
+SINK_RATIO = 25.0
+
 
 @dataclass(frozen=True, eq=False)
 class Sinks(Block):

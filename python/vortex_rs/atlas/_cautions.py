@@ -1,0 +1,70 @@
+"""Warnings for calls that are accepted, but probably do not do what their author meant."""
+
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+
+from vortex_rs import _arrays
+from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
+from vortex_rs.atlas._rows import Batch
+
+# How many sequences are looked at, and how much nearer to an ordinary row than to the sink's mean a
+# first row must be, in squared distance, to count as ordinary.
+_SAMPLE, _NEARER = 16, 4
+
+
+def warn(message: str) -> None:
+    """Blames the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("vortex_rs."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def warn_of_lost_gradient(remedy: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if _arrays.is_tensor(value) and value.requires_grad:
+            if sys.modules["torch"].is_grad_enabled():
+                warn(f"{name} requires a gradient, and the result has none. {remedy}")
+            return
+
+
+def warn_of_single_steps(batch: Batch) -> None:
+    if batch.positions_are_assumed and batch.real.shape[1] == 1 and len(batch.real):
+        warn(
+            "x has length 1 and positions is missing, so every row counts as position 0. If these "
+            "are later steps, pass their positions"
+        )
+
+
+def warn_of_missing_sink(batch: Batch, sinks: Sinks, sink_share: float, n_rows: int) -> None:
+    """Sequences whose first row is no sink have probably been cut from longer ones."""
+    if not batch.positions_are_assumed or not sinks.counts[:1].any():
+        return
+    # The sinks' squared distance from the other rows, in units of those rows' variance, is
+    # `sink_share / (1 − sink_share)` times the ratio of their numbers. A weak sink tells nothing.
+    others, least = n_rows - sinks.counts.sum(), SINK_RATIO * len(sinks.counts)
+    if sink_share * others <= least * (1 - sink_share) * sinks.counts[0]:
+        return
+    x, flags = batch.x.array, batch.used.flags
+    step = max(1, len(x) // _SAMPLE)
+    used = (
+        np.ones(x[::step].shape[:2], bool) if flags is None else flags.reshape(x.shape[:2])[::step]
+    )
+    starts = used & (batch.require_positions("the sinks").reshape(x.shape[:2])[::step] == 0)
+    sequences = np.flatnonzero(starts.any(1) & (used.sum(1) > 1))
+    if not len(sequences):
+        return
+    first = x[sequences * step, starts[sequences].argmax(1)].astype(np.float64)
+    last = x[sequences * step, -1 - used[sequences, ::-1].argmax(1)].astype(np.float64)
+    with np.errstate(all="ignore"):
+        to_sink, to_last = (np.square(first - other).sum(1) for other in (sinks.means[0], last))
+        are_ordinary = _NEARER * to_last < to_sink
+    if are_ordinary.mean() >= 0.5:
+        warn(
+            "positions is missing, so each sequence counts from 0, but its first row does not look "
+            "like the sink that the fit found there. If x starts later, pass its positions"
+        )
