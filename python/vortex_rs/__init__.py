@@ -9,6 +9,7 @@ from vortex_rs._threads import get_num_threads, set_num_threads
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig
 from vortex_rs.atlas._design import nuisance_design
+from vortex_rs.atlas._evaluation import Evaluation
 from vortex_rs.atlas._fitter import AtlasFitter, fit_atlas
 from vortex_rs.atlas._ols import OlsFit, fit_ols, solve_symmetric
 
@@ -17,6 +18,7 @@ __all__ = [
     "Atlas",
     "AtlasConfig",
     "AtlasFitter",
+    "Evaluation",
     "OlsFit",
     "__version__",
     "fit_atlas",

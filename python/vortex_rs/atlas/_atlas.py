@@ -15,6 +15,7 @@ from vortex_rs.atlas._cautions import (
     warn_of_single_steps,
 )
 from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
+from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
@@ -171,6 +172,29 @@ class Atlas(Fit):
             raise ValueError(f"x {NO_ROWS}")
         found = squares(self._model, batch, rows)
         return shares(found.x.x_squares, found.left, False)[0]
+
+    def evaluate(
+        self,
+        x: Any,
+        token_ids: ArrayLike | None = None,
+        *,
+        positions: ArrayLike | None = None,
+        log_frequency: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        exclude: ArrayLike | None = None,
+    ) -> Evaluation:
+        """Measures how much position and frequency `x` holds, before and after cleaning.
+
+        It uses the means of bins and not the design, so it sees what the fit could not. Give it
+        rows that the fit did not see. The arguments are those of `score`, but an atlas with no
+        frequency block takes `token_ids` too, and counts them.
+        """
+        batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
+        self._check(self._model.without_unused(batch))
+        if (found := Measurement.of(self._model, batch)) is None:
+            raise ValueError(f"x {NO_ROWS}")
+        return found.evaluation()
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""

@@ -1,5 +1,6 @@
 """Blocks with their coefficients: all that it takes to predict a row."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,18 @@ class Model:
         batch.x.require_dims(len(self.constant))
         for block in self.blocks:
             block.check(batch, rows)
+
+    @property
+    def uses_tokens(self) -> bool:
+        """Whether it needs each row's token id, or else its log frequency."""
+        return bool(self.blocks.frequency.width or len(self.blocks.token.chosen))
+
+    def without_unused(self, batch: Batch) -> Batch:
+        """The batch without token ids or log frequency, if this model would refuse them."""
+        if not self.uses_tokens:
+            batch = copy.copy(batch)
+            batch.token_ids = batch.log_frequency = None
+        return batch
 
     def design(self, batch: Batch) -> Design:
         design = Design()

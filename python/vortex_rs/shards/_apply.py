@@ -81,7 +81,7 @@ def apply(
 def check_fits(atlas: Atlas, shards: list[Shard]) -> None:
     for shard in shards:
         check_width(shard, atlas.coefficients.shape[1], "the atlas")
-        if _needs_ids(atlas) and not shard.has_ids:
+        if atlas._model.uses_tokens and not shard.has_ids:
             raise ShardError(
                 f"{shard.path} has no token ids, which the atlas needs; see --token-ids"
             )
@@ -89,11 +89,7 @@ def check_fits(atlas: Atlas, shards: list[Shard]) -> None:
 
 def row_arguments(atlas: Atlas, piece: Piece) -> dict[str, Any]:
     """Some atlases have no use for a shard's ids."""
-    return piece.rows if _needs_ids(atlas) else piece.rows | {"token_ids": None}
-
-
-def _needs_ids(atlas: Atlas) -> bool:
-    return atlas.frequency_moments is not None or bool(atlas.config.token_effects)
+    return piece.rows if atlas._model.uses_tokens else piece.rows | {"token_ids": None}
 
 
 def _check_outputs(shards: list[Shard], folder: Path, maker: str) -> None:

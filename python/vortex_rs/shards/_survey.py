@@ -7,6 +7,7 @@ import numpy as np
 from vortex_rs import _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._design import nuisance_design
 from vortex_rs.atlas._rows import Batch, as_sequences
 
@@ -54,16 +55,12 @@ class Survey:
             seen = [body.take(each.reshape(-1, batch.x.dims) @ directions) for each in both]
         if places is not None and atlas.config.positional_harmonics:
             at = body.take(places)
-            bins = _bins(at, *atlas._blocks.position.fitted, _POSITION_BINS)
+            bins = even_bins(at, *atlas._blocks.position.fitted, _POSITION_BINS)
             self.helix.add(bins, at, *(each[:, :3] for each in seen))
         if frequency.spread and frequency.vocabulary and batch.token_ids is not None:
             low, high = frequency.spread.low, frequency.spread.high
             at = frequency.vocabulary.look_up(body.take(batch.token_ids)).clip(low, high)
-            self.trend.add(_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
-
-
-def _bins(values: Array, low: float, high: float, count: int) -> Array:
-    return ((values - low) / ((high - low) or 1) * count).astype(int).clip(0, count - 1)
+            self.trend.add(even_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
 
 
 def _norms(x: Array, threads: int) -> Array:

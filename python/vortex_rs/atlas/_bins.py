@@ -1,0 +1,75 @@
+"""Bins of position and of log frequency, and the variance that their means hold."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from vortex_rs import _native
+from vortex_rs._arrays import Array
+from vortex_rs.atlas import _groups
+
+# Positions below this have a bin each, since a wider one would average the fast waves away. Each
+# later doubling has 2^10 bins, which bounds their memory.
+_EXACT, _BITS = 4096, 10
+FREQUENCY_BINS = 16
+
+
+def position_bins(positions: Array) -> Array:
+    if positions.max(initial=0) < _EXACT:
+        return positions
+    first = _EXACT.bit_length()
+    length = np.frexp(np.maximum(positions, _EXACT))[1].astype(np.int64)
+    later = _EXACT + ((length - first - 1) << _BITS) + (positions >> (length - 1 - _BITS))
+    return np.where(positions < _EXACT, positions, later)
+
+
+def even_bins(values: Array, low: float, high: float, count: int) -> Array:
+    """Values outside the range take the nearer end. NaN, which only padding has, takes any bin."""
+    places = (np.fmin(np.fmax(values, low), high) - low) / ((high - low) or 1) * count
+    return np.minimum(places.astype(np.int64), count - 1)
+
+
+@dataclass(frozen=True)
+class BinMeans:
+    """For each bin that has rows: its number, how many they are, and their mean."""
+
+    bins: Array
+    counts: Array
+    means: Array
+
+    @classmethod
+    def of(cls, sums: _native.GroupSums) -> Self:
+        found = _groups.as_arrays(sums)
+        counts, rows = found["counts"].astype(np.float64), found["rows"]
+        return cls(found["groups"].astype(np.int64), counts, rows[0] + rows[1:] / counts[:, None])
+
+    def merged(self, other: Self) -> Self:
+        parts = zip(vars(self).values(), vars(other).values(), strict=True)
+        return self._pooled(*map(np.concatenate, parts))
+
+    @classmethod
+    def _pooled(cls, bins: Array, counts: Array, means: Array) -> Self:
+        """Joins the entries that have the same bin."""
+        distinct, first, places = np.unique(bins, return_index=True, return_inverse=True)
+        totals, pooled = np.bincount(places, counts), means[first]
+        for i in np.setdiff1d(np.arange(len(bins)), first):
+            place = places[i]
+            pooled[place] += counts[i] / totals[place] * (means[i] - means[first[place]])
+        return cls(distinct, totals, pooled)
+
+    def signal(self, squares: float) -> float:
+        """The sum of squares between the bins, less what noise would put there.
+
+        `squares` is the rows' own, about their mean. The noise is judged by the spread within bins,
+        so neighbours are joined until the bins have two rows each on average.
+        """
+        found, rows = self, self.counts.sum()
+        while len(found.bins) > max(rows / 2, 1):
+            found = self._pooled(found.bins // 2, found.counts, found.means)
+        if (bins := len(found.bins)) == 1:
+            return 0.0
+        centred = found.means - found.means[0]
+        centred -= found.counts @ centred / rows
+        between = float(found.counts @ np.einsum("ij,ij->i", centred, centred))
+        return max(between - (bins - 1) * max(squares - between, 0) / float(rows - bins), 0.0)
