@@ -10,6 +10,7 @@ import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus
 from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
+from vortex_rs.atlas._rows import Batch
 from vortex_rs.shards._survey import Survey
 
 
@@ -100,7 +101,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, flags, figures
 def test_the_plotted_curves_flatten():
     x, ids = corpus(400)
     survey = Survey(vx.fit_atlas(x, ids, config=TAME))
-    survey.add(x, ids)
+    survey.add(Batch(x, ids, None, None, None, None))
     for means in (survey.helix, survey.trend):
         _, before, after = means.result()
         assert after.std(0).max() < 0.1 * before.std(0).min()

@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 
 from tests.atlas.corpus import corpus
 from tests.shards.files import command, load, refusal, save, save_corpus
-from vortex_rs import Atlas, shards
+from vortex_rs import Atlas, AtlasConfig, shards
 
 
 @pytest.fixture
@@ -75,3 +75,11 @@ def test_local_workers(folder):
     save(folder / "part12.safetensors", bad | {"x": bad["x"] * np.nan})
     assert "part12.safetensors: x has NaN" in refusal("fit", folder, "--out", atlas, "--workers=2")
     assert "not both" in refusal("fit", folder, "--out", atlas, "--workers=2", "--scheduler=a")
+
+
+def test_token_effects_holdout_and_score_on_workers(folder):
+    options = {"config": AtlasConfig(token_effects="all"), "holdout": 0.2}
+    alone, spread = shards.fit(folder, **options), shards.fit(folder, workers=2, **options)
+    assert np.array_equal(spread.token_effects, alone.token_effects)
+    assert spread.held_out == alone.held_out
+    assert shards.score(spread, folder, workers=2) == shards.score(alone, folder)

@@ -1,6 +1,6 @@
 """The fitted atlas."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
+from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._tokens import Vocabulary
 
 Support = _released.Support
 # The attributes that a file has under the same names.
@@ -53,6 +55,7 @@ class Atlas(Fit):
     sink_share: float
     _shares: dict[str, float]
     _blocks: Blocks
+    _source: Source = field(default_factory=Source)
     _model: Model = field(init=False)
 
     def __post_init__(self) -> None:
@@ -100,6 +103,11 @@ class Atlas(Fit):
     def token_effects(self) -> NDArray[np.float64]:
         """(k, dims): what each of `effect_token_ids` adds to the prediction."""
         return self._blocks.token.table
+
+    @property
+    def held_out(self) -> Evaluation | None:
+        """The result on the sequences that `shards.fit(holdout=…)` kept out of the fit, or None."""
+        return self._source.held_out
 
     def transform(
         self,
@@ -191,8 +199,7 @@ class Atlas(Fit):
         frequency block takes `token_ids` too, and counts them.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
-        self._check(self._model.without_unused(batch))
-        if (found := Measurement.of(self._model, batch)) is None:
+        if (found := self._measure(batch)) is None:
             raise ValueError(f"x {NO_ROWS}")
         return found.evaluation()
 
@@ -216,6 +223,10 @@ class Atlas(Fit):
         if not is_cleaned:
             warn_of_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
 
+    def _measure(self, batch: Batch, vocabulary: Vocabulary | None = None) -> Measurement | None:
+        self._check(self._model.without_unused(batch))
+        return Measurement.of(self._model, batch, vocabulary)
+
     def _stored(self) -> Stored:
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}
         fields |= config_fields(self.config)
@@ -224,6 +235,8 @@ class Atlas(Fit):
             own = block.stored()
             fields |= own.fields
             arrays |= own.arrays
+        if source := self._source.fields():
+            fields["source"] = source
         return Stored(fields, arrays)
 
     @classmethod
@@ -236,9 +249,10 @@ class Atlas(Fit):
             config=config,
             _shares=stored.fields["absorbed_by_block"],
             _blocks=Blocks(*blocks),
+            _source=Source.from_fields(stored.fields.get("source", {})),
         )
 
 
 def fingerprint(atlas: Atlas) -> str:
-    """The same for an atlas and its saved copies, and for no other."""
-    return atlas._stored().checksum()
+    """The same for an atlas and its saved copies, and for none that predicts otherwise."""
+    return replace(atlas, _source=Source())._stored().checksum()

@@ -1,5 +1,6 @@
 """Validates activations and the arguments that give one value for each of their rows."""
 
+import copy
 import math
 from typing import Any, Self
 
@@ -163,6 +164,12 @@ class Batch:
     @property
     def has_frequency(self) -> bool:
         return self.token_ids is not None or self.log_frequency is not None
+
+    def without(self, flags: Array) -> Self:
+        """With these flat rows excluded too."""
+        batch = copy.copy(self)
+        batch.used = self.used.where(~flags)
+        return batch
 
     def require_positions(self, purpose: str) -> Array:
         if self.positions is None:

@@ -4,7 +4,7 @@ import click
 
 from vortex_rs import __version__
 from vortex_rs.cli._common import Commands
-from vortex_rs.cli._corpus import apply, fit, harvest
+from vortex_rs.cli._corpus import apply, fit, harvest, score
 from vortex_rs.cli._demo import demo
 from vortex_rs.cli._info import info
 from vortex_rs.cli._parity import parity
@@ -16,5 +16,5 @@ def main() -> None:
     """Regress position and token frequency out of activations, and run selective scans."""
 
 
-for command in (harvest, fit, apply, info, demo, parity):
+for command in (harvest, fit, score, apply, info, demo, parity):
     main.add_command(command)

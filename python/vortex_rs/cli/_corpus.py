@@ -1,4 +1,4 @@
-"""`vortex-rs harvest`, `fit` and `apply`."""
+"""`vortex-rs harvest`, `fit`, `score` and `apply`."""
 
 import dataclasses
 import importlib
@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from vortex_rs import DEFAULT_ROPE_BASE, AtlasConfig, shards
+from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
 from vortex_rs.atlas._config import DEFAULT_CONFIG
-from vortex_rs.cli._common import echo_json, json_option, progress
-from vortex_rs.cli._info import echo_atlas
+from vortex_rs.cli._common import echo_json, echo_warning, json_option, progress
+from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
 from vortex_rs.shards._corpus import find, refuse_inputs
 from vortex_rs.shards._fit import rope_base_of
 from vortex_rs.shards._harvest import DTYPES
@@ -106,6 +106,12 @@ def harvest(as_json: bool, **options: Any) -> None:
     metavar="K",
     help="Leave out rows above K times the median norm, except at sink positions.",
 )
+@click.option(
+    "--holdout",
+    type=float,
+    metavar="SHARE",
+    help="Keep this share of whole sequences, such as 0.1, out of the fit, and report on them.",
+)
 @_corpus_options
 def fit(
     inputs: tuple[Path, ...],
@@ -135,14 +141,15 @@ def fit(
     config = AtlasConfig(**settings)
 
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", shards.OutlierWarning)
+        warnings.simplefilter("always", UserWarning)
         atlas = shards.fit(inputs, config=config, progress=progress, **options)
     atlas.save(out)
-    notes = [str(each.message) for each in caught if each.category is shards.OutlierWarning]
+    ours = (each for each in caught if each.category in (shards.OutlierWarning, UserWarning))
+    notes = list(dict.fromkeys(str(each.message) for each in ours))
     if config.token_frequency_degree and atlas.frequency_moments is None:
         notes.append("the inputs have no token ids, so frequency is not fitted. See --token-ids")
     for note in notes:
-        click.echo(f"Warning: {note}.", err=True)
+        echo_warning(note)
     if report is not None:
         shards.report(atlas, inputs, report, progress=progress, **reading)
     echo_atlas(atlas, as_json, warnings=notes)
@@ -174,3 +181,18 @@ def apply(as_json: bool, **options: Any) -> None:
     else:
         counts = f"{len(result.written)} written, {len(result.skipped)} already done"
         click.echo(f"Cleaned files in {options['out']}: {counts}")
+
+
+@click.command()
+@click.argument("atlas", type=_FILE)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
+@_corpus_options
+def score(atlas: Path, as_json: bool, **options: Any) -> None:
+    """Measure how much position and frequency the files hold, before and after cleaning.
+
+    ATLAS comes from `fit`, and each INPUT is as it is there. Each figure is a share of the files'
+    variance. Files that the fit has seen flatter the atlas.
+    """
+    loaded = Atlas.load(atlas)
+    fields = evaluation_fields(loaded, shards.score(loaded, **options, progress=progress))
+    (echo_json if as_json else echo_fields)(fields)

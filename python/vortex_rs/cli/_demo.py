@@ -1,7 +1,9 @@
 """`vortex-rs demo`: both jobs, on a real model's activations."""
 
+import textwrap
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -11,13 +13,16 @@ import numpy as np
 import vortex_rs as vx
 from vortex_rs._arrays import Array
 from vortex_rs._extras import needs
+from vortex_rs.atlas._rows import Batch
+from vortex_rs.atlas._source import Source
 from vortex_rs.cli._common import progress
+from vortex_rs.shards._score import advice
 from vortex_rs.shards._survey import Survey
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8
 LAYERS = {0: "embedding output", 3: "after block 3"}
-STATES = 16
+EFFECTS, STATES = 1000, 16
 
 
 @click.command()
@@ -29,17 +34,25 @@ def demo(report: str | None) -> None:
     reference that ships with Python.
     """
     ids, layers = _activations()
+    split = len(ids) * 3 // 4
     click.echo(f"\nNuisance atlas: {MODEL}, {len(ids)} windows of {CONTEXT} tokens")
-    columns = [_atlas_figures(x, ids) for x in layers]
+    atlases, columns = zip(*(_atlas_figures(x, ids, split) for x in layers), strict=True)
     click.echo(f"{'':38}" + "".join(f"{name:>18}" for name in LAYERS.values()))
-    for label in columns[0]:
-        click.echo(f"  {label:36}" + "".join(f"{column[label]:>18}" for column in columns))
+    for heading, rows in columns[0].items():
+        click.echo(heading)
+        for label in rows:
+            cells = "".join(f"{column[heading][label]:>18}" for column in columns)
+            click.echo(f"  {label:36}{cells}")
+    if atlases[-1].held_out and (remark := advice(atlases[-1], atlases[-1].held_out)):
+        click.echo(
+            textwrap.fill(f"After block {max(LAYERS)}, {remark}.", 74, break_on_hyphens=False)
+        )
     _show_scan(layers[-1])
     if report is not None:
         from vortex_rs.shards import _page
 
-        survey = Survey(vx.fit_atlas(layers[-1], ids))
-        survey.add(layers[-1], ids)
+        survey = Survey(atlases[-1])
+        survey.add(Batch(layers[-1], ids, None, None, None, None))
         _page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
         click.echo(f"\nReport: {report}")
 
@@ -66,23 +79,34 @@ def _activations() -> tuple[Array, list[Array]]:
     return ids, [np.concatenate(layer) for layer in zip(*states, strict=True)]
 
 
-def _atlas_figures(x: Array, ids: Array) -> dict[str, str]:
-    split = len(x) * 3 // 4
-    seconds, atlas = _timed(lambda: vx.fit_atlas(x[:split], ids[:split]))
+def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str, dict[str, str]]]:
+    """The default atlas of the windows before `split`, and the figures under each heading."""
+    seen, unseen = (x[:split], ids[:split]), (x[split:], ids[split:])
+    seconds, atlas = _timed(lambda: vx.fit_atlas(*seen))
+    tokens = vx.fit_atlas(*seen, config=vx.AtlasConfig(token_effects=EFFECTS))
     plain = vx.AtlasConfig(sink_positions=atlas.sink_positions)
-    refit = vx.fit_atlas(atlas.transform(x[:split], ids[:split]), ids[:split], config=plain)
-    return {
-        "sink (position 0), of all variance": f"{atlas.sink_share:.3f}"
+    refit = vx.fit_atlas(atlas.transform(*seen), ids[:split], config=plain)
+    found, with_tokens, held_out = atlas.evaluate(*unseen), tokens.evaluate(*unseen), {}
+    for kind, before in found.before.items():
+        held_out[f"{kind}, before -> after"] = f"{before:.2%} -> {found.after[kind]:.2%}"
+    held_out |= {
+        "absorbed": f"{found.absorbed:.1%}",
+        f"with {EFFECTS:,} token effects: frequency": f"{with_tokens.after['frequency']:.2%}",
+        f"with {EFFECTS:,} token effects: absorbed": f"{with_tokens.absorbed:.1%}",
+    }
+    fit = {
+        "sink (position 0), of all variance": f"{atlas.sink_share:.1%}"
         if atlas.sink_positions
         else "none",
-        "absorbed, of the rest": f"{atlas.variance_absorbed:.3f}",
-        "  by position alone": f"{atlas.absorbed_by_block['position']:.3f}",
-        "  by frequency alone": f"{atlas.absorbed_by_block['frequency']:.3f}",
-        "noise floor": f"{atlas.noise_floor:.4f}",
-        "held-out score (last quarter)": f"{atlas.score(x[split:], ids[split:]):.3f}",
+        "absorbed, of the rest": f"{atlas.variance_absorbed:.1%}",
+        "  by position alone": f"{atlas.absorbed_by_block['position']:.1%}",
+        "  by frequency alone": f"{atlas.absorbed_by_block['frequency']:.1%}",
+        "noise floor": f"{atlas.noise_floor:.2%}",
         "refit on the residual": f"{refit.variance_absorbed:.1e}",
         "time to fit": f"{seconds * 1e3:.0f} ms",
     }
+    figures = {"Held out (the last quarter), as shares of its variance": held_out, "The fit": fit}
+    return replace(atlas, _source=Source(held_out=found)), figures
 
 
 def _show_scan(x: Array) -> None:

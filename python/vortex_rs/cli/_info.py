@@ -9,6 +9,7 @@ import click
 import vortex_rs as vx
 from vortex_rs import _native
 from vortex_rs.cli._common import echo_json, json_option
+from vortex_rs.shards._score import advice
 
 _FIELDS = (
     "n_rows",
@@ -47,25 +48,35 @@ def info(atlas: Path | None, as_json: bool) -> None:
         lines = {
             name: f"not available: {why}" if why else "available" for name, why in reasons.items()
         }
-        _echo_fields(fields | {"backends": lines})
+        echo_fields(fields | {"backends": lines})
 
 
 def echo_atlas(atlas: vx.Atlas, as_json: bool, **json_only: Any) -> None:
     fields = {"dims": len(atlas.per_dim_absorbed)} | {
         name: getattr(atlas, name) for name in _FIELDS
     }
+    if atlas.config.token_effects:
+        fields["n_token_effects"] = len(atlas.effect_token_ids)
     fields["config"] = dataclasses.asdict(atlas.config)
+    fields |= atlas._source.fields()
+    if atlas.held_out is not None:
+        fields["held_out"] = evaluation_fields(atlas, atlas.held_out)
     if as_json:
         echo_json(fields | {"per_dim_absorbed": atlas.per_dim_absorbed.tolist()} | json_only)
     else:
-        _echo_fields(fields)
+        echo_fields(fields)
 
 
-def _echo_fields(fields: dict[str, Any], indent: str = "") -> None:
+def evaluation_fields(atlas: vx.Atlas, found: vx.Evaluation) -> dict[str, Any]:
+    remark = advice(atlas, found)
+    return dataclasses.asdict(found) | ({"advice": remark} if remark else {})
+
+
+def echo_fields(fields: dict[str, Any], indent: str = "") -> None:
     for name, value in fields.items():
         if isinstance(value, dict):
             click.echo(indent + name)
-            _echo_fields(value, indent + "  ")
+            echo_fields(value, indent + "  ")
         else:
             parts = value if isinstance(value, tuple) else (value,)
             text = ", ".join(f"{x:.6g}" if isinstance(x, float) else str(x) for x in parts)

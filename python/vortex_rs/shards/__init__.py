@@ -5,5 +5,15 @@ from vortex_rs.shards._fit import fit, recorded_rope_base
 from vortex_rs.shards._harvest import harvest
 from vortex_rs.shards._outliers import OutlierWarning
 from vortex_rs.shards._report import report
+from vortex_rs.shards._score import score
 
-__all__ = ["Applied", "OutlierWarning", "apply", "fit", "harvest", "recorded_rope_base", "report"]
+__all__ = [
+    "Applied",
+    "OutlierWarning",
+    "apply",
+    "fit",
+    "harvest",
+    "recorded_rope_base",
+    "report",
+    "score",
+]

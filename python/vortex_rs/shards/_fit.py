@@ -1,9 +1,9 @@
 """Fits an atlas to a corpus."""
 
 import copy
+import math
 import warnings
-
-import numpy as np
+from dataclasses import replace
 
 from vortex_rs import _checks
 from vortex_rs._arrays import Array
@@ -11,12 +11,16 @@ from vortex_rs._files import StrPath
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config, check_effects_size
 from vortex_rs.atlas._fitter import AtlasFitter
-from vortex_rs.atlas._rows import Batch, Selection
-from vortex_rs.atlas._tokens import Chosen, count_tokens
+from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._tokens import Chosen
 from vortex_rs.shards._corpus import Paths, find
-from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of
+from vortex_rs.shards._counts import count_corpus
+from vortex_rs.shards._holdout import marked_pieces, with_holdout
+from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of, without_outliers
 from vortex_rs.shards._runner import Progress, Runner, running
-from vortex_rs.shards._shard import Piece, Shard, ShardError, blaming
+from vortex_rs.shards._score import evaluate
+from vortex_rs.shards._shard import Shard, ShardError, blaming
 
 _SAMPLE_EVERY = 37
 _Partial = tuple[AtlasFitter, Histogram]
@@ -29,6 +33,7 @@ def fit(
     key: str | None = None,
     token_ids: StrPath | None = None,
     max_norm: float | None = None,
+    holdout: float | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -44,6 +49,8 @@ def fit(
         token_ids: A file with the ids of all shards' rows, in order, in place of their own.
         max_norm: Leaves out rows whose norm is over this many times the median, except at sink
             positions. Without it, rows that dominate the variance give an `OutlierWarning`.
+        holdout: Keeps this share of whole sequences out of the fit, the same ones in every run, and
+            evaluates the atlas on them. The result is `atlas.held_out`.
         scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
         workers: Starts this many local Dask workers instead.
         progress: Called as `progress(items, length, label)` for each pass; yields the items.
@@ -54,6 +61,8 @@ def fit(
     check_config(config)
     if max_norm is not None:
         max_norm = _checks.finite("max_norm", max_norm, 0.0, above=True)
+    if holdout:
+        shards = with_holdout(shards, holdout)
     with running(scheduler, workers, progress) as runner:
         empty, limit = AtlasFitter(config, _token_counts(runner, shards, config)), None
         if max_norm is not None:
@@ -68,7 +77,14 @@ def fit(
             )
             if message := norms.warning(body.moments):
                 warnings.warn(message, OutlierWarning, stacklevel=2)
-    return atlas
+        threshold = limit if limit is not None and math.isfinite(limit) else None
+        source = replace(_source_of(shards), outlier_threshold=threshold)
+        if holdout:
+            found = evaluate(runner, replace(atlas, _source=source), shards)
+            source = replace(source, holdout=float(holdout), held_out=found)
+            if found is None:
+                warnings.warn(f"the holdout {NO_ROWS}", stacklevel=2)
+    return replace(atlas, _source=source)
 
 
 def recorded_rope_base(inputs: Paths, *, key: str | None = None) -> float | None:
@@ -99,55 +115,35 @@ def _token_counts(runner: Runner, shards: list[Shard], config: AtlasConfig) -> A
     for shard in shards:
         if not shard.has_ids:
             raise ShardError(f"{shard.path} has no token ids, but {having[0].path} has")
-    counts = runner.reduce("Counting tokens", _count, shards, _add_counts)
-    if not counts.any():
-        return None
-    if config.token_effects:
+    counts = count_corpus(runner, shards)
+    if counts is not None and config.token_effects:
         chosen = Chosen.commonest(counts, config.token_effects)
         check_effects_size(len(chosen), shards[0].entry.shape[-1])
     return counts
 
 
-def _count(shard: Shard) -> Array:
-    total = np.zeros(0, np.int64)
-    for piece in shard.pieces(with_x=False):
-        ids, mask = piece.rows["token_ids"], piece.rows.get("mask")
-        real = Selection(ids.shape, None if mask is None else mask.reshape(-1))
-        with blaming(shard.outside_ids[0] if shard.outside_ids else shard.path, piece.first_row):
-            total = _add_counts(total, count_tokens(real.naturals("token_ids", ids), real))
-    return total
-
-
-def _add_counts(a: Array, b: Array) -> Array:
-    total = np.zeros(max(len(a), len(b)), np.int64)
-    total[: len(a)] += a
-    total[: len(b)] += b
-    return total
-
-
-def _batch(piece: Piece, exclude: Array | None = None) -> Batch:
-    rows = piece.rows.get
-    return Batch(piece.x, rows("token_ids"), rows("positions"), None, None, rows("mask"), exclude)
+def _source_of(shards: list[Shard]) -> Source:
+    """The model and the layer, each if all shards record the same."""
+    models, layers = ({s.metadata.get(name) for s in shards} for name in ("model", "layer"))
+    model, layer = (found.pop() if len(found) == 1 else None for found in (models, layers))
+    return Source(model, int(layer) if layer and layer.isdecimal() else None)
 
 
 def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
     total = Histogram()
-    for piece in shard.pieces():
+    for piece, held in marked_pieces(shard):
         with blaming(shard.path, piece.first_row):
-            total = total.merged(Histogram.of(norms_of(_batch(piece), config)))
+            total = total.merged(Histogram.of(norms_of(piece.batch(held), config)))
     return total
 
 
 def _fit_shard(shard: Shard, empty: AtlasFitter, limit: float | None) -> _Partial:
     fitter, seen = copy.copy(empty), Histogram()
-    for piece in shard.pieces():
+    for piece, held in marked_pieces(shard):
         with blaming(shard.path, piece.first_row):
-            batch = _batch(piece)
+            batch = without_outliers(piece.batch(held), fitter.config, limit)
             if limit is None:
                 seen = seen.merged(Histogram.of(norms_of(batch, fitter.config, _SAMPLE_EVERY)))
-            else:
-                far = norms_of(batch, fitter.config) > limit
-                batch = _batch(piece, far.reshape(batch.real.shape))
             if len(batch.real):
                 fitter._add(batch)
     return fitter, seen

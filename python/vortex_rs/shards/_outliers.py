@@ -22,9 +22,9 @@ class OutlierWarning(UserWarning):
 
 def norms_of(batch: Batch, config: AtlasConfig, every: int = 1) -> Array:
     """The norms of every so many rows of each sequence. They are NaN for rows that can never be
-    outliers: padding, sink positions, and rows that are not finite, which the fit has to refuse.
+    outliers: unused ones, sink positions, and rows that are not finite, which a fit has to refuse.
     """
-    x, eligible = as_sequences(batch.x.array), batch.real
+    x, eligible = as_sequences(batch.x.array), batch.used
     if batch.positions is not None:
         sinks = 1 if config.sink_positions == "auto" else config.sink_positions
         eligible = eligible.where(batch.positions >= sinks)
@@ -32,6 +32,10 @@ def norms_of(batch: Batch, config: AtlasConfig, every: int = 1) -> Array:
     _native.norms(x[:, ::every], norms.reshape(-1), batch.x.threads)
     flags = True if eligible.flags is None else eligible.flags.reshape(x.shape[:2])[:, ::every]
     return np.where(np.isfinite(norms) & flags, norms, np.nan).reshape(-1)
+
+
+def without_outliers(batch: Batch, config: AtlasConfig, threshold: float | None) -> Batch:
+    return batch if threshold is None else batch.without(norms_of(batch, config) > threshold)
 
 
 @dataclass(frozen=True)

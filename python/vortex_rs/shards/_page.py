@@ -2,6 +2,7 @@
 
 import html
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from vortex_rs._extras import needs
 from vortex_rs._files import StrPath, replacing
+from vortex_rs.shards._score import advice
 from vortex_rs.shards._survey import Survey
 
 with needs("report"):
@@ -27,7 +29,9 @@ _CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px;
        margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h1, h2, p { margin: .2em 0 } h2 { font-size: 1.1em } section p, footer, dt { color: #555 }
-dl { display: flex; flex-wrap: wrap; gap: .5em 3em; margin: 1.2em 0 }
+dl { display: flex; flex-wrap: wrap; gap: .5em 3em; margin: .6em 0 1.2em }
+body > section { margin: 1.2em 0 }
+aside { border-left: 4px solid #c2571a; background: #fdf3ec; padding: .5em .8em }
 dd { margin: 0; font-size: 1.6em; font-weight: 600 }
 main { display: grid; grid-template-columns: 1fr 1fr; gap: 1.2em 2.5em }
 .wide { grid-column: 1 / -1 } svg { width: 100%; height: auto } footer { margin-top: 1.5em }
@@ -38,23 +42,49 @@ main { display: grid; grid-template-columns: 1fr 1fr; gap: 1.2em 2.5em }
 def write(survey: Survey, source: str, path: StrPath) -> None:
     atlas = survey.atlas
     headline = {
-        "variance absorbed": _percent(atlas.variance_absorbed),
+        "absorbed in the fit": _percent(atlas.variance_absorbed),
         "noise floor": _percent(atlas.noise_floor),
         "sink's share": _percent(atlas.sink_share) if atlas.sink_positions else "no sink",
         "rows × dims": f"{atlas.n_rows:,} × {len(atlas.per_dim_absorbed):,}",
         "rank of the design": f"{atlas.rank} of {atlas.n_design}",
     }
-    facts = "".join(f"<div><dt>{name}</dt><dd>{text}</dd></div>" for name, text in headline.items())
+    if atlas.config.token_effects:
+        headline["token effects"] = f"{len(atlas.effect_token_ids):,}"
     sections = "".join(_section(survey, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>Nuisance atlas</title>
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_CSS}</style></head>
-<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p><dl>{facts}</dl><main>{sections}</main>
+<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(survey)}
+<h2>The fit</h2>{_facts(headline)}<main>{sections}</main>
 <footer>Plots of rows use {survey.n_rows:,} of them. {html.escape(repr(atlas.config))}</footer>
 </body></html>
 """
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
+
+
+def _lead(survey: Survey) -> str:
+    if (found := survey.evaluation) is None:
+        return ""
+    figures = {
+        f"{kind}, before → after": f"{before:.2%} → {found.after[kind]:.2%}"
+        for kind, before in found.before.items()
+        if not math.isnan(before)
+    }
+    figures["variance absorbed"] = _percent(found.absorbed)
+    title = f"On {found.n_rows:,} held-out rows"
+    caption = "The share of the variance that the means of bins hold, less what noise would."
+    if survey.atlas.held_out is None:
+        title = f"On {found.n_rows:,} rows of these files"
+        caption += " Rows that the fit saw flatter it: --holdout 0.1 gives held-out figures."
+    remark = advice(survey.atlas, found)
+    note = f"<aside>{html.escape(remark)}.</aside>" if remark else ""
+    return f"<section><h2>{title}</h2><p>{caption}</p>{_facts(figures)}{note}</section>"
+
+
+def _facts(figures: dict[str, str]) -> str:
+    items = (f"<div><dt>{name}</dt><dd>{text}</dd></div>" for name, text in figures.items())
+    return f"<dl>{''.join(items)}</dl>"
 
 
 def _percent(share: float) -> str:

@@ -1,12 +1,14 @@
 """The report on a corpus."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from vortex_rs._files import StrPath
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.shards._apply import check_fits, row_arguments
 from vortex_rs.shards._corpus import Paths, as_paths, find, refuse_inputs
+from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._runner import Progress, silent
 from vortex_rs.shards._shard import blaming
 from vortex_rs.shards._survey import Survey
@@ -26,7 +28,8 @@ def report(
 ) -> None:
     """Writes one self-contained HTML page on what the atlas finds in these files, and removes.
 
-    Plots of rows come from an evenly spaced sample of about 1 GB.
+    It leads with `atlas.held_out`. Without that, those figures come from an evenly spaced sample of
+    about 1 GB, as the plots of rows always do. Rows above the fit's outlier threshold are left out.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
@@ -39,12 +42,14 @@ def report(
     check_fits(atlas, shards)
     refuse_inputs([Path(out)], shards)
     sample = shards[:: math.ceil(len(shards) / _SHARDS)]
+    threshold = atlas._source.outlier_threshold
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
         every = max(1, math.ceil(math.prod(shard.entry.shape) * len(sample) / _SAMPLE))
         for index, piece in enumerate(shard.pieces(limit=1 << 25)):
             if index % every == 0:
                 with blaming(shard.path, piece.first_row):
-                    survey.add(piece.x, **row_arguments(atlas, piece))
+                    batch = replace(piece, rows=row_arguments(atlas, piece)).batch()
+                    survey.add(without_outliers(batch, atlas.config, threshold))
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {recorded['model']}, layer {recorded['layer']}"

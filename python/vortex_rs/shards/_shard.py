@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vortex_rs import _arrays
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._rows import Selection
+from vortex_rs.atlas._rows import Batch, Selection
 from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile, Entry
 
@@ -58,9 +58,26 @@ class Piece:
 
     # The number of the first, in C order.
     first_row: int
+    # That of x without its last axis.
+    shape: tuple[int, ...]
     x: Array | None
     # Those of `token_ids`, `mask` and `positions` that the shard has.
     rows: dict[str, Any]
+
+    def batch(self, exclude: Array | None = None) -> Batch:
+        given = self.rows.get
+        return Batch(
+            self.x, given("token_ids"), given("positions"), None, None, given("mask"), exclude
+        )
+
+
+class Holdout(NamedTuple):
+    """The share of sequences to keep out of a fit, and a place in the corpus."""
+
+    share: float
+    # How many have started before that place, and the position of the last real row.
+    sequences: int
+    last_position: int
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,7 @@ class Shard:
     metadata: dict[str, str]
     # Token ids from elsewhere: the file, its array, and the flat index of this shard's first.
     outside_ids: tuple[Path, str, int] | None = None
+    holdout: Holdout | None = None
 
     @classmethod
     def of(cls, file: ArrayFile, key: str | None) -> "Shard":
@@ -127,7 +145,7 @@ class Shard:
             if "mask" in rows:
                 with blaming(self.path, start * length):
                     rows["mask"] = _mask(rows["mask"])
-            piece = Piece(start * length, x, rows)
+            piece = Piece(start * length, shape, x, rows)
             yield from _split(piece, length, size) if length > size else [piece]
 
     def _open_outside_ids(self) -> ArrayFile | None:
@@ -193,4 +211,4 @@ def _split(sequence: Piece, length: int, size: int) -> Iterator[Piece]:
         rows.setdefault("positions", seen + real.cumsum(1) - 1)
         seen += int(real.sum())
         x = None if sequence.x is None else sequence.x[steps]
-        yield Piece(sequence.first_row + start, x, rows)
+        yield Piece(sequence.first_row + start, real.shape, x, rows)

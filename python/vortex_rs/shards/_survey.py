@@ -1,7 +1,5 @@
 """Gathers what a report plots, from rows before and after cleaning."""
 
-from typing import Any
-
 import numpy as np
 
 from vortex_rs import _native
@@ -9,7 +7,9 @@ from vortex_rs._arrays import Array
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._design import nuisance_design
+from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._rows import Batch, as_sequences
+from vortex_rs.atlas._tally import combine
 
 _POSITION_BINS, _FREQUENCY_BINS, _FIRST_POSITIONS = 256, 24, 16
 
@@ -38,12 +38,20 @@ class Survey:
         self.trend = Means(_FREQUENCY_BINS, 1)
         self.norms = Means(_FIRST_POSITIONS, 1)
         self._directions = _directions(atlas)
+        self._sums: Measurement | None = None
 
-    def add(self, x: Array, token_ids: Any = None, positions: Any = None, mask: Any = None) -> None:
+    @property
+    def evaluation(self) -> Evaluation | None:
+        """That of the atlas's held-out sequences, or else of the rows added."""
+        return self.atlas.held_out if self._sums is None else self._sums.evaluation()
+
+    def add(self, batch: Batch) -> None:
         atlas, frequency = self.atlas, self.atlas._blocks.frequency
-        batch = Batch(x, token_ids, positions, None, None, mask)
-        clean = atlas.transform(batch.x.array, token_ids, positions=positions, mask=mask)
-        both, body = (batch.x.array.astype(clean.dtype, copy=False), clean), batch.real
+        if atlas.held_out is None:
+            self._sums = combine(self._sums, atlas._measure(batch), Measurement.merged)
+        atlas._model.check(batch, batch.used)
+        clean = atlas._model.apply(batch, batch.used, -1.0)
+        both, body = (batch.x.array.astype(clean.dtype, copy=False), clean), batch.used
         self.n_rows += len(body)
         if (places := batch.positions) is not None:
             first = body.where(places < _FIRST_POSITIONS)

@@ -44,7 +44,8 @@ class Frequency(Columns):
         if degree and batch.log_frequency is not None:
             return cls(degree, Spread.of(rows.take(batch.log_frequency)), vocabulary)
         if not degree or ids is None:
-            return cls(degree)
+            # With token effects, the counts are kept for `evaluate`.
+            return cls(degree, None, vocabulary if setup.config.token_effects else None)
         if vocabulary is None:
             raise ValueError(
                 "token_ids needs corpus counts: pass token_counts to AtlasFitter, or log_frequency"

@@ -1,0 +1,44 @@
+"""What is known of where an atlas came from. None of it changes a prediction."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from vortex_rs.atlas._evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str | None = None
+    # The index into the model's `hidden_states`.
+    layer: int | None = None
+    # The norm above which rows were left out of the fit.
+    outlier_threshold: float | None = None
+    # The share of sequences that was kept out of the fit, and the result on them.
+    holdout: float | None = None
+    held_out: Evaluation | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Those that are known, for JSON, which has no NaN."""
+        found = {name: value for name, value in asdict(self).items() if value is not None}
+        for shares in _shares(found):
+            shares.update({kind: None for kind, share in shares.items() if math.isnan(share)})
+        return found
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Ignores any that a later release has added."""
+        known = {name: fields.get(name) for name in vars(cls())}
+        if (found := known["held_out"]) is not None:
+            before, after = (
+                {kind: math.nan if share is None else share for kind, share in shares.items()}
+                for shares in _shares(known)
+            )
+            known["held_out"] = Evaluation(found["absorbed"], before, after, found["n_rows"])
+        return cls(**known)
+
+
+def _shares(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    return (
+        [fields["held_out"][when] for when in ("before", "after")] if "held_out" in fields else []
+    )

@@ -1,0 +1,84 @@
+"""Keeps a share of a corpus's sequences out of a fit.
+
+Sequences are numbered through all shards, and evenly spaced ones are held out. So the choice is the
+same in every run, and does not depend on how the corpus was cut into shards.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vortex_rs import _checks
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._rows import MAX_POSITION, Selection
+from vortex_rs.shards._shard import Holdout, Piece, Shard, ShardError, blaming
+
+# Shuffled positions rise for two rows on average.
+_SHORTEST_MEAN_LENGTH = 3
+
+
+def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
+    if (share := _checks.finite("holdout", share, 0.0, above=True)) >= 1:
+        raise ValueError(f"holdout is {share}; expected a share below 1, such as 0.1")
+    place, found = Holdout(share, 0, MAX_POSITION), []
+    for shard in shards:
+        found.append(replace(shard, holdout=place))
+        if len(shard.entry.shape) == 3:
+            place = Holdout(share, place.sequences + shard.entry.shape[0], MAX_POSITION)
+        else:
+            place = _after_flat_rows(shard, place)
+    if not 0 < (held := math.floor(place.sequences * share + 0.5)) < place.sequences:
+        raise ValueError(
+            f"holdout is {share}, which of {place.sequences:,} sequences would keep out {held:,}; "
+            "the fit and the holdout each need at least one"
+        )
+    return found
+
+
+def marked_pieces(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array | None]]:
+    """Each piece, and which of its rows are held out. That is None if the shard has no holdout."""
+    place = shard.holdout
+    for piece in shard.pieces(**options):
+        if place is None:
+            yield piece, None
+            continue
+        if len(shard.entry.shape) == 3:
+            rows = piece.first_row + np.arange(math.prod(piece.shape))
+            numbers = place.sequences + rows // shard.entry.shape[1]
+        else:
+            numbers, _, place = _number_flat_rows(shard, piece, place)
+        before, after = (np.floor((numbers + i) * place.share + 0.5) for i in (0, 1))
+        yield piece, (after > before).reshape(piece.shape)
+
+
+def _after_flat_rows(shard: Shard, start: Holdout) -> Holdout:
+    if "positions" not in shard.row_keys:
+        raise ShardError(
+            f"{shard.path} has flat rows and no positions, so holdout cannot find its sequences"
+        )
+    place, rows = start, 0
+    for piece in shard.pieces(with_x=False):
+        _, real, place = _number_flat_rows(shard, piece, place)
+        rows += real
+    if rows < _SHORTEST_MEAN_LENGTH * (place.sequences - start.sequences - 1):
+        raise ShardError(
+            f"{shard.path} has positions that seem shuffled, and holdout needs whole sequences"
+        )
+    return place
+
+
+def _number_flat_rows(shard: Shard, piece: Piece, place: Holdout) -> tuple[Array, int, Holdout]:
+    """A sequence starts wherever the position does not rise.
+
+    Gives each row's sequence, the number of real rows, and the place after the piece.
+    """
+    real = Selection(piece.shape, piece.rows.get("mask"))
+    with blaming(shard.path, piece.first_row):
+        positions = np.r_[place.last_position, real.take(real.positions(piece.rows["positions"]))]
+    starts = np.zeros(piece.shape, np.int64)
+    starts[real.indices] = np.diff(positions) <= 0
+    after = Holdout(place.share, place.sequences + int(starts.sum()), int(positions[-1]))
+    return place.sequences - 1 + starts.cumsum(), len(real), after

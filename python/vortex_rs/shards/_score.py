@@ -1,0 +1,86 @@
+"""Evaluates an atlas on a corpus."""
+
+from vortex_rs._files import StrPath
+from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._evaluation import Evaluation, Measurement
+from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._tally import combine
+from vortex_rs.atlas._tokens import Vocabulary
+from vortex_rs.shards._apply import check_fits
+from vortex_rs.shards._corpus import Paths, find
+from vortex_rs.shards._counts import count_corpus
+from vortex_rs.shards._holdout import marked_pieces
+from vortex_rs.shards._outliers import without_outliers
+from vortex_rs.shards._runner import Progress, Runner, running
+from vortex_rs.shards._shard import Shard, blaming
+
+# The share of the variance above which the frequency that is left is worth a remark.
+_MUCH = 0.005
+
+
+def score(
+    atlas: Atlas | StrPath,
+    inputs: Paths,
+    *,
+    key: str | None = None,
+    token_ids: StrPath | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """`Atlas.evaluate` on all rows of these files, but those above the fit's outlier threshold.
+
+    Args:
+        atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
+    """
+    atlas = atlas if isinstance(atlas, Atlas) else Atlas.load(atlas)
+    shards = find(inputs, key, token_ids)
+    check_fits(atlas, shards)
+    with running(scheduler, workers, progress) as runner:
+        found = evaluate(runner, atlas, shards)
+    if found is None:
+        raise ValueError(f"inputs {NO_ROWS}")
+    return found
+
+
+def evaluate(runner: Runner, atlas: Atlas, shards: list[Shard]) -> Evaluation | None:
+    """On the held-out sequences, if the shards have any. None if there are no rows."""
+    found = runner.reduce(
+        "Scoring", _measure, shards, _merge, atlas, _vocabulary_for(runner, atlas, shards)
+    )
+    return None if found is None else found.evaluation()
+
+
+def _vocabulary_for(runner: Runner, atlas: Atlas, shards: list[Shard]) -> Vocabulary | None:
+    """An atlas with no counts of its own is measured with those of the corpus."""
+    if atlas._blocks.frequency.vocabulary or not all(shard.has_ids for shard in shards):
+        return None
+    counts = count_corpus(runner, shards)
+    return None if counts is None else Vocabulary.from_counts(counts)
+
+
+def advice(atlas: Atlas, found: Evaluation) -> str | None:
+    left, effects = found.after["frequency"], atlas.config.token_effects
+    if effects == "all" or not left > _MUCH:
+        return None
+    return (
+        f"{left:.1%} of the variance still goes with token frequency. "
+        f"{'More token' if effects else 'Token'} effects (--token-effects "
+        f"{'all' if effects else 1000}) remove nearly all of that, along with the tokens' identity"
+    )
+
+
+def _measure(shard: Shard, atlas: Atlas, vocabulary: Vocabulary | None) -> Measurement | None:
+    total = None
+    for piece, held in marked_pieces(shard):
+        if held is not None and not held.any():
+            continue
+        with blaming(shard.path, piece.first_row):
+            batch = piece.batch(None if held is None else ~held)
+            batch = without_outliers(batch, atlas.config, atlas._source.outlier_threshold)
+            total = _merge(total, atlas._measure(batch, vocabulary))
+    return total
+
+
+def _merge(a: Measurement | None, b: Measurement | None) -> Measurement | None:
+    return combine(a, b, Measurement.merged)
