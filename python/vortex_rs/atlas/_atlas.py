@@ -1,11 +1,14 @@
 """The fitted atlas."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from vortex_rs._extras import needs
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
@@ -23,6 +26,9 @@ from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._tokens import Vocabulary
+
+if TYPE_CHECKING:
+    import torch
 
 Support = _released.Support
 # The attributes that a file has under the same names.
@@ -202,6 +208,43 @@ class Atlas(Fit):
         if (found := self._measure(batch)) is None:
             raise ValueError(f"x {NO_ROWS}")
         return found.evaluation()
+
+    def to_torch(self, beyond: Literal["error", "clamp"] = "error") -> "torch.nn.Module":
+        """The prediction that `transform` subtracts, as a module of lookup tables.
+
+        Call it as `nuisance(token_ids, positions, covariates=None, log_frequency=None)`. Ids and
+        positions of shape (...), which broadcast, give (..., dims) in float32. It moves with `to`,
+        compiles and exports.
+
+        Args:
+            beyond: What a position that the fit did not see does: raise an "error", or "clamp" to
+                the nearest fitted one.
+        """
+        from vortex_rs.torch._atlas.nuisance import Nuisance
+
+        return Nuisance(self._model, beyond)
+
+    def splice(
+        self,
+        model: Any,
+        edit: Callable[[Any], Any],
+        layer: int | None = None,
+        beyond: Literal["error", "clamp"] = "clamp",
+    ) -> AbstractContextManager[None]:
+        """Within a `with` block, one layer's activations h become `edit(h − ν) + ν`, where ν is the
+        prediction. Gradients flow, and token ids, padding and cache positions are followed.
+
+        Args:
+            model: A transformers model.
+            edit: Takes and returns (rows, dims), in the dtype of h. It is not shown sinks, padding,
+                or rows above the fit's outlier threshold, which stay as they are.
+            layer: The index into `hidden_states`. By default, the one that the atlas records.
+            beyond: As in `to_torch`.
+        """
+        with needs("hf"):
+            from vortex_rs.torch._atlas.splice import splice
+
+        return splice(self._model, self._source, model, edit, layer, beyond)
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""

@@ -1,0 +1,130 @@
+"""An atlas's prediction as a torch module."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vortex_rs.atlas import _design
+from vortex_rs.atlas._model import Model
+from vortex_rs.atlas._rows import Batch
+from vortex_rs.torch._atlas import terms
+
+
+class Nuisance(nn.Module):
+    """What `Atlas.transform` subtracts, from lookup tables. See `Atlas.to_torch`."""
+
+    like: Tensor
+
+    def __init__(self, model: Model, beyond: str) -> None:
+        if beyond not in ("error", "clamp"):
+            raise ValueError(f'beyond is {beyond!r}; expected "error" or "clamp"')
+        super().__init__()
+        position, batch = model.blocks.position, _no_rows(model)
+        self.seen = position.seen if position.width and beyond == "error" else None
+        self.n_covariates = model.blocks.covariates.width
+        self.refuses_frequency = not model.uses_tokens and bool(model.blocks.frequency.degree)
+        # Only its dtype and device matter: they are the result's.
+        self.register_buffer("like", torch.empty(0, dtype=torch.float32), persistent=False)
+
+        design, start = model.design(batch), position.width
+        self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start])
+        self.terms = nn.ModuleList()
+        for term in design.dense:
+            if isinstance(term, _design.Powers):
+                self.terms.append(terms.Powers(term, own := model.slopes[start:][: term.degree]))
+            else:
+                own = model.slopes[start:][: term.columns.shape[-1]]
+                self.terms.append(terms.Given(term.name, own))
+            start += len(own)
+        for lookup in sorted(design.lookups, key=lambda lookup: lookup.replaces):
+            [key] = (name for name, value in vars(batch).items() if value is lookup.index.keys)
+            self.terms.append(terms.Lookup(lookup, key))
+
+    def forward(
+        self, token_ids: Any, positions: Any, covariates: Any = None, log_frequency: Any = None
+    ) -> Tensor:
+        """Gives (..., dims). The arguments broadcast, and one that the atlas lacks may be None.
+
+        Args:
+            token_ids: (...) integers. An unknown one counts as the rarest token.
+            positions: (...) integers.
+            covariates: (..., columns).
+            log_frequency: (...), in place of the frequency of `token_ids`.
+        """
+        rows: terms.Rows = {}
+        for name, value in (("token_ids", token_ids), ("positions", positions)):
+            if value is not None:
+                rows[name] = self._integers(name, value)
+        if log_frequency is not None:
+            if self.refuses_frequency:
+                raise ValueError("log_frequency is given, but the fit had no frequency")
+            rows["log_frequency"] = self._tensor(log_frequency)
+        shape = _broadcast({name: value.shape for name, value in rows.items()})
+        if covariates is not None:
+            rows["covariates"] = columns = self._covariates(self._tensor(covariates), shape)
+            shape = _broadcast({"the other arguments": shape, "covariates": columns.shape[:-1]})
+        if self.seen is not None:
+            (low, high), places = self.seen, terms.required(rows, "positions")
+            reason = f'the fit saw only positions {low} to {high}; see beyond="clamp"'
+            _refuse((places < low) | (places > high), "positions", places, reason)
+
+        total: Tensor = self.waves(rows)
+        for term in self.terms:
+            total = term(total, rows)
+        # Always a copy, so that changing the result cannot change a table.
+        total = total.expand(*shape, total.shape[-1])
+        return total.to(self.like.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _tensor(self, value: Any) -> Tensor:
+        # Through NumPy, so that Python's floats stay float64.
+        tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+        return tensor.to(self.like.device)
+
+    def _integers(self, name: str, value: Any) -> Tensor:
+        tensor = self._tensor(value)
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; expected integers")
+        tensor = tensor.long()
+        _refuse(tensor < 0, name, tensor, "it cannot be negative")
+        return tensor
+
+    def _covariates(self, given: Tensor, shape: torch.Size) -> Tensor:
+        is_one_column = self.n_covariates == 1 and given.shape == shape
+        columns = given[..., None] if is_one_column or not given.ndim else given
+        if columns.shape[-1] != self.n_covariates:
+            raise ValueError(
+                f"covariates has shape {tuple(given.shape)}; expected (..., {self.n_covariates})"
+            )
+        return columns
+
+
+def _no_rows(model: Model) -> Batch:
+    """An empty batch with the arguments that the model takes, from which it describes its terms."""
+    frequency, columns = model.blocks.frequency, model.blocks.covariates.width
+    has_ids = frequency.vocabulary is not None or not frequency.width
+    return Batch(
+        np.empty((0, len(model.constant))),
+        np.empty(0, np.int64) if has_ids else None,
+        np.empty(0, np.int64),
+        None if has_ids else np.empty(0),
+        np.empty((0, columns)) if columns else None,
+        None,
+    )
+
+
+def _broadcast(shapes: dict[str, torch.Size]) -> torch.Size:
+    try:
+        return torch.Size(torch.broadcast_shapes(*shapes.values()))
+    except RuntimeError as error:
+        listed = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"the shapes of {listed} do not broadcast") from error
+
+
+def _refuse(bad: Tensor, name: str, values: Tensor, reason: str) -> None:
+    if torch.compiler.is_compiling():
+        # A graph cannot branch on values, but it can hold this check.
+        torch._assert_async(~bad.any(), f"{name} is out of range: " + reason.replace('"', "'"))
+    elif not bad.is_meta and bad.any():
+        raise ValueError(f"{name} has {int(values[bad][0])}; {reason}")
