@@ -1,0 +1,190 @@
+"""Does cleaning help a sparse autoencoder? This trains a small TopK one on distilgpt2's activations
+three times: raw, cleaned by the default atlas, and cleaned with token effects too. It compares them
+on held-out text, also when spliced into the model. It takes about five minutes on two cores.
+
+    python examples/sae.py
+
+An *echo* is a latent with over 10% of its variance in the means of position bins, or of frequency
+bins. It mostly tells where a token is or how common it is, which was known already.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import click
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+import vortex_rs as vx
+
+MODEL, LAYER, CONTEXT, STEPS = "distilbert/distilgpt2", 3, 256, 1200
+LATENTS, ACTIVE, BATCH = 1024, 16, 1024
+ECHO, POSITION_BINS, FREQUENCY_BINS = 0.1, 32, 16
+# The first row of a window is a sink, which every atlas here leaves out and `splice` leaves alone.
+CONFIGS = {
+    "raw": vx.AtlasConfig(positional_harmonics=0, token_frequency_degree=0, sink_positions=1),
+    "default atlas": vx.AtlasConfig(sink_positions=1),
+    "1,000 token effects": vx.AtlasConfig(sink_positions=1, token_effects=1000),
+}
+
+
+class TopKAutoencoder(nn.Module):
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.scale = float(rows.var(0).mean().sqrt())
+        directions = nn.functional.normalize(torch.randn(LATENTS, rows.shape[1]))
+        self.encoder, self.decoder = nn.Parameter(directions.clone()), nn.Parameter(directions)
+        self.threshold = nn.Parameter(torch.zeros(LATENTS))
+        self.centre = nn.Parameter(torch.zeros(rows.shape[1]))
+
+    def encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of each row's active latents, and which they are."""
+        inputs = rows / self.scale - self.centre.detach()
+        values, which = nn.functional.linear(inputs, self.encoder, self.threshold).topk(ACTIVE)
+        return values.relu(), which
+
+    def forward(self, rows: Tensor) -> Tensor:
+        values, which = self.encode(rows)
+        decoder = nn.functional.normalize(self.decoder)
+        sums = nn.functional.embedding_bag(which, decoder, per_sample_weights=values, mode="sum")
+        return (sums + self.centre) * self.scale
+
+
+def train(rows: Tensor, steps: int) -> TopKAutoencoder:
+    torch.manual_seed(0)
+    autoencoder = TopKAutoencoder(rows)
+    optimizer = torch.optim.Adam(autoencoder.parameters(), lr=2e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(1, 5 * (1 - i / steps)))
+    for _ in range(steps):
+        batch = rows[torch.randint(len(rows), (BATCH,))]
+        loss = nn.functional.mse_loss(autoencoder(batch), batch) / autoencoder.scale**2
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    return autoencoder.requires_grad_(False)
+
+
+def count_echoes(latents: Tensor, values: Tensor, bins: int) -> int:
+    """`latents` is (rows, latents), and `values` has the quantity to bin for each row."""
+    edges = torch.linspace(float(values.min()), float(values.max()), bins + 1)[1:-1]
+    members = nn.functional.one_hot(torch.bucketize(values.float(), edges), bins).float()
+    centred = latents - latents.mean(0)
+    between = ((members.T @ centred).square() / members.sum(0).clamp(min=1)[:, None]).sum(0)
+    return int((between > ECHO * centred.square().sum(0)).sum())
+
+
+@torch.no_grad()
+def cross_entropy(model: nn.Module, windows: Tensor) -> float:
+    total = 0.0
+    for ids in windows.split(4):
+        logits = model(ids, use_cache=False).logits[:, :-1].flatten(0, 1)
+        total += float(nn.functional.cross_entropy(logits, ids[:, 1:].flatten())) * len(ids)
+    return total / len(windows)
+
+
+@torch.no_grad()
+def activations(model: nn.Module, windows: Tensor, layer: int) -> Tensor:
+    options = {"output_hidden_states": True, "use_cache": False}
+    batches = windows.split(8)
+    return torch.cat([model.base_model(ids, **options).hidden_states[layer] for ids in batches])
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    position_echoes: int
+    frequency_echoes: int
+    # As shares of the raw activations' variance.
+    frequency_left: float
+    unexplained: float
+    cross_entropy: float
+
+
+def compare(
+    model: nn.Module, seen: Tensor, unseen: Tensor, layer: int, steps: int
+) -> Iterator[Result]:
+    """Fits and trains on the windows of token ids in `seen`, and measures on those in `unseen`."""
+    x, held_out = activations(model, seen, layer), activations(model, unseen, layer)
+    counts = torch.bincount(seen.flatten(), minlength=model.config.vocab_size)
+    log_frequency = counts[unseen[:, 1:]].flatten().clamp(min=1).log()
+    positions = torch.arange(1, unseen.shape[1]).repeat(len(unseen))
+    variance = held_out[:, 1:].flatten(0, 1).var(0, correction=0).mean()
+    for name, config in CONFIGS.items():
+        atlas = vx.fit_atlas(x, seen, config=config)
+        autoencoder = train(atlas.transform(x, seen)[:, 1:].flatten(0, 1), steps)
+
+        rows = atlas.transform(held_out, unseen)[:, 1:].flatten(0, 1)
+        values, which = autoencoder.encode(rows)
+        latents = torch.zeros(len(rows), LATENTS).scatter(1, which, values)
+        with atlas.splice(model, autoencoder, layer):
+            spliced = cross_entropy(model, unseen)
+        yield Result(
+            name,
+            count_echoes(latents, positions, POSITION_BINS),
+            count_echoes(latents, log_frequency, FREQUENCY_BINS),
+            atlas.evaluate(held_out, unseen).after["frequency"],
+            float(nn.functional.mse_loss(autoencoder(rows), rows) / variance),
+            spliced,
+        )
+
+
+def python_reference() -> str:
+    """Its topics quote each other, so each paragraph is kept once, or none would be held out."""
+    paragraphs = (" ".join(each.split()) for each in "\n\n".join(topics.values()).split("\n\n"))
+    return "\n".join(dict.fromkeys(paragraphs))
+
+
+def prepare(name: str, text: str, context: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model, and at most 400 windows of the text, of which every sixth is held out."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
+    windows = torch.from_numpy(ids[: len(ids) // context * context]).view(-1, context)[:400]
+    if len(windows) < 6:
+        raise click.ClickException(
+            f"the text has {len(ids)} tokens; it needs {6 * context} or more"
+        )
+    held = torch.arange(len(windows)) % 6 == 5
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return model, windows[~held], windows[held]
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--model", "name", default=MODEL)
+@click.option("--layer", default=LAYER)
+@click.option("--context", default=CONTEXT)
+@click.option("--steps", default=STEPS)
+@click.option(
+    "--text",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A UTF-8 file, in place of the language reference that ships with Python.",
+)
+def main(name: str, layer: int, context: int, steps: int, text: Path | None) -> None:
+    start = time.perf_counter()
+    words = python_reference() if text is None else text.read_text("utf-8-sig")
+    model, seen, unseen = prepare(name, words, context)
+    print(
+        f"{name}, layer {layer}: {seen.numel():,} tokens to train on, {unseen.numel():,} held out"
+    )
+    print(f"The model's own cross-entropy is {cross_entropy(model, unseen):.3f}.\n")
+    print(
+        "| input | frequency left | position echoes | frequency echoes | unexplained variance "
+        "| cross-entropy |\n|---|---|---|---|---|---|",
+        flush=True,
+    )
+    for row in compare(model, seen, unseen, layer, steps):
+        print(
+            f"| {row.name} | {row.frequency_left:.2%} | {row.position_echoes} "
+            f"| {row.frequency_echoes} | {row.unexplained:.1%} | {row.cross_entropy:.3f} |",
+            flush=True,
+        )
+    print(f"\n{time.perf_counter() - start:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
