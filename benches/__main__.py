@@ -10,7 +10,7 @@ import click
 
 from benches.harness import HEADER, THREADS
 
-CPU_SUITES = ("scan", "training", "layer", "atlas", "shards", "mamba")
+CPU_SUITES = ("scan", "training", "layer", "atlas", "effects", "sae", "shards", "mamba")
 
 
 def processor() -> str:

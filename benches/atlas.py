@@ -35,10 +35,13 @@ def oracle(x: torch.Tensor, z: torch.Tensor) -> object:
     return fitter.eraser
 
 
-def run() -> Iterator[Result]:
-    rng = np.random.default_rng(0)
+def corpus(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     x = rng.standard_normal((SEQUENCES, LENGTH, DIMS), np.float32)
-    ids = rng.zipf(1.2, (SEQUENCES, LENGTH)) % 50_000
+    return x, rng.zipf(1.2, (SEQUENCES, LENGTH)) % 50_000
+
+
+def run() -> Iterator[Result]:
+    x, ids = corpus(rng := np.random.default_rng(0))
     flat, flat_ids, positions = (
         x.reshape(-1, DIMS),
         ids.ravel(),

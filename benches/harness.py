@@ -31,7 +31,7 @@ class Result:
     def target(self) -> str:
         if self.at_least is not None:
             return f"≥ {self.at_least:g}"
-        return "" if self.at_most is None else f"≤ {self.at_most:g}"
+        return "" if self.at_most is None else f"≤ {self.at_most:.3g}"
 
     def row(self) -> str:
         verdict = "" if not self.target else "yes" if self.met else "**no**"
