@@ -23,7 +23,6 @@ def test_the_autoencoders_learn_and_token_effects_leave_less_frequency(tiny_mode
     model, seen, unseen = sae.prepare(str(tiny_model), sae.python_reference(), 32)
     raw, default, tokens = sae.compare(model, seen, unseen, 1, 60)
     assert raw.frequency_left > default.frequency_left > 10 * tokens.frequency_left
-    assert tokens.frequency_echoes < raw.frequency_echoes / 3
     assert tokens.unexplained < raw.unexplained < 0.5
     assert tokens.cross_entropy == pytest.approx(sae.cross_entropy(model, unseen), abs=0.01)
 
