@@ -24,6 +24,8 @@ const TOGETHER: usize = 8;
 /// Positions, and rows of dense columns, collected for each matrix product.
 const GROUP_TILE: usize = 32;
 const ROW_TILE: usize = 256;
+/// Consecutive rows in each part of a sample.
+const SAMPLE: usize = 64;
 
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
 ///
@@ -38,15 +40,26 @@ pub fn accumulate(
     let mut total = None::<Moments>;
     let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
-        let sorted = sorted_by(slab, |row| design.waves.key(row));
+        let (mut sorted, mut by_group) = (Vec::new(), None);
+        let by = groups.as_ref().map(|(_, by)| *by);
+        let sorts: [&mut (dyn FnMut() + Send); 2] =
+            [&mut || sorted = sorted_by(slab, |row| design.waves.key(row)), &mut || {
+                by_group = by.map(|by| Sorted::new(by, slab))
+            }];
+        workers.for_each_mut(sorts, by.map_or(0, |_| 16 * slab.len()), |_, sort| {
+            sort();
+            Ok(())
+        })?;
         // Summing by position is wasted on rows that seldom share one, as in a single sequence.
         let is_shared = |pair: &&[usize]| design.waves.key(pair[0]) == design.waves.key(pair[1]);
-        let shares = sorted.windows(2).filter(is_shared).nth(slab.len() / 3).is_some();
+        let sample = sorted
+            .chunks(SAMPLE.max(slab.len() / 16))
+            .flat_map(|part| part.windows(2).take(SAMPLE));
+        let shares = 3 * sample.clone().filter(is_shared).count() > sample.count();
         let (design, sorted) = if shares { (design, &sorted[..]) } else { (&all_dense, slab) };
         // Tasks depend on the rows alone, so the sums do not depend on the thread count.
         let size = (slab.len() / 32).max(512).max(8 * design.columns());
         let tasks: Vec<&[usize]> = sorted.chunks(size.next_multiple_of(TOGETHER)).collect();
-        let by_group = groups.as_ref().map(|(_, by)| Sorted::new(*by, slab));
         let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
         let (hot, mut hot_sums) = (hot.as_ref(), None::<HotSums>);
         workers.reduce(
@@ -220,8 +233,10 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
             }
             if let Some(sums) = &mut hot {
                 for r in 0..R {
-                    let sum = &mut sums[hot_starts[r] + v * V::LANES..];
-                    (V::load(sum) + values[r]).store(sum);
+                    if hot_starts[r] > 0 {
+                        let sum = &mut sums[hot_starts[r] + v * V::LANES..];
+                        (V::load(sum) + values[r]).store(sum);
+                    }
                 }
             }
             let total = &mut total[v * V::LANES..];

@@ -15,7 +15,7 @@ const VALUES: usize = 3 << 14;
 /// The fewest rows in a task that repay a group's place there.
 const ROWS: usize = 4;
 
-/// Gives each hot group a slot, from 1 on. Slot 0 takes the rows of all others, and is never read.
+/// Gives each hot group a slot, from 1 on. The rows of all others have slot 0, which is not summed.
 pub struct Hot<'a> {
     groups: &'a [i64],
     slots: Vec<u32>,
