@@ -69,7 +69,8 @@ pub fn apply(
         // which is not enough in a small batch.
         let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
         let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
-        let pass = Pass { x, prediction, keys, table, zeros: &zeros, out, mode };
+        let is_sorted = sorted.is_some();
+        let pass = Pass { x, prediction, is_sorted, keys, table, zeros: &zeros, out, mode };
         let (work, mut faults) = (rows.len() * dims * (1 + dense / 4), Vec::new());
         let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
         workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
@@ -115,6 +116,8 @@ fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
 struct Pass<'a> {
     x: &'a View<'a>,
     prediction: &'a Prediction<'a>,
+    /// Whether each task's rows are in order of position already.
+    is_sorted: bool,
     /// The keys of the table's rows, unless it has every position within the bounds.
     keys: Option<&'a [i64]>,
     table: &'a [f64],
@@ -201,7 +204,8 @@ impl<'a> Pass<'a> {
         let (x, Prediction { predictor, design, .. }) = (self.x, self.prediction);
         let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
         let (paired, all) = (whole / 2 * 2, x.shape()[2].div_ceil(V::LANES));
-        let sorted = sorted_by(rows, |row| design.waves.key(row));
+        let own = (!self.is_sorted).then(|| sorted_by(rows, |row| design.waves.key(row)));
+        let sorted = own.as_deref().unwrap_or(rows);
         let slopes = predictor.dense.chunks_exact(predictor.stride);
         let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
         let (mut columns, mut entries) = (vec![0.0; GATHERED * dense.len()], Vec::new());
