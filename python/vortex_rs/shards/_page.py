@@ -56,7 +56,7 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_CSS}</style></head>
 <body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(survey)}
 <h2>The fit</h2>{_facts(headline)}<main>{sections}</main>
-<footer>Plots of rows use {survey.n_rows:,} of them. {html.escape(repr(atlas.config))}</footer>
+<footer>The plots draw on {survey.n_rows:,} rows. {html.escape(repr(atlas.config))}</footer>
 </body></html>
 """
     with replacing(path) as file:
