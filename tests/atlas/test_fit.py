@@ -78,6 +78,16 @@ def test_singular_designs_stay_exact(rng, context, harmonics):
     assert atlas.variance_absorbed >= share(x, svd_residual(x, z, 1e-4)) - 1e-6
 
 
+def test_what_the_cut_costs(rng):
+    x = rng.normal(size=(16, 256, 64))
+    atlas, z = vx.fit_atlas(x), vx.nuisance_design(np.tile(np.arange(256), 16))
+    assert (atlas.rank, np.linalg.lstsq(z, rows(x), rcond=None)[2]) == (14, 16)
+    lost = share(x, svd_residual(x, z)) - atlas.variance_absorbed
+    assert lost == pytest.approx(2 / len(z), rel=0.3)
+    kept = z[:, atlas.coefficients.any(1)]
+    assert atlas.variance_absorbed == pytest.approx(share(x, svd_residual(x, kept)), abs=1e-7)
+
+
 def test_planted_share_and_noise_floor(rng):
     ids = rng.zipf(1.3, (64, 256)) % 1000
     noise, z = rng.normal(size=(ids.size, 64)), design(ids, vx.AtlasConfig())

@@ -14,8 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of, rows, share
+from vortex_rs.atlas._blocks import tokens
 
 ALL = replace(TAME, token_effects="all")
+
+
+@pytest.fixture(autouse=True, params=["small", "large"])
+def _each_way_to_sum_a_batch(request, monkeypatch):
+    monkeypatch.setattr(tokens, "_SMALL", 0 if request.param == "large" else 1 << 62)
 
 
 def with_identity(*arguments, **options):

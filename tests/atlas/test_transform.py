@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import warnings
 
@@ -84,6 +85,15 @@ def test_an_atlas_is_immutable(fitted):
         fitted[2].rank = 1
     with pytest.raises(ValueError, match="read-only"):
         fitted[2].coefficients[0] = 0
+
+
+def test_a_used_atlas_copies(fitted):
+    x, ids, atlas = fitted
+    clean = atlas.transform(x, ids)
+    assert dataclasses.asdict(atlas)["rank"] == atlas.rank
+    assert_array_equal(copy.deepcopy(atlas).transform(x, ids), clean)
+    silent = dataclasses.replace(atlas, coefficients=0 * atlas.coefficients)
+    assert_array_equal(silent.transform(x, ids), x)
 
 
 def test_tensors_give_tensors(fitted):

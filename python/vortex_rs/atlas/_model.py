@@ -22,6 +22,9 @@ class Model:
         self.blocks, self.constant, self.slopes = blocks, coefficients[0], coefficients[1:]
         self._predictor: _native.Predictor | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None}
+
     def check(self, batch: Batch, rows: Selection) -> None:
         batch.x.require_dims(len(self.constant))
         for block in self.blocks:
