@@ -22,7 +22,9 @@ impl Store {
     pub fn reserve(&mut self, rows: usize) -> Result<()> {
         let have = self.ends.last().copied().unwrap_or(0);
         if rows > have {
-            let more = (rows - have).max(have.min(SEGMENT / self.width));
+            // A fit of one batch grows twice, and should take no spare room.
+            let spare = if self.segments.len() < 2 { 0 } else { have.min(SEGMENT / self.width) };
+            let more = (rows - have).max(spare);
             self.segments.push(Aligned::zeros(more * self.width)?);
             self.ends.push(have + more);
         }
