@@ -10,6 +10,7 @@ from vortex_rs import _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._apply import Target, apply
 from vortex_rs.atlas._blocks import Blocks
+from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 
@@ -42,15 +43,9 @@ class Model:
             batch.token_ids = batch.log_frequency = None
         return batch
 
-    def design(self, batch: Batch) -> Design:
-        design = Design()
-        for block in self.blocks:
-            block.describe(design, batch)
-        return design
-
     def apply(self, batch: Batch, rows: Selection, sign: float, out: Any = None) -> Any:
         """Adds `sign` times the prediction to these rows, which have been checked."""
-        design = self.design(batch)
+        design = design_of(self.blocks, batch)
         return apply(self._predictor_for(design, batch), design, batch.x, rows, sign, out)
 
     def residuals(self, batch: Batch, rows: Selection) -> Iterator[tuple[int, Array, Array]]:
@@ -59,7 +54,7 @@ class Model:
         Yields the number of the stretch's first row, which of its rows are among `rows`, and one
         buffer for all stretches, (1, rows, dims).
         """
-        design, x, indices = self.design(batch), batch.x, rows.indices
+        design, x, indices = design_of(self.blocks, batch), batch.x, rows.indices
         size = min(len(x.rows), max(1, _STRETCH // x.dims))
         buffer, predictor = np.empty((1, size, x.dims)), self._predictor_for(design, batch)
         while len(indices):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vortex_rs import _native
 from vortex_rs._arrays import Array
+from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
@@ -34,7 +35,7 @@ def squares(
     visit: Callable[[int, Array, Array], None] | None = None,
 ) -> Squares:
     """There is at least one row. `visit` is shown all that `Model.residuals` yields."""
-    design, threads = model.design(batch), batch.x.threads
+    design, threads = design_of(model.blocks, batch), batch.x.threads
     # A prediction from columns alone needs no second pass: the moments say what it leaves.
     has_tables, residual = any(not lookup.replaces for lookup in design.lookups), None
     x, columns = as_sequences(batch.x.array), Design() if has_tables else design

@@ -9,7 +9,7 @@ import numpy as np
 from vortex_rs import _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._blocks import COLUMNS
-from vortex_rs.atlas._blocks.base import Columns, Setup
+from vortex_rs.atlas._blocks.base import Columns, Setup, design_of
 from vortex_rs.atlas._blocks.position import uses_positions
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import AtlasConfig, check_size
@@ -75,9 +75,7 @@ class Part:
         if not len(rows):
             return None
         blocks = {name: kind.of(batch, rows, setup) for name, kind in COLUMNS.items()}
-        design, x = Design(), batch.x
-        for block in blocks.values():
-            block.describe(design, batch)
+        design, x = design_of(blocks.values(), batch), batch.x
         groups = None if tokens is None else tokens.include(rows, blocks, layer)
         data = as_sequences(x.array)
         return cls(blocks, _native.accumulate(data, design, rows.indices, x.threads, groups))

@@ -1,6 +1,7 @@
 """What the fitter, the atlas and its file ask of a block."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -55,6 +56,13 @@ class Block(ABC):
     @classmethod
     @abstractmethod
     def restored(cls, config: AtlasConfig, stored: Stored) -> Self: ...
+
+
+def design_of(blocks: Iterable[Block], batch: Batch) -> Design:
+    design = Design()
+    for block in blocks:
+        block.describe(design, batch)
+    return design
 
 
 class Columns(Block):

@@ -8,7 +8,7 @@ import numpy as np
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
 from vortex_rs._threads import get_num_threads
-from vortex_rs.atlas._blocks.base import Block, Columns, Setup
+from vortex_rs.atlas._blocks.base import Block, Columns, Setup, design_of
 from vortex_rs.atlas._config import AtlasConfig, check_effects_size
 from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
@@ -92,34 +92,27 @@ class TokenSums:
         summed = [block for block in blocks.values() if not block.follows_token]
         if self._is_small:
             self._waiting.append(rows.indices)
-            # Blocks that do not follow the token have the same columns, whatever their rows.
+            # Merging only widens these blocks' bounds, to cover every layer's rows.
             self._blocks = [
                 a.merged(b, 0) for a, b in zip(summed, self._blocks or summed, strict=True)
             ]
             return None
         self._sums = self._sums or self._new_sums(summed)
-        return Groups(self._sums, self._design(summed), self._groups)
+        return Groups(self._sums, design_of(summed, self._batch), self._groups)
 
     def add_to(self, sums: _native.GroupSums | None) -> _native.GroupSums | None:
         """Adds every row or none. Gives `sums`, or new ones in place of None."""
         x = self._batch.x
         if self._waiting:
             sums, rows = sums or self._new_sums(self._blocks), np.concatenate(self._waiting)
-            sums.add(
-                as_sequences(x.array), self._design(self._blocks), self._groups, rows, x.threads
-            )
+            design = design_of(self._blocks, self._batch)
+            sums.add(as_sequences(x.array), design, self._groups, rows, x.threads)
         elif sums is not None and self._sums is not None:
             sums.merge(self._sums, x.threads)
         return sums or self._sums
 
     def _new_sums(self, blocks: list[Columns]) -> _native.GroupSums:
         return _native.GroupSums(self._batch.x.dims, sum(block.width for block in blocks))
-
-    def _design(self, blocks: list[Columns]) -> Design:
-        design = Design()
-        for block in blocks:
-            block.describe(design, self._batch)
-        return design
 
 
 @dataclass

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs.atlas import _design
+from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.torch._atlas import terms
@@ -28,7 +29,7 @@ class Nuisance(nn.Module):
         # Only its dtype and device matter: they are the result's.
         self.register_buffer("like", torch.empty(0, dtype=torch.float32), persistent=False)
 
-        design, start = model.design(batch), position.width
+        design, start = design_of(model.blocks, batch), position.width
         self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start])
         self.terms = nn.ModuleList()
         for term in design.dense:
