@@ -5,7 +5,7 @@ import transformers
 
 from tests.shards.files import command, load, refusal
 from vortex_rs import shards
-from vortex_rs.shards import _harvest
+from vortex_rs.shards._harvest import run as _harvest
 
 TEXT = "Naïve text,\nover two lines. " * 12
 

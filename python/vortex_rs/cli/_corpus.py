@@ -16,7 +16,7 @@ from vortex_rs.cli._common import echo_json, echo_warning, json_option, progress
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
 from vortex_rs.shards._corpus import find, refuse_inputs
 from vortex_rs.shards._fit import rope_base_of
-from vortex_rs.shards._harvest import DTYPES
+from vortex_rs.shards._harvest.run import DTYPES
 
 _PATH = click.Path(path_type=Path)
 _FILE = click.Path(path_type=Path, dir_okay=False)

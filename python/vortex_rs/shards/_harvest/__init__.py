@@ -1,0 +1,1 @@
+"""Runs a transformers model over texts, and saves its activations as shards."""
