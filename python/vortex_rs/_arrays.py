@@ -1,7 +1,7 @@
 """Users' arrays and CPU tensors as NumPy arrays over the same memory."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,11 @@ Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_DTYPES = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32), np.dtype(np.float64))
 FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 def is_tensor(value: object) -> bool:
@@ -74,3 +79,7 @@ def for_kernel(array: Array) -> Array:
 def wide_dtype(array: Array) -> type[np.floating[Any]]:
     """The dtype of states and residuals computed from `array`."""
     return np.float64 if array.dtype == np.float64 else np.float32
+
+
+def as_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

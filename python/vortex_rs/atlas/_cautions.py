@@ -1,27 +1,18 @@
 """Warnings for calls that are accepted, but probably do not do what their author meant."""
 
-import inspect
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
 from vortex_rs import _arrays
+from vortex_rs._warn import warn
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._rows import Batch
 
 # How many sequences are looked at, and how much nearer to an ordinary row than to the sink's mean a
 # first row must be, in squared distance, to count as ordinary.
 _SAMPLE, _NEARER = 16, 4
-
-
-def warn(message: str) -> None:
-    """Blames the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("vortex_rs."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def warn_of_lost_gradient(remedy: str, **arguments: Any) -> None:

@@ -18,11 +18,13 @@ import numpy as np
 from vortex_rs._arrays import Array
 from vortex_rs._files import PARTIAL, StrPath, replacing
 from vortex_rs.atlas._atlas import Atlas, fingerprint
-from vortex_rs.shards._corpus import Paths, as_paths, check_width, find, refuse_inputs
+from vortex_rs.shards._corpus import check_width, find, refuse_inputs
+from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._formats import arrow
 from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, running
-from vortex_rs.shards._shard import Piece, Shard, ShardError, blaming
+from vortex_rs.shards._shard import Piece, Shard
 
 _STAMPS = ".vortex-rs"
 

@@ -1,43 +1,16 @@
 """Finds a corpus's shards, and checks that they belong together before any work starts."""
 
 import dataclasses
-import errno
 import math
-import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file
+from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
-from vortex_rs.shards._shard import ROW_ARRAYS, Shard, ShardError, reading
-
-Paths = StrPath | Iterable[StrPath]
-
-
-def as_paths(name: str, given: Paths) -> list[Path]:
-    """Absolute, since a worker has a working folder of its own. All exist."""
-    many = [given] if isinstance(given, str | os.PathLike) else given
-    paths = [Path(path).absolute() for path in many]
-    if not paths:
-        raise ValueError(f"{name} is empty")
-    for path in paths:
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    return paths
-
-
-def in_folder(folder: Path, suffixes: Iterable[str]) -> list[Path]:
-    """The visible files with these suffixes, in natural order: 2 comes before 10."""
-
-    def order(path: Path) -> list[str | int]:
-        return [
-            int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))
-        ]
-
-    found = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
-    return sorted((p for p in found if not p.name.startswith(".") and not p.is_dir()), key=order)
+from vortex_rs.shards._paths import Paths, as_paths, in_folder
+from vortex_rs.shards._shard import ROW_ARRAYS, Shard
 
 
 def find(inputs: Paths, key: str | None = None, token_ids: StrPath | None = None) -> list[Shard]:

@@ -5,9 +5,10 @@ import numpy as np
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._rows import Selection
 from vortex_rs.atlas._tokens import count_tokens
+from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._runner import Runner
-from vortex_rs.shards._shard import Shard, blaming
+from vortex_rs.shards._shard import Shard
 
 
 def count_corpus(runner: Runner, shards: list[Shard]) -> Array | None:

@@ -14,13 +14,15 @@ from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._tokens import Chosen
-from vortex_rs.shards._corpus import Paths, find
+from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
+from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._holdout import marked_pieces, with_holdout
 from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of, without_outliers
+from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
 from vortex_rs.shards._score import evaluate
-from vortex_rs.shards._shard import Shard, ShardError, blaming
+from vortex_rs.shards._shard import Shard
 
 _SAMPLE_EVERY = 37
 _Partial = tuple[AtlasFitter, Histogram]

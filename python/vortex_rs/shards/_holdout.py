@@ -14,7 +14,8 @@ import numpy as np
 from vortex_rs import _checks
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._rows import MAX_POSITION, Selection
-from vortex_rs.shards._shard import Holdout, Piece, Shard, ShardError, blaming
+from vortex_rs.shards._errors import ShardError, blaming
+from vortex_rs.shards._shard import Holdout, Piece, Shard
 
 # Shuffled positions rise for two rows on average.
 _SHORTEST_MEAN_LENGTH = 3

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from vortex_rs import _checks
 from vortex_rs._extras import needs
 from vortex_rs._threads import get_num_threads
-from vortex_rs.shards._shard import Shard, ShardError
+from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._shard import Shard
 
 T = TypeVar("T")
 # Wraps an iterable, given its length if that is known, and a label.

@@ -7,12 +7,14 @@ from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._tally import combine
 from vortex_rs.atlas._tokens import Vocabulary
 from vortex_rs.shards._apply import check_fits
-from vortex_rs.shards._corpus import Paths, find
+from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
+from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._outliers import without_outliers
+from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
-from vortex_rs.shards._shard import Shard, blaming
+from vortex_rs.shards._shard import Shard
 
 # The share of the variance above which the frequency that is left is worth a remark.
 _MUCH = 0.005

@@ -1,9 +1,7 @@
 """One file of activations, read in pieces of bounded size."""
 
 import math
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vortex_rs import _arrays
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, Entry
 from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import open_file
-from vortex_rs.shards._formats.base import ArrayFile, Entry
+from vortex_rs.shards._formats.base import ArrayFile
 
 # The names under which a file may hold each row argument, in order of preference.
 ROW_ARRAYS = {
@@ -23,33 +22,6 @@ ROW_ARRAYS = {
     "positions": ("positions", "position_ids"),
 }
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
-
-
-class ShardError(ValueError):
-    """A fault whose message already names its file."""
-
-
-@contextmanager
-def blaming(path: Path, first_row: int = 0) -> Iterator[None]:
-    """Names the file in an error, and renumbers rows from those of a piece to those of the file."""
-    try:
-        yield
-    except (ShardError, ModuleNotFoundError):
-        raise
-    except (ValueError, TypeError) as error:
-        cause = re.sub(r"(?<=\brow )\d+", lambda row: str(int(row[0]) + first_row), str(error))
-        raise ShardError(f"{path}: {cause}") from error
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Each format's library has its own exceptions for a damaged file."""
-    try:
-        yield
-    except (ModuleNotFoundError, MemoryError):
-        raise
-    except Exception as error:
-        raise ShardError(f"{path} cannot be read: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, Entry
 from vortex_rs._extras import needs
-from vortex_rs.shards._formats.base import ArrayFile, Entry, assemble
+from vortex_rs.shards._formats.base import ArrayFile, assemble
 
 # What makes a folder of streams a dataset. The second lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"

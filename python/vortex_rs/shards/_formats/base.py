@@ -3,19 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, Entry
 
 # The name of the array in a file that gives it none.
 UNNAMED = "array"
-
-
-class Entry(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
 
 
 class ArrayFile(ABC):
@@ -33,10 +28,6 @@ class ArrayFile(ABC):
     @abstractmethod
     def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
         """Writes this file with one array replaced by the `pieces`, which follow in C order."""
-
-
-def as_bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def assemble(entry: Entry, pieces: Iterator[Array]) -> Array:

@@ -9,8 +9,8 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from vortex_rs._arrays import BFLOAT16, Array
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, Entry, as_bytes
+from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs.shards._formats.base import UNNAMED, ArrayFile
 
 # NumPy has no code for bfloat16, and saves it as two opaque bytes.
 _OPAQUE = np.dtype("V2")

@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 from safetensors import safe_open
 
-from vortex_rs._arrays import BFLOAT16, Array
-from vortex_rs.shards._formats.base import ArrayFile, Entry, as_bytes
+from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs.shards._formats.base import ArrayFile
 
 _DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vortex_rs import _arrays
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, Entry
 from vortex_rs._extras import needs
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, Entry, assemble
+from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble
 
 
 class TorchFile(ArrayFile):

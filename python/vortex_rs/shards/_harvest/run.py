@@ -8,8 +8,8 @@ from typing import Any
 from vortex_rs import _checks
 from vortex_rs._extras import needs
 from vortex_rs._files import StrPath, replacing
-from vortex_rs.shards._corpus import Paths, as_paths, in_folder
 from vortex_rs.shards._formats import FORMATS
+from vortex_rs.shards._paths import Paths, as_paths, in_folder
 from vortex_rs.shards._runner import Progress, silent
 
 DTYPES = ("float32", "bfloat16", "float16")

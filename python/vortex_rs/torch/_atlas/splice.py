@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs import _checks
-from vortex_rs.atlas._cautions import warn
+from vortex_rs._warn import warn
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._source import Source
 from vortex_rs.torch._atlas.calls import Call, Reader

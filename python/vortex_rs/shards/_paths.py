@@ -1,0 +1,35 @@
+"""The files that a user names."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from vortex_rs._files import StrPath
+
+Paths = StrPath | Iterable[StrPath]
+
+
+def as_paths(name: str, given: Paths) -> list[Path]:
+    """Absolute, since a worker has a working folder of its own. All exist."""
+    many = [given] if isinstance(given, str | os.PathLike) else given
+    paths = [Path(path).absolute() for path in many]
+    if not paths:
+        raise ValueError(f"{name} is empty")
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    return paths
+
+
+def in_folder(folder: Path, suffixes: Iterable[str]) -> list[Path]:
+    """The visible files with these suffixes, in natural order: 2 comes before 10."""
+
+    def order(path: Path) -> list[str | int]:
+        return [
+            int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))
+        ]
+
+    found = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
+    return sorted((p for p in found if not p.name.startswith(".") and not p.is_dir()), key=order)
