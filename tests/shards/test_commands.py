@@ -11,7 +11,7 @@ from tests.atlas.corpus import TAME, assert_same_atlas, corpus
 from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
 from vortex_rs.atlas._rows import Batch
-from vortex_rs.shards._survey import Survey
+from vortex_rs.atlas._survey import Survey
 
 
 def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):

@@ -15,9 +15,9 @@ from vortex_rs._arrays import Array
 from vortex_rs._extras import needs
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._survey import Survey
 from vortex_rs.cli._common import progress
 from vortex_rs.shards._score import advice
-from vortex_rs.shards._survey import Survey
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from vortex_rs._files import StrPath
 from vortex_rs.atlas._atlas import Atlas
+from vortex_rs.atlas._survey import Survey
 from vortex_rs.shards._apply import check_fits, row_arguments
 from vortex_rs.shards._corpus import find, refuse_inputs
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
-from vortex_rs.shards._survey import Survey
 
 # About how many values the plots are drawn from, and how many shards are opened for them.
 _SAMPLE, _SHARDS = 1 << 28, 32
