@@ -1,21 +1,21 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, in folders with one writer at a time."""
 
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
-PARTIAL = ".partial"
+_PARTIAL, _LOCK = ".partial", ".vortex-rs-lock"
 
 
 @contextmanager
 def replacing(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """Gives a hidden file, beside `path` or in `scratch`, that becomes `path` if all goes well."""
     path = Path(path)
-    partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{PARTIAL}"
+    partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{_PARTIAL}"
     try:
         with partial.open("xb") as file:
             yield file
@@ -28,3 +28,28 @@ def replacing(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Those that a killed process left. Only the holder of the folder's lock may call this."""
+    for partial in folder.glob(f".{'?' * 32}{_PARTIAL}"):
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, job: str) -> Iterator[None]:
+    """The system frees the lock of a process that dies."""
+    import filelock
+
+    try:
+        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(
+            f"{folder} is in use by another run; let it end before this {job}"
+        ) from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (folder / _LOCK).unlink()

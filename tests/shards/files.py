@@ -73,3 +73,8 @@ def refusal(*words):
     last = result.stderr.splitlines()[-1]
     assert last.startswith("Error: ")
     return last
+
+
+def contents(folder):
+    """Every file's bytes, hidden ones too."""
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

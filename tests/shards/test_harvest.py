@@ -1,18 +1,21 @@
+import shutil
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
-from tests.shards.files import command, load, refusal
+from tests.shards.files import command, contents, load, refusal
 from vortex_rs import shards
-from vortex_rs.shards._harvest import run as _harvest
+from vortex_rs.shards._harvest import network, run, texts
 
 TEXT = "Naïve text,\nover two lines. " * 12
 
 
 def test_shards_hold_the_models_states_and_its_rotary_base(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(_harvest, "_SHARD_BYTES", 5000)
-    monkeypatch.setattr(_harvest, "_BLOCK", 50)
+    monkeypatch.setattr(run, "_SHARD_BYTES", 5000)
+    monkeypatch.setattr(texts, "BLOCK", 50)
     text, out, atlas = tmp_path / "a.txt", tmp_path / "out", tmp_path / "atlas"
     text.write_text(TEXT, "utf-8")
     flags = ["--layer=1", "--context=20", "--batch-size=3", "--out", out]
@@ -31,29 +34,19 @@ def test_shards_hold_the_models_states_and_its_rotary_base(tmp_path, tiny_model,
     assert shards.fit(out).config.rope_base == shards.recorded_rope_base(out) == 500
     assert command("fit", out, "--out", atlas, "--ridge=1")["config"]["rope_base"] == 500
     assert command("fit", out, "--out", atlas, "--rope-base=7")["config"]["rope_base"] == 7
-    assert "would be mixed" in refusal("harvest", tiny_model, text, *flags)
-
-
-def test_a_windows_text_file_gives_the_same_tokens(tmp_path, tiny_model):
-    found = []
-    for name, content in {"plain": TEXT, "windows": "\ufeff" + TEXT.replace("\n", "\r\n")}.items():
-        (tmp_path / f"{name}.txt").write_bytes(content.encode())
-        paths = (tmp_path / f"{name}.txt", tmp_path / name)
-        [shard] = shards.harvest(tiny_model, *paths, layer=0, context=32, dtype="bfloat16")
-        found.append(load(shard)["token_ids"])
-    assert np.array_equal(*found)
 
 
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
-        (TEXT.encode("utf-16"), [], "a.txt is not UTF-8"),
-        ("ascii".encode("utf-16-le"), [], "a.txt has NUL"),
         (b"", [], "no text in"),
         (b"text", ["--layer=4"], "hidden states 0 to 3"),
         (b"text", ["--context=257"], "only 256 positions"),
         (b"text", ["--context=1"], "special tokens"),
         (b"text", ["--device=abacus"], "device is 'abacus'"),
+        (b"text", ["--pack"], "no end token"),
+        (b"text", ["--max-tokens=0"], "max_tokens is 0"),
+        (b"text", ["--column=body"], "has no columns"),
     ],
 )
 def test_bad_input(tmp_path, tiny_model, content, flags, cause):
@@ -65,5 +58,130 @@ def test_bad_input(tmp_path, tiny_model, content, flags, cause):
 
 def test_a_base_for_each_type_of_layer():
     config = transformers.Gemma3TextConfig(num_hidden_layers=6)
-    assert [_harvest._rope_base(config, layer) for layer in (0, 5, 6)] == [1e4, 1e4, 1e6]
-    assert _harvest._rope_base(transformers.GPT2Config(), 1) is None
+    assert [network.rope_base(config, layer) for layer in (0, 5, 6)] == [1e4, 1e4, 1e6]
+    assert network.rope_base(transformers.GPT2Config(), 1) is None
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    return tmp_path / "a.txt"
+
+
+def test_several_layers_are_as_if_harvested_apart(tmp_path, tiny_model, text):
+    flags = ["--context=20", "--out", tmp_path / "both", "--layer=3", "--layer=1", "--layer=3"]
+    assert len(command("harvest", tiny_model, text, *flags)["written"]) == 2
+    for layer in (1, 3):
+        shards.harvest(tiny_model, text, tmp_path / f"{layer}", layer=[layer], context=20)
+        assert contents(tmp_path / f"{layer}") == contents(tmp_path / "both" / f"layer-{layer}")
+    assert "layer-1" in refusal("fit", tmp_path / "both", "--out", tmp_path / "atlas")
+
+
+SIZES = {"vocab_size": 257, "hidden_size": 16, "num_hidden_layers": 3}
+HEADS = SIZES | {"num_attention_heads": 2, "intermediate_size": 32}
+CONFIGS = {
+    "gpt2": lambda: transformers.GPT2Config(**SIZES, n_head=2, bos_token_id=0, eos_token_id=0),
+    "mamba": lambda: transformers.MambaConfig(**SIZES),
+    "roberta": lambda: transformers.RobertaConfig(**HEADS, max_position_embeddings=22),
+    "t5": lambda: transformers.T5Config(vocab_size=257, d_model=16, num_layers=3, num_heads=2),
+    "albert": lambda: transformers.AlbertConfig(**HEADS, embedding_size=8),
+}
+
+
+def other_model(folder, tiny_model, config):
+    shutil.copytree(tiny_model, folder)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model.get_encoder() if config.is_encoder_decoder else model
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_every_layer_is_the_hidden_state(tmp_path, tiny_model, text, kind):
+    model = other_model(tmp_path / "m", tiny_model, CONFIGS[kind]())
+    for layers in ([0], [1, 2], [3]):
+        out = tmp_path / f"out{layers[0]}"
+        paths = shards.harvest(tmp_path / "m", text, out, layer=layers, context=20)
+        for layer, found in zip(layers, map(load, paths), strict=True):
+            ids, mask = (torch.from_numpy(found[k]).long() for k in ("token_ids", "attention_mask"))
+            states = model(ids, attention_mask=mask, output_hidden_states=True).hidden_states
+            want = (states[layer] * mask[..., None]).detach()
+            np.testing.assert_allclose(found["activations"], want, atol=1e-5)
+
+
+def test_blocks_after_the_deepest_layer_are_not_run(tmp_path, tiny_model, text):
+    runs = []
+
+    def count(module, *_):
+        if type(module).__name__ == "LlamaAttention":
+            runs.append(module.layer_idx)
+
+    def forget_the_start(items, *_):
+        runs.clear()
+        return items
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        options = {"context": 20, "batch_size": 10, "progress": forget_the_start}
+        shards.harvest(tiny_model, text, tmp_path / "out", layer=[1, 2], **options)
+    assert runs == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("context", [21, 22, 300])
+def test_robertas_positions_start_at_two(tmp_path, tiny_model, text, context):
+    other_model(tmp_path / "m", tiny_model, CONFIGS["roberta"]())
+    with pytest.raises(ValueError, match="has only 20 positions"):
+        shards.harvest(tmp_path / "m", text, tmp_path / "out", layer=1, context=context)
+
+
+def renamed(folder, tiny_model, rename):
+    path = shutil.copytree(tiny_model, folder) / "model.safetensors"
+    weights = {rename(name): x.clone() for name, x in safetensors.torch.load_file(path).items()}
+    weights.pop(None, None)
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return folder
+
+
+def activations(model, text, out, layer=2):
+    [path] = shards.harvest(model, text, out, layer=layer, context=20)
+    return load(path)["activations"]
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: "_orig_mod." + name,
+        lambda name: "module." + name,
+        lambda name: "_orig_mod.module." + name,
+        lambda name: name.replace(".mlp.", "._orig_mod.mlp."),
+        lambda name: None if "lm_head" in name or "layers.2" in name else name,
+    ],
+)
+def test_a_checkpoint_that_has_what_the_layer_needs(tmp_path, tiny_model, text, rename):
+    found = activations(renamed(tmp_path / "m", tiny_model, rename), text, tmp_path / "found")
+    assert np.array_equal(found, activations(tiny_model, text, tmp_path / "want"))
+
+
+@pytest.mark.parametrize(
+    ("rename", "named"),
+    [
+        (lambda name: "net." + name, "embed_tokens.weight"),
+        (lambda name: None if "layers.1.mlp.up" in name else name, "layers.1.mlp.up_proj.weight"),
+    ],
+)
+def test_missing_weights_are_named(tmp_path, tiny_model, text, rename, named):
+    with pytest.raises(ValueError, match=f"lacks weights that layer 2 needs.*{named}"):
+        activations(renamed(tmp_path / "m", tiny_model, rename), text, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_token_with_no_embedding(tmp_path, tiny_model, text):
+    model = shutil.copytree(tiny_model, tmp_path / "m")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(model)
+    want = activations(tiny_model, text, tmp_path / "want")
+    assert np.array_equal(activations(model, text, tmp_path / "found"), want)
+    text.write_text("one [PAD] too many")
+    with pytest.raises(ValueError, match=r"'\[PAD\]', with id 257, .* only 257 tokens"):
+        activations(model, text, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()

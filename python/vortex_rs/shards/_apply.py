@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from vortex_rs._arrays import Array
-from vortex_rs._files import PARTIAL, StrPath, replacing
+from vortex_rs._files import StrPath, remove_partials, replacing
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.shards._corpus import check_width, find, refuse_inputs
 from vortex_rs.shards._errors import ShardError, blaming
@@ -69,9 +69,9 @@ def apply(
     if waiting:
         with running(scheduler, workers, progress) as runner:
             (folder / _STAMPS).mkdir(parents=True, exist_ok=True)
-            _remove_partials(folder)
+            remove_partials(folder / _STAMPS)
             runner.reduce("Cleaning", _clean, waiting, operator.add, atlas, folder, maker)
-        _remove_partials(folder)
+        remove_partials(folder / _STAMPS)
     if len(given) == 1 and given[0].is_dir() and arrow.dataset_files(given[0]) is not None:
         _describe_dataset(given[0], folder, maker)
     return Applied(
@@ -141,11 +141,6 @@ def _is_done(shard: Shard, folder: Path, maker: str) -> bool:
     return output.exists() and _stamp(output) == _recipe(shard, maker) | {
         "output": _version(output)
     }
-
-
-def _remove_partials(folder: Path) -> None:
-    for partial in (folder / _STAMPS).glob(f".*{PARTIAL}"):
-        partial.unlink(missing_ok=True)
 
 
 def _clean(shard: Shard, atlas: Atlas, folder: Path, maker: str) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vortex_rs._files import StrPath
-from vortex_rs.atlas import _file
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
 from vortex_rs.shards._paths import Paths, as_paths, in_folder
@@ -25,7 +24,7 @@ def find(inputs: Paths, key: str | None = None, token_ids: StrPath | None = None
                 raise ShardError(f"{path} is given twice")
             with reading(path):
                 file = open_file(path)
-            if file.metadata.get("format") != _file.FORMAT:
+            if not file.is_atlas:
                 shards[path.resolve()] = Shard.of(file, key)
         if given.is_dir() and len(shards) == before:
             raise ShardError(f"{given} has no activation files ({SUFFIXES}) directly in it")

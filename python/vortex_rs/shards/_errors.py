@@ -27,7 +27,7 @@ def reading(path: Path) -> Iterator[None]:
     """Each format's library has its own exceptions for a damaged file."""
     try:
         yield
-    except (ModuleNotFoundError, MemoryError):
+    except (ShardError, ModuleNotFoundError, MemoryError):
         raise
     except Exception as error:
         raise ShardError(f"{path} cannot be read: {error}") from error

@@ -23,7 +23,7 @@ def as_paths(name: str, given: Paths) -> list[Path]:
     return paths
 
 
-def in_folder(folder: Path, suffixes: Iterable[str]) -> list[Path]:
+def in_folder(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
     """The visible files with these suffixes, in natural order: 2 comes before 10."""
 
     def order(path: Path) -> list[str | int]:
@@ -31,5 +31,5 @@ def in_folder(folder: Path, suffixes: Iterable[str]) -> list[Path]:
             int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))
         ]
 
-    found = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
+    found = (p for p in folder.iterdir() if suffixes is None or p.suffix.lower() in suffixes)
     return sorted((p for p in found if not p.name.startswith(".") and not p.is_dir()), key=order)

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,50 @@ from vortex_rs.shards._formats.base import ArrayFile, assemble
 
 # What makes a folder of streams a dataset. The second lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"
-_END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_MAGIC, _END_OF_STREAM = b"ARROW1", b"\xff\xff\xff\xff\x00\x00\x00\x00"
+
+
+def splits(folder: Path) -> list[Path]:
+    """The folders of a `DatasetDict`'s datasets. Any other folder has none."""
+    if not (listing := folder / "dataset_dict.json").is_file():
+        return []
+    return [folder / name for name in json.loads(listing.read_bytes())["splits"]]
 
 
 def dataset_files(folder: Path) -> list[Path] | None:
     """A dataset's own streams, without the caches that `datasets` leaves beside them."""
+    if inner := splits(folder):
+        raise ValueError(
+            f"it is a DatasetDict. Give the folder of a split: {', '.join(map(str, inner))}"
+        )
     if not ((folder / INFO).is_file() and (folder / STATE).is_file()):
         return None
     listed = json.loads((folder / STATE).read_bytes())["_data_files"]
     return [folder / each["filename"] for each in listed]
+
+
+class Batches(NamedTuple):
+    schema: Any
+    batches: Iterator[Any]
+    # Else it is the IPC file format, also called Feather.
+    is_stream: bool
+
+
+def open_batches(file: Any) -> Batches:
+    import pyarrow
+
+    if file.read(len(_MAGIC)) == _MAGIC:
+        reader = pyarrow.ipc.open_file(file)
+        return Batches(
+            reader.schema, map(reader.get_batch, range(reader.num_record_batches)), False
+        )
+    # A stream that is cut between two batches reads without complaint.
+    file.seek(max(file.size() - len(_END_OF_STREAM), 0))
+    if file.read() != _END_OF_STREAM:
+        raise ValueError("it is truncated, or is not an Arrow stream or file")
+    file.seek(0)
+    reader = pyarrow.ipc.open_stream(file)
+    return Batches(reader.schema, iter(reader), True)
 
 
 def _levels(array: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from vortex_rs._arrays import Array, Entry
+from vortex_rs.atlas._file import FORMAT
 
 # The name of the array in a file that gives it none.
 UNNAMED = "array"
@@ -20,6 +21,10 @@ class ArrayFile(ABC):
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
+
+    @property
+    def is_atlas(self) -> bool:
+        return self.metadata.get("format") == FORMAT
 
     @abstractmethod
     def read(self, name: str, part: slice) -> Array:

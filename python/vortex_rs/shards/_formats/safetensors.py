@@ -9,14 +9,9 @@ from typing import BinaryIO
 import numpy as np
 from safetensors import safe_open
 
-from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs._arrays import Array, Entry, as_bytes
+from vortex_rs._safetensors import DTYPES
 from vortex_rs.shards._formats.base import ArrayFile
-
-_DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
-    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
-    for kind, sizes in {"f": (2, 4, 8), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}.items()
-    for size in sizes
-}
 
 
 class SafetensorsFile(ArrayFile):
@@ -27,7 +22,7 @@ class SafetensorsFile(ArrayFile):
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._starts = {}
             for name in checked.offset_keys():
-                dtype = _DTYPES.get(header[name]["dtype"], np.dtype(object))
+                dtype = DTYPES.get(header[name]["dtype"], np.dtype(object))
                 self.entries[name] = Entry(tuple(header[name]["shape"]), dtype)
                 self._starts[name] = file.tell() + header[name]["data_offsets"][0]
 

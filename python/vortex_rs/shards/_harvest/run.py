@@ -1,21 +1,48 @@
-"""Runs a transformers model over text, and saves one layer's activations as shards."""
+"""The harvest, from texts to shards."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from vortex_rs import _checks
-from vortex_rs._extras import needs
-from vortex_rs._files import StrPath, replacing
-from vortex_rs.shards._formats import FORMATS
-from vortex_rs.shards._paths import Paths, as_paths, in_folder
+from vortex_rs._arrays import Array, Entry
+from vortex_rs._files import StrPath
+from vortex_rs._warn import warn
+from vortex_rs.shards._harvest.output import Output
+from vortex_rs.shards._harvest.texts import DEFAULT_COLUMN, Texts, check_starts, find
+from vortex_rs.shards._harvest.windows import Cutter
+from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
 
+if TYPE_CHECKING:
+    from vortex_rs.shards._harvest.network import Network
+
 DTYPES = ("float32", "bfloat16", "float16")
-_SHARD_BYTES = 1 << 28
-# Characters tokenised at a time, rounded up to a whole line.
-_BLOCK = 1 << 22
+# A shard ends with the batch that takes it past either.
+_SHARD_BYTES, _SHARD_TOKENS = 1 << 28, 1 << 20
+
+
+class _Shard(NamedTuple):
+    number: int
+    ids: Array
+    mask: Array
+    # Those that do not have it yet.
+    layers: list[int]
+
+
+class Step(NamedTuple):
+    """One batch that the model is about to run."""
+
+    shard: _Shard
+    windows: slice
+    # Its real tokens, those before it, and an estimate of those in the whole harvest.
+    tokens: int
+    tokens_before: int
+    expected: int | None
 
 
 def harvest(
@@ -23,145 +50,152 @@ def harvest(
     texts: Paths,
     out: StrPath,
     *,
-    layer: int,
+    layer: int | Iterable[int],
     context: int,
     batch_size: int = 8,
     dtype: str = "float32",
     device: str = "cpu",
     progress: Progress | None = None,
+    column: str = DEFAULT_COLUMN,
+    pack: bool = False,
+    max_tokens: int | None = None,
 ) -> list[Path]:
     """Writes safetensors shards with `activations`, (sequences, context, dims), and `token_ids` and
-    `attention_mask`, (sequences, context). They record the model's rotary base. Gives their paths.
+    `attention_mask`, (sequences, context). Gives their paths, layer after layer.
+
+    Calling it again finishes an interrupted run. A different call on that folder is refused.
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder.
-        texts: UTF-8 files, or folders of .txt files. Each is cut into windows, which get the
-            tokenizer's special tokens. A file's last window is padded.
-        out: A folder with no shards in it.
-        layer: The index into the model's `hidden_states`: usually 0 for the embedding output and
-            N for the output of block N.
+        texts: UTF-8 text, JSON Lines, Parquet, datasets saved to disk, or folders of such files.
+            Each record (a text file, a line or a row) is cut into windows, which get the
+            tokenizer's special tokens. A record's last window is padded.
+        out: The folder for the shards. Several layers each get a folder `layer-N` in it.
+        layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
+            embedding output and N that of block N. In Mamba models, 0 is the first block's.
         context: The tokens in a window.
         dtype: That of the model and the shards: "float32", "bfloat16" or "float16".
+        column: The column that has the text, in JSON Lines and tables.
+        pack: Joins all records with the tokenizer's end token, and cuts that into windows.
+        max_tokens: Stops at this many real tokens, special ones included.
     """
-    layer, context = _checks.integer("layer", layer, 0), _checks.integer("context", context, 1)
+    layers, context = _layers(layer), _checks.integer("context", context, 1)
     batch_size = _checks.integer("batch_size", batch_size, 1)
+    if max_tokens is not None:
+        max_tokens = _checks.integer("max_tokens", max_tokens, 1)
     if dtype not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {DTYPES}")
-    folder, files = Path(out), _text_files(texts)
-    if folder.exists() and (old := in_folder(folder, FORMATS)):
-        raise ValueError(
-            f"{old[0]} exists, and would be mixed with the new shards; choose another out"
-        )
-    with needs("hf"):
-        import safetensors.torch
-        import torch
+    if not isinstance(column, str):
+        raise TypeError(f"column is {column!r}; expected a string")
+    given = as_paths("texts", texts)
+    files = find(given, column)
+    check_starts(files[: 1 if max_tokens else None], column)
+    settings = _as_text(
+        model=model,
+        context=context,
+        batch_size=batch_size,
+        dtype=dtype,
+        device=str(device).split(":")[0],
+        pack=bool(pack),
+        max_tokens=max_tokens,
+    )
+    rest = _as_text(layers=layers, column=column, texts=", ".join(map(_name, given)))
+    output = Output(Path(out), layers, settings, rest)
+    output.check()
 
-    tokenizer, network = _load(str(model), context, dtype, device)
-    metadata = {"model": str(model), "layer": str(layer), "context": str(context)}
-    if (base := _rope_base(network.config.get_text_config(), layer)) is not None:
-        metadata["rope_base"] = repr(base)
+    from vortex_rs.shards._harvest.network import Network
 
-    windows = (window for file in files for window in _windows(file, tokenizer, context))
-    batches = iter(lambda: list(itertools.islice(windows, batch_size)), [])
-    shown = (progress or silent)(batches, None, "Running the model")
-    results = (_run(network, batch, layer, context, tokenizer.pad_token_id or 0) for batch in shown)
-    written: list[Path] = []
-    for first in results:
-        parts = [first, *itertools.islice(results, _SHARD_BYTES // first["activations"].nbytes)]
-        arrays = {name: torch.cat([part[name] for part in parts]) for name in first}
-        del parts
-        folder.mkdir(parents=True, exist_ok=True)
-        written.append(folder / f"shard-{len(written):05}.safetensors")
-        with replacing(written[-1]) as file:
-            file.write(safetensors.torch.save(arrays, metadata))
-    if not written:
-        raise ValueError(f"there is no text in {', '.join(map(str, files)) or texts}")
-    return written
-
-
-def _text_files(texts: Paths) -> list[Path]:
-    """Reads each through once, so that a bad one is found before the model has run for hours."""
-    files = [
-        file
-        for path in as_paths("texts", texts)
-        for file in (in_folder(path, [".txt"]) if path.is_dir() else [path])
-    ]
-    for file in files:
-        if file.is_file() and any("\0" in block for block in _blocks(file)):
-            raise ValueError(f"{file} has NUL bytes, so it is not UTF-8 text")
-    return files
+    network = Network(str(model), layers, context, dtype, device)
+    for n, own in output.settings.items():
+        base = network.rope_base(n)
+        own |= {"weights": network.digest} | ({} if base is None else {"rope_base": repr(base)})
+    cutter = Cutter(network.tokenizer, context, pack, max_tokens)
+    job = _Job(network, output, context, batch_size, np.dtype(dtype))
+    records = Texts(files, column)
+    with output.claimed():
+        with closing(job.steps(records, cutter, max_tokens)) as steps:
+            job.run((progress or silent)(steps, None, "Running the model"))
+        if not job.n_shards:
+            raise ValueError(f"there is no text in {', '.join(map(str, given))}")
+        output.check_end(job.n_shards)
+    if records.remark:
+        warn(records.remark)
+    return [output.paths(index)[n] for n in layers for index in range(job.n_shards)]
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while block := file.read(_BLOCK):
-                yield block + file.readline(_BLOCK)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from error
+def _layers(layer: Any) -> list[int]:
+    is_many = np.iterable(layer) and not isinstance(layer, str)
+    found = {_checks.integer("layer", each, 0) for each in (layer if is_many else [layer])}
+    if not found:
+        raise ValueError("layer is empty; expected at least one index")
+    return sorted(found)
 
 
-def _windows(path: Path, tokenizer: Any, context: int) -> Iterator[list[int]]:
-    # Whatever the tokenizer puts around a text goes around each window.
-    probe = tokenizer("a", return_special_tokens_mask=True)
-    own = [i for i, special in enumerate(probe["special_tokens_mask"]) if not special]
-    before, after = probe["input_ids"][: own[0]], probe["input_ids"][own[-1] + 1 :]
-    room, ids = context - len(before) - len(after), []
-    if room < 1:
-        raise ValueError(f"context is {context}, which the tokenizer's special tokens alone fill")
-    for block in _blocks(path):
-        ids += tokenizer(block, add_special_tokens=False, verbose=False)["input_ids"]
-        whole = len(ids) // room * room
-        yield from (before + ids[i : i + room] + after for i in range(0, whole, room))
-        ids = ids[whole:]
-    if ids:
-        yield before + ids + after
+def _name(path: Path) -> str:
+    """Without its folder, so that a run can go on after a move. A pipe's name can change."""
+    return path.resolve().name if path.is_dir() else path.name if path.is_file() else "a pipe"
 
 
-def _load(name: str, context: int, dtype: str, device: str) -> tuple[Any, Any]:
-    with needs("hf"):
-        import torch
-        import transformers
-
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from error
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and 0 < limit < context:
-        raise ValueError(f"context is {context}, but {name} has only {limit} positions")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    network = transformers.AutoModel.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-    network = network.get_encoder() if config.is_encoder_decoder else network
-    return tokenizer, network.to(device).eval()
+def _as_text(**settings: object) -> dict[str, str]:
+    return {name: str(value) for name, value in settings.items()}
 
 
-def _rope_base(config: Any, layer: int) -> float | None:
-    """Some models have one for each type of layer. This takes that of the block before `layer`."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" not in parameters and (types := getattr(config, "layer_types", None)):
-        parameters = parameters.get(types[min(max(layer, 1), len(types)) - 1]) or {}
-    base = parameters.get("rope_theta", getattr(config, "rope_theta", None))
-    return None if base is None else float(base)
+class _Job:
+    def __init__(
+        self, network: "Network", output: Output, context: int, size: int, dtype: np.dtype[Any]
+    ) -> None:
+        self._network, self._output, self._dtype = network, output, dtype
+        self._context, self._batch_size = context, size
+        row_bytes = max(network.widths.values()) * dtype.itemsize
+        tokens = min(_SHARD_BYTES // row_bytes, _SHARD_TOKENS)
+        self._shard_size = size * (1 + tokens // (size * context))
+        self.n_shards = 0
+
+    def steps(self, texts: Texts, cutter: Cutter, budget: int | None) -> Generator[Step]:
+        """A shard is tokenised before any of it is run, since its header needs its size."""
+        windows, done, size = cutter.windows(texts), 0, self._batch_size
+        while shard := self._next_shard(windows):
+            self.n_shards += 1
+            counts = shard.mask.sum(1)
+            expected, total = budget, done + int(counts.sum())
+            if len(counts) < self._shard_size:
+                expected = total
+            elif share := texts.share_read:
+                guess = max(total, round(cutter.n_tokenised / share))
+                expected = min(guess, budget or guess)
+            for start in range(0, len(counts) if shard.layers else 0, size):
+                tokens = int(counts[start : start + size].sum())
+                yield Step(shard, slice(start, start + size), tokens, done, expected)
+                done += tokens
+            done = total
+
+    def _next_shard(self, windows: Iterator[list[int]]) -> _Shard | None:
+        found = [np.array(each, np.int32) for each in itertools.islice(windows, self._shard_size)]
+        if not found:
+            return None
+        mask = np.arange(self._context) < np.array([[len(each)] for each in found])
+        ids = np.full(mask.shape, self._network.pad, np.int32)
+        ids[mask] = np.concatenate(found)
+        layers = self._output.missing(self.n_shards, _row_arrays(ids, mask))
+        return _Shard(self.n_shards, ids, mask, layers)
+
+    def run(self, shown: Iterable[Step]) -> None:
+        steps, widths = iter(shown), self._network.widths
+        try:
+            for first in steps:
+                number, ids, mask, layers = first.shard
+                entries = {n: Entry((*ids.shape, widths[n]), self._dtype) for n in layers}
+                others = itertools.islice(steps, (len(ids) - 1) // self._batch_size)
+                with self._output.writing(number, _row_arrays(ids, mask), entries) as writers:
+                    for step in itertools.chain([first], others):
+                        found = self._network.run(ids[step.windows], mask[step.windows])
+                        for layer, writer in writers.items():
+                            writer.append("activations", found[layer])
+        finally:
+            # So that a progress bar ends its line before an error is printed.
+            if isinstance(steps, Generator):
+                steps.close()
 
 
-def _run(network: Any, windows: list[list[int]], layer: int, context: int, pad: int) -> Any:
-    import torch
-
-    ids = torch.tensor([window + [pad] * (context - len(window)) for window in windows])
-    mask = torch.arange(context) < torch.tensor([[len(window)] for window in windows])
-    with torch.inference_mode():
-        states = network(
-            input_ids=ids.to(network.device),
-            attention_mask=mask.long().to(network.device),
-            output_hidden_states=True,
-        ).hidden_states
-    if layer >= len(states):
-        raise ValueError(
-            f"layer is {layer}, but the model has hidden states 0 to {len(states) - 1}"
-        )
-    x = torch.where(mask[..., None], states[layer].to("cpu", network.dtype), 0)
-    if not x.isfinite().all():
-        raise ValueError(f"the activations overflow or are NaN in {x.dtype}; try a wider dtype")
-    return {"activations": x, "token_ids": ids.int(), "attention_mask": mask}
+def _row_arrays(ids: Array, mask: Array) -> dict[str, Array]:
+    return {"token_ids": ids, "attention_mask": mask}

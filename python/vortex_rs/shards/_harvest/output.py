@@ -1,0 +1,165 @@
+"""The folder that a harvest fills, and how a later run finds its place in it.
+
+Each shard's metadata has the settings that made it. A later run tokenises the texts again, and
+keeps the shards whose settings and tokens are its own. From before the first shard is written until
+after the last, each layer's folder also has a hidden marker, which adds the rest of the command.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from vortex_rs._arrays import Array, Entry
+from vortex_rs._files import locked, remove_partials, replacing
+from vortex_rs._safetensors import Writer
+from vortex_rs.shards._errors import ShardError, reading
+from vortex_rs.shards._formats import FORMATS, open_file
+from vortex_rs.shards._paths import in_folder
+
+UNFINISHED = ".vortex-rs-unfinished"
+LAYER_FOLDER = re.compile(r"layer-\d+")
+_SHARD = re.compile(r"shard-\d{5,}\.safetensors")
+_WAY_OUT = "Choose another out, or remove that one"
+
+Settings = dict[str, str]
+
+
+class Output:
+    def __init__(self, root: Path, layers: list[int], settings: Settings, rest: Settings) -> None:
+        """`settings` go into the shards, and the `rest` of the command only into the markers."""
+        self._root, self._rest = root, rest
+        self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
+        self.settings = {n: settings | {"layer": str(n)} for n in layers}
+        self._is_marked = False
+
+    def paths(self, index: int) -> dict[int, Path]:
+        return {n: each / f"shard-{index:05}.safetensors" for n, each in self._folders.items()}
+
+    def check(self) -> None:
+        """Raises if the folder has anything that another command wrote."""
+        if not self._root.exists():
+            return
+        inner = (p for p in sorted(self._root.iterdir()) if LAYER_FOLDER.fullmatch(p.name))
+        for folder in (self._root, *inner):
+            if folder not in self._folders.values() and _is_used(folder):
+                raise ShardError(
+                    f"{folder} has other layers' shards, which would be mixed with the new ones. "
+                    + _WAY_OUT
+                )
+        for layer, folder in self._folders.items():
+            if (marker := folder / UNFINISHED).exists():
+                with reading(marker):
+                    found = dict(json.loads(marker.read_bytes()))
+                _compare(folder, found, self.settings[layer] | self._rest)
+            for path in _shards(folder):
+                with reading(path):
+                    found = open_file(path).metadata if _SHARD.fullmatch(path.name) else {}
+                if "weights" not in found:
+                    raise ShardError(
+                        f"{path} exists, and would be mixed with the new shards; choose another out"
+                    )
+                _compare(folder, found, self.settings[layer])
+        unused = [folder for folder in self._folders.values() if not _is_used(folder)]
+        if unused and any(map(_shards, self._folders.values())):
+            raise ShardError(f"{self._root} has a harvest without {unused[0].name}. {_WAY_OUT}")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """A fault before the first shard leaves nothing, so that a corrected command is taken."""
+        folders = (*self._folders.values(), self._root, *self._root.parents)
+        new = [folder for folder in folders if not folder.exists()]
+        self._root.mkdir(parents=True, exist_ok=True)
+        try:
+            with locked(self._root, "harvest"):
+                self.check()
+                for folder in self._folders.values():
+                    remove_partials(folder)
+                try:
+                    yield
+                except Exception:
+                    if not any(map(_shards, self._folders.values())):
+                        self._unmark()
+                    raise
+                self._unmark()
+        finally:
+            for folder in new:
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def missing(self, index: int, rows: dict[str, Array]) -> list[int]:
+        """The layers that lack this shard. Raises unless the others have these very tokens."""
+        for path in filter(Path.exists, self.paths(index).values()):
+            with reading(path):
+                file = open_file(path)
+                same = all(np.array_equal(file.read(k, slice(None)), x) for k, x in rows.items())
+            if not same:
+                raise _other_texts(path)
+        return [layer for layer, path in self.paths(index).items() if not path.exists()]
+
+    def check_end(self, count: int) -> None:
+        """Raises if there are more shards than the texts gave."""
+        for folder in self._folders.values():
+            if extra := _shards(folder)[count:]:
+                raise _other_texts(extra[0])
+
+    @contextmanager
+    def writing(
+        self, index: int, rows: dict[str, Array], activations: dict[int, Entry]
+    ) -> Iterator[dict[int, Writer]]:
+        """Gives a writer for each of these layers, to which the activations are appended."""
+        self._mark()
+        entries, writers = {name: Entry(x.shape, x.dtype) for name, x in rows.items()}, {}
+        with ExitStack() as files:
+            for layer, entry in activations.items():
+                file = files.enter_context(replacing(self.paths(index)[layer]))
+                writer = Writer(file, {"activations": entry} | entries, self.settings[layer])
+                for name, values in rows.items():
+                    writer.append(name, values)
+                writers[layer] = writer
+            yield writers
+
+    def _mark(self) -> None:
+        for layer, folder in {} if self._is_marked else self._folders.items():
+            folder.mkdir(exist_ok=True)
+            with replacing(folder / UNFINISHED) as file:
+                file.write(json.dumps(self.settings[layer] | self._rest).encode())
+        self._is_marked = True
+
+    def _unmark(self) -> None:
+        for folder in self._folders.values():
+            (folder / UNFINISHED).unlink(missing_ok=True)
+
+
+def _shards(folder: Path) -> list[Path]:
+    """Atlases may be saved among them."""
+    files = in_folder(folder, FORMATS) if folder.is_dir() else []
+    return [path for path in files if _SHARD.fullmatch(path.name) or not _is_atlas(path)]
+
+
+def _is_atlas(path: Path) -> bool:
+    with suppress(Exception):
+        return path.suffix == ".safetensors" and open_file(path).is_atlas
+    return False
+
+
+def _is_used(folder: Path) -> bool:
+    return (folder / UNFINISHED).exists() or bool(_shards(folder))
+
+
+def _compare(folder: Path, found: Settings, own: Settings) -> None:
+    for name, value in own.items():
+        if found.get(name) != value:
+            raise ShardError(
+                f"{folder} has a different harvest, which would be mixed with this one: its "
+                f"{name} is {found.get(name)}, and not {value}. {_WAY_OUT}"
+            )
+
+
+def _other_texts(path: Path) -> ShardError:
+    return ShardError(
+        f"{path} was made from different texts, and would be mixed with these. {_WAY_OUT}"
+    )

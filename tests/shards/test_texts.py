@@ -1,0 +1,194 @@
+"""What `harvest` reads, and the windows that it makes of it."""
+
+import gzip
+import json
+import lzma
+import os
+import random
+import shutil
+import threading
+
+import numpy as np
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+import tokenizers
+import transformers
+
+from tests.shards.files import contents, load, refusal
+from vortex_rs import shards
+from vortex_rs.shards._harvest import texts
+from vortex_rs.shards._harvest.windows import Cutter
+
+RECORDS = ["Naïve text,\nover two lines.", "short", "A\u2028separator, and 🌀. " * 3]
+LINES = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in RECORDS)
+TABLE = pyarrow.table({"id": [1, 2, 3], "text": RECORDS})
+
+
+def harvested(model, source, out, **options):
+    shards.harvest(model, source, out, **{"layer": 0, "context": 16} | options)
+    return contents(out)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("texts")
+    for i, text in enumerate(RECORDS):
+        (folder / f"{9 + i}.txt").write_bytes(text.encode())
+    return harvested(tiny_model, folder, folder / "out")
+
+
+def save_dataset(folder, table=TABLE):
+    folder.mkdir(parents=True)
+    with pyarrow.ipc.new_stream(folder / "data-0.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    (folder / "cache-0.arrow").write_bytes((folder / "data-0.arrow").read_bytes())
+    (folder / "dataset_info.json").write_text("{}")
+    (folder / "state.json").write_text('{"_data_files": [{"filename": "data-0.arrow"}]}')
+
+
+def save_splits(folder, names=("train",)):
+    for name in names:
+        save_dataset(folder / name)
+    (folder / "dataset_dict.json").write_text(json.dumps({"splits": names}))
+
+
+def save_windows_texts(folder):
+    folder.mkdir()
+    for i, text in enumerate(RECORDS):
+        (folder / f"{i}.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+def save_two_tables(folder):
+    folder.mkdir()
+    pyarrow.parquet.write_table(TABLE[:1], folder / "2.parquet")
+    pyarrow.parquet.write_table(TABLE[1:], folder / "10.parquet")
+
+
+SOURCES = {
+    "a.jsonl": LINES.encode(),
+    "no-last-line-end.ndjson": LINES.rstrip("\n").encode(),
+    "windows.jsonl": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+    "mac.jsonl": LINES.replace("\n", "\r").encode(),
+    "joined.jsonl": LINES.replace("\n", "\n\ufeff").encode(),
+    "blank-lines.jsonl": ("\n" + LINES.replace("\n", "\n \n\n")).encode(),
+    "a.json.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.parquet": lambda path: pyarrow.parquet.write_table(TABLE, path, row_group_size=2),
+    "a.feather": lambda path: pyarrow.feather.write_feather(TABLE, path),
+    "dataset": save_dataset,
+    "one-split": save_splits,
+    "windows-texts": save_windows_texts,
+    "tables": save_two_tables,
+}
+
+
+def make(path, source):
+    source(path) if callable(source) else path.write_bytes(source)
+    return path
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_source_gives_the_shards_of_text_files(tmp_path, tiny_model, clean, name):
+    assert harvested(tiny_model, make(tmp_path / name, SOURCES[name]), tmp_path / "out") == clean
+
+
+def test_records_with_no_text_are_counted(tmp_path, tiny_model, clean):
+    lines = '{"id": 0}\n' + LINES.replace('"text"', '"body"') + '{"body": null}\n{"body": ""}'
+    path = make(tmp_path / "a.jsonl", lines.encode())
+    with pytest.warns(UserWarning, match="left out: 3, the first at line 1 of"):
+        assert harvested(tiny_model, path, tmp_path / "out", column="body") == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "cause"),
+    [
+        ("a.txt", "text".encode("utf-16"), "is not UTF-8 text: it is UTF-16"),
+        ("a.txt", "text".encode("utf-16-le"), "has NUL"),
+        ("a.txt", "\nNaïve".encode("cp1252"), "line 2 has the byte 0xef"),
+        ("a.jsonl", LINES.encode("utf-16"), "UTF-16"),
+        ("a.jsonl", LINES.encode()[:-5], "line 3 is not JSON"),
+        ("a.jsonl", b'{"id": 1}\n{"body": "x"}', "no column 'text'; choose among 'id', 'body'"),
+        ("a.jsonl", b'{"text": "x"}\n{"text": ["x"]}', "'text' has type list in line 2"),
+        ("a.jsonl", b'{"text": "\\ud83c"}', "line 1 has half of a Unicode"),
+        ("a.json", b'[{"text": "x"}]', "line 1 is a JSON array"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.txt.gz", b"not compressed", "cannot be read"),
+        ("a.parquet", b"PAR1", "cannot be read"),
+        ("a.parquet", lambda p: pyarrow.parquet.write_table(TABLE.drop("text"), p), "among 'id'"),
+        ("data", lambda p: save_dataset(p, TABLE.drop("text")), "among 'id'"),
+        ("data", lambda p: save_splits(p, ("train", "test")), "Give the folder of a split"),
+    ],
+)
+def test_faults_name_the_file_and_the_cause(tmp_path, tiny_model, name, source, cause):
+    flags = ["--layer=1", "--context=8", "--out", tmp_path / "new" / "out"]
+    line = refusal("harvest", tiny_model, make(tmp_path / name, source), *flags)
+    assert cause in line and str(tmp_path / name) in line
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.txt", LINES), ("a.csv", "id,text\n1,one")])
+def test_markup_read_as_text_is_remarked_on(tmp_path, tiny_model, name, content):
+    with pytest.warns(UserWarning, match="read as plain text"):
+        harvested(tiny_model, make(tmp_path / name, content.encode()), tmp_path / "out")
+
+
+def real_tokens(folder):
+    [found] = map(load, folder.iterdir())
+    return found["token_ids"], found["attention_mask"]
+
+
+def test_pack_joins_records_with_the_end_token(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, eos_token="~")
+    tokenizer.save_pretrained(model)
+    harvested(model, make(tmp_path / "a.jsonl", LINES.encode()), tmp_path / "out", pack=True)
+    ids, mask = real_tokens(tmp_path / "out")
+    assert ids[:, 1:][mask[:, 1:]].tolist() == tokenizer("~".join(RECORDS))["input_ids"][1:]
+    assert mask[:-1].all()
+
+
+@pytest.mark.parametrize("budget", [1, 16, 17, 30, 36])
+def test_a_budget_is_exact_and_reads_no_further(tmp_path, tiny_model, budget):
+    harvested(tiny_model, make(tmp_path / "a.jsonl", LINES.encode()), tmp_path / "whole")
+    damaged = make(tmp_path / "b.jsonl", LINES.encode()[:-9])
+    sources = [damaged, make(tmp_path / "c.parquet", b"")]
+    harvested(tiny_model, sources, tmp_path / "some", max_tokens=budget)
+    whole, some = (np.extract(*real_tokens(tmp_path / name)[::-1]) for name in ("whole", "some"))
+    assert some.tolist() == whole[:budget].tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_read_once(tmp_path, tiny_model, clean):
+    os.mkfifo(pipe := tmp_path / "a.jsonl")
+    threading.Thread(target=pipe.write_bytes, args=[LINES.encode()], daemon=True).start()
+    assert harvested(tiny_model, pipe, tmp_path / "out") == clean
+
+
+def trained(kind, text):
+    models, splitters, trainers = tokenizers.models, tokenizers.pre_tokenizers, tokenizers.trainers
+    model, splitter, trainer = {
+        "bytes": (models.BPE(), splitters.ByteLevel(), trainers.BpeTrainer),
+        "unsplit": (models.BPE(), splitters.Metaspace(split=False), trainers.BpeTrainer),
+        "pieces": (models.WordPiece(), splitters.BertPreTokenizer(), trainers.WordPieceTrainer),
+    }[kind]
+    core = tokenizers.Tokenizer(model)
+    core.pre_tokenizer = splitter
+    settings = trainer(vocab_size=150, special_tokens=["[UNK]"], show_progress=False)
+    core.train_from_iterator([text[:3000], "a" * 40, "0123456789"], settings)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "unsplit", "pieces"])
+def test_blocks_give_the_tokens_of_the_whole_text(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(texts, "BLOCK", 1501)
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcde", k=rng.randint(1, 9))) for _ in range(200)]
+    prose = "".join(rng.choice(words) + rng.choice([" ", " ", "  ", "\n\n"]) for _ in range(3000))
+    text = prose + "a" * 5003 + " " * 4000 + prose.replace(" ", "") + "012" * 2000 + prose
+    tokenizer, path = trained(kind, text), make(tmp_path / "a.txt", text.encode())
+    windows = Cutter(tokenizer, 64, False, None).windows(texts.Texts([path], "text"))
+    assert [token for window in windows for token in window] == tokenizer(text)["input_ids"]
