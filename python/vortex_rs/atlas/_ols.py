@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from vortex_rs import _arrays, _checks, _native
 from vortex_rs._arrays import Array
+from vortex_rs._errors import RowError
 from vortex_rs.atlas._apply import apply
 from vortex_rs.atlas._cautions import warn_of_lost_gradient
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
@@ -154,7 +155,7 @@ def solve_symmetric(a: ArrayLike, b: ArrayLike) -> tuple[NDArray[np.float64], st
         raise ValueError(f"b has shape {right.shape}; expected ({size},) or ({size}, k)")
     for name, array in (("a", matrix), ("b", right)):
         if not (finite := np.isfinite(array)).all():
-            raise ValueError(f"{name} has NaN or infinity in row {np.argwhere(~finite)[0, 0]}")
+            raise RowError(f"{name} has NaN or infinity in", int(np.argwhere(~finite)[0, 0]))
     columns = _arrays.dense(right if right.ndim == 2 else right[:, None], np.float64)
     solution, factorization = _native.solve_symmetric(_arrays.dense(matrix, np.float64), columns)
     return solution.reshape(right.shape), factorization

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from vortex_rs import _arrays
 from vortex_rs._arrays import Array
+from vortex_rs._errors import RowError
 from vortex_rs._threads import threads_for
 
 # The largest integer up to which float64 is exact.
@@ -63,7 +64,7 @@ class Selection:
         """Raises for the first selected row that is `bad`, if any."""
         rows = self.where(bad).indices
         if len(rows):
-            raise ValueError(f"{name} is {values[rows[0]]} in row {rows[0]}; {reason}")
+            raise RowError(f"{name} is {values[rows[0]]} in", int(rows[0]), f"; {reason}")
 
     def flat(self, name: str, array: Array) -> Array:
         if array.shape != self.shape:

@@ -1,0 +1,18 @@
+"""Errors that carry more than a message. The extension raises them too."""
+
+from typing import Any, Self
+
+
+class RowError(ValueError):
+    """A fault in one row, which is counted through the leading axes in C order."""
+
+    def __init__(self, before: str, row: int, after: str = "") -> None:
+        super().__init__(f"{before} row {row}{after}")
+        self._before, self.row, self._after = before, row, after
+
+    def at(self, row: int) -> Self:
+        """The same fault, for a caller that numbers the rows otherwise."""
+        return type(self)(self._before, row, self._after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._before, self.row, self._after), vars(self)
