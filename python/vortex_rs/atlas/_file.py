@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
-from vortex_rs._arrays import Array
+from vortex_rs._arrays import Array, Entry
 from vortex_rs._files import StrPath, replacing
+from vortex_rs._safetensors import Writer
 
 FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
 T = TypeVar("T")
@@ -36,7 +36,10 @@ def save(stored: Stored, version: int, path: StrPath) -> None:
         "sha256": stored.checksum(),
     }
     with replacing(path) as file:
-        file.write(safetensors.numpy.save(arrays, metadata))
+        entries = {name: Entry(array.shape, array.dtype) for name, array in arrays.items()}
+        writer = Writer(file, entries, metadata)
+        for name, array in arrays.items():
+            writer.append(name, array)
 
 
 def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
