@@ -38,18 +38,23 @@ def remove_partials(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, job: str) -> Iterator[None]:
-    """The system frees the lock of a process that dies."""
+    """Makes the folder, and removes it again if it stays empty. A lock dies with its process."""
     import filelock
 
+    new = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
-        raise ValueError(
-            f"{folder} is in use by another run; let it end before this {job}"
-        ) from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                (folder / _LOCK).unlink()
+        raise ValueError(f"{folder} is in use by another run, so this {job} cannot start") from None
+    try:
+        with held:
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
+    finally:
+        with suppress(OSError):
+            for each in new:
+                each.rmdir()

@@ -11,7 +11,7 @@ import torch
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, corpus
-from tests.shards.files import command, load, refusal, save, save_corpus
+from tests.shards.files import command, contents, load, refusal, save, save_corpus
 from vortex_rs import shards
 from vortex_rs.shards import _shard
 
@@ -24,10 +24,6 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resourc
 def _in_a_folder_with_an_atlas(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     vx.fit_atlas(X).save("atlas")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def both_refuse(tmp_path, *flags):

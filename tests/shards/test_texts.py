@@ -115,7 +115,7 @@ def test_records_with_no_text_are_counted(tmp_path, tiny_model, clean):
         ("a.jsonl", b'{"text": "x"}\n{"text": ["x"]}', "'text' has type list in line 2"),
         ("a.jsonl", b'{"text": "\\ud83c"}', "line 1 has half of a Unicode"),
         ("a.json", b'[{"text": "x"}]', "line 1 is a JSON array"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.txt.gz", b"not compressed", "cannot be read"),
         ("a.parquet", b"PAR1", "cannot be read"),
         ("a.parquet", lambda p: pyarrow.parquet.write_table(TABLE.drop("text"), p), "among 'id'"),

@@ -115,6 +115,11 @@ class AtlasFitter:
             tally = self._tally
         return solve(tally, None, self._setup)
 
+    def _with_setup(self, setup: Setup) -> Self:
+        """Swaps the vocabulary's tables, in this fitter itself."""
+        self._setup, self._tally = setup, self._tally and self._tally.with_setup(setup)
+        return self
+
     def _add(self, batch: Batch) -> Self:
         layout, tokens = Layout.of(batch, self.config), None
         if self.config.token_effects:

@@ -12,6 +12,12 @@ class Source:
     model: str | None = None
     # The index into the model's `hidden_states`.
     layer: int | None = None
+    # The name of the place in the model, in a SAELens cache.
+    hook: str | None = None
+    # True if the rows were `apply`'s own output.
+    cleaned: bool | None = None
+    # The tokens whose rows were left out of the fit.
+    excluded_tokens: tuple[int, ...] | None = None
     # The norm above which rows were left out of the fit.
     outlier_threshold: float | None = None
     # The share of sequences that was kept out of the fit, and the result on them.
@@ -29,6 +35,7 @@ class Source:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         """Ignores any that a later release has added."""
         known = {name: fields.get(name) for name in vars(cls())}
+        known["excluded_tokens"] = tuple(known["excluded_tokens"] or ()) or None
         if (found := known["held_out"]) is not None:
             before, after = (
                 {kind: math.nan if share is None else share for kind, share in shares.items()}

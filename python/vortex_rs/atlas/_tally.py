@@ -1,7 +1,7 @@
 """What a fitter remembers of its rows, apart from sums by token: immutable values that merge."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import numpy as np
@@ -85,6 +85,10 @@ class Part:
         blocks = {name: own.merged(other.blocks[name], share) for name, own in self.blocks.items()}
         return type(self)(blocks, self._moments_for(blocks).merged(other._moments_for(blocks)))
 
+    def with_setup(self, setup: Setup) -> Self:
+        blocks = {name: block.with_setup(setup) for name, block in self.blocks.items()}
+        return type(self)(blocks, self.moments)
+
     def _moments_for(self, blocks: dict[str, Columns]) -> _native.Moments:
         moments, first = self.moments, 0
         for name, block in self.blocks.items():
@@ -135,6 +139,10 @@ class Tally:
             combine(self.undecided, other.undecided, Part.merged),
             self.sinks | other.sinks | sinks,
         )
+
+    def with_setup(self, setup: Setup) -> Self:
+        body, undecided = (part and part.with_setup(setup) for part in (self.body, self.undecided))
+        return replace(self, body=body, undecided=undecided)
 
 
 def _sink_moments(batch: Batch, positions: Array, count: int) -> dict[int, _native.Moments]:

@@ -8,25 +8,39 @@ from typing import Any, TypeVar
 
 import click
 
+from vortex_rs.shards import OutlierWarning
+
 T = TypeVar("T")
+_WARNINGS, _OURS = "vortex_rs.warnings", (UserWarning, OutlierWarning)
 
 
 class Commands(click.Group):
     """Reports warnings, bad input and missing extras on one line, with no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        seen = ctx.meta[_WARNINGS] = {}
+
+        def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
+            if str(message) not in seen:
+                seen[str(message)] = category
+                click.echo(f"Warning: {str(message).rstrip('.')}.", err=True)
+
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_: echo_warning(str(message))
+                warnings.simplefilter("always", UserWarning)
+                warnings.showwarning = show  # type: ignore[assignment]
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
             raise click.ClickException(" ".join(str(error).split())) from error
+        except MemoryError as error:
+            raise click.ClickException(f"out of memory: {error}".rstrip(": ")) from error
 
 
-def echo_warning(message: str) -> None:
-    click.echo(f"Warning: {message.rstrip('.')}.", err=True)
+def warnings_so_far() -> list[str]:
+    seen = click.get_current_context().meta.get(_WARNINGS, {})
+    return [message for message, category in seen.items() if category in _OURS]
 
 
 def progress(items: Iterable[T], length: int | None, label: str) -> Iterator[T]:

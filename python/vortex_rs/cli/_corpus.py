@@ -5,7 +5,6 @@ import importlib
 import itertools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,11 @@ from typing import Any
 import click
 
 from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
+from vortex_rs._warn import warn
 from vortex_rs.atlas._config import DEFAULT_CONFIG
-from vortex_rs.cli._common import echo_json, echo_warning, json_option, progress
+from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
-from vortex_rs.shards._corpus import find, refuse_inputs
+from vortex_rs.shards._corpus import find
 from vortex_rs.shards._fit import rope_base_of
 from vortex_rs.shards._harvest.run import DTYPES, Step
 from vortex_rs.shards._harvest.texts import DEFAULT_COLUMN
@@ -142,6 +142,13 @@ def _token_progress(steps: Iterable[Step], length: int | None, label: str) -> It
     metavar="SHARE",
     help="Keep this share of whole sequences, such as 0.1, out of the fit, and report on them.",
 )
+@click.option(
+    "--exclude-tokens",
+    multiple=True,
+    metavar="ID,...",
+    callback=lambda _, __, lists: [click.INT(id_) for each in lists for id_ in each.split(",")],
+    help="Leave these tokens' rows out of the fit. They keep their positions.",
+)
 @_corpus_options
 def fit(
     inputs: tuple[Path, ...],
@@ -153,36 +160,30 @@ def fit(
     """Fit an atlas to files of activations, and save it.
 
     Each INPUT is a file or a folder: safetensors, .npy, .npz, .pt, or a SAELens cache. A file's one
-    float array is the activations. Its token_ids or input_ids, attention_mask or mask, and
-    positions or position_ids are used too.
+    float array is the activations. Its token_ids or input_ids, attention_mask or mask, positions or
+    position_ids, exclude, log_frequency and covariates are used too.
     """
     reading = {name: options[name] for name in ("key", "token_ids")}
     found, outputs = find(inputs, **reading), [out] if report is None else [out, report]
-    refuse_inputs(outputs, found)
+    found.refuse_inputs(outputs)
     _check_writable(outputs)
     if report is not None:
         # A missing extra should not cost a whole fit.
         importlib.import_module("vortex_rs.shards._page")
     settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
     if settings["rope_base"] is None:
-        settings["rope_base"] = rope_base_of(found) or DEFAULT_ROPE_BASE
+        settings["rope_base"] = rope_base_of(found.shards) or DEFAULT_ROPE_BASE
     for name in ("sink_positions", "token_effects"):
         settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]
     config = AtlasConfig(**settings)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        atlas = shards.fit(inputs, config=config, progress=progress, **options)
+    atlas = shards.fit(inputs, config=config, progress=progress, **options)
     atlas.save(out)
-    ours = (each for each in caught if each.category in (shards.OutlierWarning, UserWarning))
-    notes = list(dict.fromkeys(str(each.message) for each in ours))
     if config.token_frequency_degree and atlas.frequency_moments is None:
-        notes.append("the inputs have no token ids, so frequency is not fitted. See --token-ids")
-    for note in notes:
-        echo_warning(note)
+        warn("the inputs have no token ids, so frequency is not fitted. See --token-ids")
     if report is not None:
         shards.report(atlas, inputs, report, progress=progress, **reading)
-    echo_atlas(atlas, as_json, warnings=notes)
+    echo_atlas(atlas, as_json, warnings=warnings_so_far())
 
 
 def _check_writable(outputs: list[Path]) -> None:

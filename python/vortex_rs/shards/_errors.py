@@ -1,9 +1,10 @@
 """Errors that name their file."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from vortex_rs._errors import RowError
 
 
 class ShardError(ValueError):
@@ -14,20 +15,33 @@ class ShardError(ValueError):
 def blaming(path: Path, first_row: int = 0) -> Iterator[None]:
     """Names the file in an error, and renumbers rows from those of a piece to those of the file."""
     try:
-        yield
-    except (ShardError, ModuleNotFoundError):
+        with _naming_in_memory_errors(path):
+            yield
+    except ShardError:
         raise
+    except RowError as error:
+        raise ShardError(f"{path}: {error.at(first_row + error.row)}") from error
     except (ValueError, TypeError) as error:
-        cause = re.sub(r"(?<=\brow )\d+", lambda row: str(int(row[0]) + first_row), str(error))
-        raise ShardError(f"{path}: {cause}") from error
+        raise ShardError(f"{path}: {error}") from error
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Each format's library has its own exceptions for a damaged file."""
     try:
-        yield
+        with _naming_in_memory_errors(path):
+            yield
     except (ShardError, ModuleNotFoundError, MemoryError):
         raise
     except Exception as error:
         raise ShardError(f"{path} cannot be read: {error}") from error
+
+
+@contextmanager
+def _naming_in_memory_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        if str(path) in str(error):
+            raise
+        raise MemoryError(f"{path}: {error}" if str(error) else str(path)) from error

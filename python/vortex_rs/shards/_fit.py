@@ -1,23 +1,28 @@
 """Fits an atlas to a corpus."""
 
-import copy
+import functools
 import math
 import warnings
-from dataclasses import replace
+from collections.abc import Iterable
 
 from vortex_rs import _checks
-from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config, check_effects_size
-from vortex_rs.atlas._fitter import AtlasFitter
-from vortex_rs.atlas._score import NO_ROWS
-from vortex_rs.atlas._source import Source
-from vortex_rs.atlas._tokens import Chosen
+from vortex_rs._warn import warn
+from vortex_rs.atlas._bulk import (
+    DEFAULT_ROPE_BASE,
+    NO_ROWS,
+    Atlas,
+    AtlasConfig,
+    Fitting,
+    Sums,
+    check_config,
+)
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._holdout import marked_pieces, with_holdout
+from vortex_rs.shards._matching import for_fit, token_list
+from vortex_rs.shards._origins import common_origin
 from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of, without_outliers
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
@@ -25,7 +30,6 @@ from vortex_rs.shards._score import evaluate
 from vortex_rs.shards._shard import Shard
 
 _SAMPLE_EVERY = 37
-_Partial = tuple[AtlasFitter, Histogram]
 
 
 def fit(
@@ -39,13 +43,14 @@ def fit(
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
+    exclude_tokens: Iterable[int] | None = None,
 ) -> Atlas:
     """Fits an atlas to files of activations, in memory that does not grow with their size.
 
     Args:
         inputs: Files or folders of safetensors, .npy, .npz, .pt or Arrow. Each file holds
-            (sequences, length, dims) or (rows, dims) activations, and may hold token ids, a mask
-            and positions.
+            (sequences, length, dims) or (rows, dims) activations, perhaps ragged or with a head
+            axis, and may hold the row arguments of `fit_atlas`.
         config: By default `AtlasConfig()`, with the rotary base that the files record.
         key: The name of the activations, in files with several float arrays.
         token_ids: A file with the ids of all shards' rows, in order, in place of their own.
@@ -56,42 +61,54 @@ def fit(
         scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
         workers: Starts this many local Dask workers instead.
         progress: Called as `progress(items, length, label)` for each pass; yields the items.
+        exclude_tokens: Leaves these tokens' rows out of the fit. They keep their positions.
     """
-    shards = find(inputs, key, token_ids)
+    excluded, corpus = token_list(exclude_tokens), find(inputs, key, token_ids)
+    shards = corpus.with_rows()
+    corpus.warn()
+    origin = common_origin(shards)
     if config is None:
         config = AtlasConfig(rope_base=rope_base_of(shards) or DEFAULT_ROPE_BASE)
     check_config(config)
     if max_norm is not None:
         max_norm = _checks.finite("max_norm", max_norm, 0.0, above=True)
+    shards = for_fit(shards, config, excluded)
     if holdout:
         shards = with_holdout(shards, holdout)
     with running(scheduler, workers, progress) as runner:
-        empty, limit = AtlasFitter(config, _token_counts(runner, shards, config)), None
+        is_counted = config.token_frequency_degree or config.token_effects
+        has_ids = all(shard.has("token_ids") for shard in shards)
+        counts = count_corpus(runner, shards) if is_counted and has_ids else None
+        fitting, limit = Fitting(config, counts, shards[0].layout.dims), None
         if max_norm is not None:
-            norms = runner.reduce("Measuring norms", _measure, shards, Histogram.merged, config)
-            limit = max_norm * norms.median
-        fitter, sample = runner.reduce("Fitting", _fit_shard, shards, _merge, empty, limit)
-        atlas, body = fitter.finish(), None if fitter._tally is None else fitter._tally.body
+            limit = max_norm * _norms(runner, "Measuring norms", shards, config).median
+        sample, results = Histogram(), runner.map("Fitting", _sum, shards, fitting, limit)
+        for index, (sums, seen) in enumerate(results):
+            with blaming(shards[index].path):
+                fitting.add(sums)
+            sample = sample.merged(seen)
+        fitted, moments = fitting.finish(), fitting.moments
         # Measuring every row costs half as much as the fit, so it waits for a sign of outliers.
-        if limit is None and body is not None and not sample.accounts_for(body.moments):
-            norms = runner.reduce(
-                "Looking for outliers", _measure, shards, Histogram.merged, config
-            )
-            if message := norms.warning(body.moments):
+        if limit is None and moments is not None and not sample.accounts_for(moments):
+            every_norm = _norms(runner, "Looking for outliers", shards, config)
+            if message := every_norm.warning(moments):
                 warnings.warn(message, OutlierWarning, stacklevel=2)
-        threshold = limit if limit is not None and math.isfinite(limit) else None
-        source = replace(_source_of(shards), outlier_threshold=threshold)
+        fitted = fitted.with_source(
+            **origin,
+            excluded_tokens=excluded or None,
+            outlier_threshold=limit if limit is not None and math.isfinite(limit) else None,
+        )
         if holdout:
-            found = evaluate(runner, replace(atlas, _source=source), shards)
-            source = replace(source, holdout=float(holdout), held_out=found)
+            found = evaluate(runner, fitted, shards)
+            fitted = fitted.with_source(holdout=float(holdout), held_out=found)
             if found is None:
-                warnings.warn(f"the holdout {NO_ROWS}", stacklevel=2)
-    return replace(atlas, _source=source)
+                warn(f"the holdout {NO_ROWS}")
+    return fitted.atlas
 
 
 def recorded_rope_base(inputs: Paths, *, key: str | None = None) -> float | None:
     """The rotary base that `harvest` recorded in these files, or None if it recorded none."""
-    return rope_base_of(find(inputs, key))
+    return rope_base_of(find(inputs, key).shards)
 
 
 def rope_base_of(shards: list[Shard]) -> float | None:
@@ -106,29 +123,8 @@ def rope_base_of(shards: list[Shard]) -> float | None:
     return next(iter(found), None)
 
 
-def _token_counts(runner: Runner, shards: list[Shard], config: AtlasConfig) -> Array | None:
-    having = [shard for shard in shards if shard.has_ids]
-    if config.token_effects and not having:
-        raise ShardError(
-            f"{shards[0].path} has no token ids, which token effects need; see --token-ids"
-        )
-    if not having or not (config.token_frequency_degree or config.token_effects):
-        return None
-    for shard in shards:
-        if not shard.has_ids:
-            raise ShardError(f"{shard.path} has no token ids, but {having[0].path} has")
-    counts = count_corpus(runner, shards)
-    if counts is not None and config.token_effects:
-        chosen = Chosen.commonest(counts, config.token_effects)
-        check_effects_size(len(chosen), shards[0].entry.shape[-1])
-    return counts
-
-
-def _source_of(shards: list[Shard]) -> Source:
-    """The model and the layer, each if all shards record the same."""
-    models, layers = ({s.metadata.get(name) for s in shards} for name in ("model", "layer"))
-    model, layer = (found.pop() if len(found) == 1 else None for found in (models, layers))
-    return Source(model, int(layer) if layer and layer.isdecimal() else None)
+def _norms(runner: Runner, label: str, shards: list[Shard], config: AtlasConfig) -> Histogram:
+    return functools.reduce(Histogram.merged, runner.map(label, _measure, shards, config))
 
 
 def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
@@ -139,17 +135,13 @@ def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
     return total
 
 
-def _fit_shard(shard: Shard, empty: AtlasFitter, limit: float | None) -> _Partial:
-    fitter, seen = copy.copy(empty), Histogram()
+def _sum(shard: Shard, fitting: Fitting, limit: float | None) -> tuple[Sums, Histogram]:
+    """Without a limit on the norm, it also gives a sample of the norms."""
+    sums, seen, config = fitting.start(), Histogram(), fitting.config
     for piece, held in marked_pieces(shard):
         with blaming(shard.path, piece.first_row):
-            batch = without_outliers(piece.batch(held), fitter.config, limit)
+            batch = without_outliers(piece.batch(held), config, limit)
             if limit is None:
-                seen = seen.merged(Histogram.of(norms_of(batch, fitter.config, _SAMPLE_EVERY)))
-            if len(batch.real):
-                fitter._add(batch)
-    return fitter, seen
-
-
-def _merge(a: _Partial, b: _Partial) -> _Partial:
-    return copy.copy(a[0]).merge(b[0]), a[1].merged(b[1])
+                seen = seen.merged(Histogram.of(norms_of(batch, config, _SAMPLE_EVERY)))
+            sums.add(batch)
+    return sums.packed(), seen

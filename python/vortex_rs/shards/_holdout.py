@@ -13,7 +13,7 @@ import numpy as np
 
 from vortex_rs import _checks
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._rows import MAX_POSITION, Selection
+from vortex_rs.atlas._bulk import MAX_POSITION, Selection
 from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._shard import Holdout, Piece, Shard
 
@@ -27,8 +27,8 @@ def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
     place, found = Holdout(share, 0, MAX_POSITION), []
     for shard in shards:
         found.append(replace(shard, holdout=place))
-        if len(shard.entry.shape) == 3:
-            place = Holdout(share, place.sequences + shard.entry.shape[0], MAX_POSITION)
+        if (count := shard.layout.n_sequences) is not None:
+            place = Holdout(share, place.sequences + count, MAX_POSITION)
         else:
             place = _after_flat_rows(shard, place)
     if not 0 < (held := math.floor(place.sequences * share + 0.5)) < place.sequences:
@@ -46,9 +46,8 @@ def marked_pieces(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array |
         if place is None:
             yield piece, None
             continue
-        if len(shard.entry.shape) == 3:
-            rows = piece.first_row + np.arange(math.prod(piece.shape))
-            numbers = place.sequences + rows // shard.entry.shape[1]
+        if shard.layout.n_sequences is not None:
+            numbers = place.sequences + shard.layout.sequence_of(piece.row_numbers)
         else:
             numbers, _, place = _number_flat_rows(shard, piece, place)
         before, after = (np.floor((numbers + i) * place.share + 0.5) for i in (0, 1))
@@ -56,7 +55,7 @@ def marked_pieces(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array |
 
 
 def _after_flat_rows(shard: Shard, start: Holdout) -> Holdout:
-    if "positions" not in shard.row_keys:
+    if not shard.has("positions"):
         raise ShardError(
             f"{shard.path} has flat rows and no positions, so holdout cannot find its sequences"
         )

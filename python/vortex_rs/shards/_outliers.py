@@ -7,8 +7,7 @@ import numpy as np
 
 from vortex_rs import _native
 from vortex_rs._arrays import Array
-from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._rows import Batch, as_sequences
+from vortex_rs.atlas._bulk import AtlasConfig, Batch, Moments, as_sequences
 
 # A bin is a float64 without this many of its last bits, which leaves a width of 1 part in 2,048.
 _DROPPED_BITS = 41
@@ -71,7 +70,7 @@ class Histogram:
             return np.inf
         return float(self._upper_edges[self.counts.cumsum().searchsorted(self.counts.sum() / 2)])
 
-    def accounts_for(self, moments: _native.Moments) -> bool:
+    def accounts_for(self, moments: Moments) -> bool:
         """Whether ordinary rows like those of this sample make up most of these rows' variance."""
         near, variance = self._upper_edges <= _FAR * self.median, moments.x_squares.sum()
         if not near.any():
@@ -80,7 +79,7 @@ class Histogram:
         expected = moments.count * (typical - moments.x_mean @ moments.x_mean)
         return bool(expected > 0.75 * variance)
 
-    def warning(self, moments: _native.Moments) -> str | None:
+    def warning(self, moments: Moments) -> str | None:
         """`moments` are those of the rows that were counted."""
         mean_norm, total_squares = np.linalg.norm(moments.x_mean), moments.x_squares.sum()
         far = self._upper_edges > _FAR * self.median

@@ -10,7 +10,7 @@ import numpy as np
 
 from vortex_rs._extras import needs
 from vortex_rs._files import StrPath, replacing
-from vortex_rs.atlas._survey import Survey
+from vortex_rs.atlas._bulk import Survey
 from vortex_rs.shards._score import advice
 
 with needs("report"):

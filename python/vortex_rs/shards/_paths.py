@@ -23,13 +23,18 @@ def as_paths(name: str, given: Paths) -> list[Path]:
     return paths
 
 
-def in_folder(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
-    """The visible files with these suffixes, in natural order: 2 comes before 10."""
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """Natural order: 2 comes before 10."""
 
     def order(path: Path) -> list[str | int]:
         return [
             int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))
         ]
 
+    return sorted(paths, key=order)
+
+
+def in_folder(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
+    """The visible files with these suffixes, in order."""
     found = (p for p in folder.iterdir() if suffixes is None or p.suffix.lower() in suffixes)
-    return sorted((p for p in found if not p.name.startswith(".") and not p.is_dir()), key=order)
+    return in_order(p for p in found if not p.name.startswith(".") and not p.is_dir())

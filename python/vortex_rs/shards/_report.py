@@ -1,21 +1,28 @@
 """The report on a corpus."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._survey import Survey
-from vortex_rs.shards._apply import check_fits, row_arguments
-from vortex_rs.shards._corpus import find, refuse_inputs
+from vortex_rs.atlas._bulk import Atlas, Fitted, Survey
+from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import blaming
+from vortex_rs.shards._matching import for_measuring
+from vortex_rs.shards._origins import warn_of_other_origins
 from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
+from vortex_rs.shards._shard import Piece, Shard
 
 # About how many values the plots are drawn from, and how many shards are opened for them.
 _SAMPLE, _SHARDS = 1 << 28, 32
+# The flat rows that are taken or left together.
+_STRETCH = 64
+# Its multiples are spread evenly, and fall in with no period that a corpus may have.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def report(
@@ -29,29 +36,40 @@ def report(
 ) -> None:
     """Writes one self-contained HTML page on what the atlas finds in these files, and removes.
 
-    It leads with `atlas.held_out`. Without that, those figures come from an evenly spaced sample of
-    about 1 GB, as the plots of rows always do. Rows above the fit's outlier threshold are left out.
+    It leads with `atlas.held_out`. Without that, those figures come from about 1 GB of whole
+    sequences, as the plots of rows always do. The kinds of row that the fit left out are left out.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     from vortex_rs.shards import _page
 
-    atlas = atlas if isinstance(atlas, Atlas) else Atlas.load(atlas)
-    given = as_paths("inputs", inputs)
-    shards, survey = find(given, key, token_ids), Survey(atlas)
-    check_fits(atlas, shards)
-    refuse_inputs([Path(out)], shards)
-    sample = shards[:: math.ceil(len(shards) / _SHARDS)]
-    threshold = atlas._source.outlier_threshold
+    fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
+    corpus, survey = find(given, key, token_ids), Survey(fitted.atlas)
+    shards = for_measuring(corpus.with_rows(), fitted, counting=False)
+    corpus.refuse_inputs([Path(out)])
+    corpus.warn()
+    warn_of_other_origins(fitted.source, shards)
+    sample, before = shards[:: math.ceil(len(shards) / _SHARDS)], 0
+    share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
+    config, threshold = fitted.atlas.config, fitted.source.outlier_threshold
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
-        every = max(1, math.ceil(math.prod(shard.entry.shape) * len(sample) / _SAMPLE))
-        for index, piece in enumerate(shard.pieces(limit=1 << 25)):
-            if index % every == 0:
-                with blaming(shard.path, piece.first_row):
-                    batch = replace(piece, rows=row_arguments(atlas, piece)).batch()
-                    survey.add(without_outliers(batch, atlas.config, threshold))
+        for piece in _sampled(shard, before, share):
+            with blaming(shard.path, piece.first_row):
+                survey.add(without_outliers(piece.batch(), config, threshold))
+        before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {recorded['model']}, layer {recorded['layer']}"
     _page.write(survey, source, out)
+
+
+def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:
+    """This share of the sequences, which are numbered on from `before`. Number 0 is among them."""
+    layout = shard.layout
+    for piece in shard.pieces(limit=1 << 25):
+        rows = piece.row_numbers[:: math.prod(piece.shape[1:])]
+        numbers = rows // _STRETCH if layout.n_sequences is None else layout.sequence_of(rows)
+        is_taken = (before + numbers) * _GOLDEN % 1 < share
+        for start, stop in np.flatnonzero(np.diff(np.r_[False, is_taken, False])).reshape(-1, 2):
+            yield piece.part(int(start), int(stop))

@@ -1,16 +1,15 @@
 """Evaluates an atlas on a corpus."""
 
+import functools
+
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._evaluation import Evaluation, Measurement
-from vortex_rs.atlas._score import NO_ROWS
-from vortex_rs.atlas._tally import combine
-from vortex_rs.atlas._tokens import Vocabulary
-from vortex_rs.shards._apply import check_fits
+from vortex_rs.atlas._bulk import NO_ROWS, Atlas, Evaluation, Fitted, Measurement, Vocabulary
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces
+from vortex_rs.shards._matching import for_measuring
+from vortex_rs.shards._origins import warn_of_other_origins
 from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
@@ -30,32 +29,32 @@ def score(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
-    """`Atlas.evaluate` on all rows of these files, but those above the fit's outlier threshold.
+    """`Atlas.evaluate` on these files, without the kinds of row that the fit left out.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
-    atlas = atlas if isinstance(atlas, Atlas) else Atlas.load(atlas)
-    shards = find(inputs, key, token_ids)
-    check_fits(atlas, shards)
+    fitted, corpus = Fitted.of(atlas), find(inputs, key, token_ids)
+    corpus.warn()
+    warn_of_other_origins(fitted.source, corpus.with_rows())
     with running(scheduler, workers, progress) as runner:
-        found = evaluate(runner, atlas, shards)
+        found = evaluate(runner, fitted, corpus.shards)
     if found is None:
         raise ValueError(f"inputs {NO_ROWS}")
     return found
 
 
-def evaluate(runner: Runner, atlas: Atlas, shards: list[Shard]) -> Evaluation | None:
+def evaluate(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Evaluation | None:
     """On the held-out sequences, if the shards have any. None if there are no rows."""
-    found = runner.reduce(
-        "Scoring", _measure, shards, _merge, atlas, _vocabulary_for(runner, atlas, shards)
-    )
+    shards = for_measuring(shards, fitted, counting=True)
+    vocabulary = _vocabulary_for(runner, fitted, shards)
+    found = functools.reduce(_merge, runner.map("Scoring", _measure, shards, fitted, vocabulary))
     return None if found is None else found.evaluation()
 
 
-def _vocabulary_for(runner: Runner, atlas: Atlas, shards: list[Shard]) -> Vocabulary | None:
+def _vocabulary_for(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Vocabulary | None:
     """An atlas with no counts of its own is measured with those of the corpus."""
-    if atlas._blocks.frequency.vocabulary or not all(shard.has_ids for shard in shards):
+    if fitted.has_counts or fitted.uses_tokens or not all(s.has("token_ids") for s in shards):
         return None
     counts = count_corpus(runner, shards)
     return None if counts is None else Vocabulary.from_counts(counts)
@@ -72,17 +71,17 @@ def advice(atlas: Atlas, found: Evaluation) -> str | None:
     )
 
 
-def _measure(shard: Shard, atlas: Atlas, vocabulary: Vocabulary | None) -> Measurement | None:
+def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Measurement | None:
     total = None
     for piece, held in marked_pieces(shard):
         if held is not None and not held.any():
             continue
         with blaming(shard.path, piece.first_row):
             batch = piece.batch(None if held is None else ~held)
-            batch = without_outliers(batch, atlas.config, atlas._source.outlier_threshold)
-            total = _merge(total, atlas._measure(batch, vocabulary))
+            batch = without_outliers(batch, fitted.atlas.config, fitted.source.outlier_threshold)
+            total = _merge(total, fitted.measure(batch, vocabulary))
     return total
 
 
 def _merge(a: Measurement | None, b: Measurement | None) -> Measurement | None:
-    return combine(a, b, Measurement.merged)
+    return a.merged(b) if a and b else a or b

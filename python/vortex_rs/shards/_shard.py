@@ -2,25 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vortex_rs import _arrays
 from vortex_rs._arrays import Array, Entry
-from vortex_rs.atlas._rows import Batch, Selection
+from vortex_rs.atlas._bulk import Batch, Selection
+from vortex_rs.shards._contents import ROW_ARRAYS, is_float
 from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._layout import Layout, Shape
 
-# The names under which a file may hold each row argument, in order of preference.
-ROW_ARRAYS = {
-    "token_ids": ("token_ids", "input_ids"),
-    "mask": ("attention_mask", "mask"),
-    "positions": ("positions", "position_ids"),
-}
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
 
 
@@ -31,16 +26,34 @@ class Piece:
     # The number of the first, in C order.
     first_row: int
     # That of x without its last axis.
-    shape: tuple[int, ...]
+    shape: Shape
     x: Array | None
-    # Those of `token_ids`, `mask` and `positions` that the shard has.
+    # Those of the row arguments that the shard has.
     rows: dict[str, Any]
 
-    def batch(self, exclude: Array | None = None) -> Batch:
-        given = self.rows.get
-        return Batch(
-            self.x, given("token_ids"), given("positions"), None, None, given("mask"), exclude
-        )
+    @property
+    def row_numbers(self) -> Array:
+        return self.first_row + np.arange(math.prod(self.shape))
+
+    def part(self, start: int, stop: int) -> "Piece":
+        """Of the first axis."""
+        inner, x = self.shape[1:], None if self.x is None else self.x[start:stop]
+        rows = {argument: values[start:stop] for argument, values in self.rows.items()}
+        return Piece(self.first_row + start * math.prod(inner), (stop - start, *inner), x, rows)
+
+    def selection(self, left_out: Array | None = None) -> Selection:
+        """The rows that `batch` would use."""
+        mask, exclude = self.rows.get("mask"), self._exclude(left_out)
+        real = Selection(self.shape, None if mask is None else mask.reshape(-1))
+        return real if exclude is None else real.where(~exclude.reshape(-1))
+
+    def batch(self, left_out: Array | None = None) -> Batch:
+        given = {argument: self.rows.get(argument) for argument in ROW_ARRAYS}
+        return Batch(self.x, **given | {"exclude": self._exclude(left_out)})
+
+    def _exclude(self, left_out: Array | None) -> Array | None:
+        own: Array | None = self.rows.get("exclude")
+        return own if left_out is None else left_out if own is None else own | left_out
 
 
 class Holdout(NamedTuple):
@@ -52,6 +65,16 @@ class Holdout(NamedTuple):
     last_position: int
 
 
+class Outside(NamedTuple):
+    """Row arguments from another file, which has them for one shard after another."""
+
+    path: Path
+    names: dict[str, str]
+    # The flat index of this shard's first row, and the number of rows in a line of the first axis.
+    start: int
+    width: int
+
+
 @dataclass(frozen=True)
 class Shard:
     """Describes a file without holding it open, so that it can be sent to a worker."""
@@ -59,33 +82,21 @@ class Shard:
     path: Path
     key: str
     entry: Entry
-    row_keys: dict[str, str]
+    layout: Layout
     metadata: dict[str, str]
-    # Token ids from elsewhere: the file, its array, and the flat index of this shard's first.
-    outside_ids: tuple[Path, str, int] | None = None
+    # The file's array for each row argument.
+    names: dict[str, str] = field(default_factory=dict)
+    outside: Outside | None = None
+    # Row arguments that pieces do not give, and tokens whose rows they exclude.
+    unused: frozenset[str] = frozenset()
+    excluded_tokens: tuple[int, ...] = ()
     holdout: Holdout | None = None
 
-    @classmethod
-    def of(cls, file: ArrayFile, key: str | None) -> "Shard":
-        with blaming(file.path):
-            key = _activations(file.entries, key)
-            entry, row_keys = file.entries[key], {}
-            if len(entry.shape) not in (2, 3) or entry.shape[-1] == 0:
-                expected = "(sequences, length, dims) or (rows, dims)"
-                raise ValueError(f"{key} has shape {entry.shape}; expected {expected}")
-            for argument, names in ROW_ARRAYS.items():
-                if name := next((name for name in names if name in file.entries), None):
-                    row_keys[argument] = name
-                    _check_row_shape(argument, name, file.entries[name].shape, entry.shape[:-1])
-        return cls(file.path, key, entry, row_keys, file.metadata)
+    def has(self, argument: str) -> bool:
+        return argument in self.names or bool(self.outside and argument in self.outside.names)
 
-    @property
-    def n_rows(self) -> int:
-        return math.prod(self.entry.shape[:-1])
-
-    @property
-    def has_ids(self) -> bool:
-        return self.outside_ids is not None or "token_ids" in self.row_keys
+    def holder(self, argument: str) -> Path:
+        return self.outside.path if self.outside and argument in self.outside.names else self.path
 
     def open(self) -> ArrayFile:
         with reading(self.path):
@@ -97,80 +108,71 @@ class Shard:
     def pieces(
         self, file: ArrayFile | None = None, *, with_x: bool = True, limit: int | None = None
     ) -> Iterator[Piece]:
-        """The pieces in order, each with at most `limit` bytes of x, or one row."""
-        file = file or self.open()
-        (*outer, dims), dtype = self.entry
-        length = math.prod(outer[1:])
-        size = max(1, min(PIECE_ROWS, (limit or PIECE_BYTES) // (dims * dtype.itemsize)))
-        step, outside = max(1, size // max(length, 1)), self._open_outside_ids()
-        for start in range(0, outer[0] if length else 0, step):
-            part = slice(start, min(start + step, outer[0]))
-            shape = (part.stop - start, *outer[1:])
+        """The pieces in order, each with at most `limit` bytes of x where the layout allows."""
+        file, layout, other = file or self.open(), self.layout, None
+        if self.outside is not None:
+            with reading(self.outside.path):
+                other = open_file(self.outside.path)
+        length, row_bytes = math.prod(layout.rows[1:]), layout.dims * self.entry.dtype.itemsize
+        size = max(1, min(PIECE_ROWS, (limit or PIECE_BYTES) // row_bytes))
+        for part in layout.parts(size):
+            first, shape = part.start * length, (part.stop - part.start, *layout.rows[1:])
             with reading(self.path):
-                x = file.read(self.key, part) if with_x else None
+                x = layout.as_rows(file.read(self.key, part)) if with_x else None
                 rows = {
-                    argument: _read_rows(file, name, part, shape)
-                    for argument, name in self.row_keys.items()
+                    argument: _read_rows(file, name, part, shape, argument == "positions")
+                    for argument, name in self.names.items()
+                    if argument == "token_ids" or argument not in self.unused
                 }
-            if outside is not None:
-                rows["token_ids"] = self._outside_ids(outside, start * length, shape)
-            if "mask" in rows:
-                with blaming(self.path, start * length):
-                    rows["mask"] = _mask(rows["mask"])
-            piece = Piece(start * length, shape, x, rows)
-            yield from _split(piece, length, size) if length > size else [piece]
+            if other is not None and self.outside is not None:
+                rows |= _read_outside(other, self.outside, first, shape)
+            piece = Piece(first, shape, x, self._completed(rows, first, shape))
+            is_long = length > size and not layout.heads_first
+            yield from _split(piece, length, size) if is_long else [piece]
 
-    def _open_outside_ids(self) -> ArrayFile | None:
-        if self.outside_ids is None:
-            return None
-        with reading(self.outside_ids[0]):
-            return open_file(self.outside_ids[0])
-
-    def _outside_ids(self, file: ArrayFile, first_row: int, shape: tuple[int, ...]) -> Array:
-        assert self.outside_ids is not None
-        path, name, start = self.outside_ids
-        width, count = math.prod(file.entries[name].shape[1:]), math.prod(shape)
-        first, skip = divmod(start + first_row, width)
-        with reading(path):
-            lines = file.read(name, slice(first, first + math.ceil((skip + count) / width)))
-        return lines.reshape(-1)[skip : skip + count].reshape(shape)
-
-
-def _is_float(entry: Entry) -> bool:
-    return entry.dtype in _arrays.FLOAT_DTYPES or entry.dtype.kind == "f"
+    def _completed(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
+        real = Selection.all(shape)
+        for argument in ("mask", "exclude"):
+            if argument in rows:
+                with blaming(self.holder(argument), first):
+                    flags = real.booleans(argument, _without_floats(rows[argument]))
+                rows[argument], real = flags.reshape(shape), real.where(flags)
+        if self.excluded_tokens:
+            listed = np.isin(rows["token_ids"], self.excluded_tokens)
+            rows["exclude"] = listed | rows.get("exclude", False)
+        if (starts := self.layout.starts) is not None and "positions" not in rows:
+            before = np.r_[0, rows.get("mask", np.ones(shape, bool)).cumsum()]
+            own_start = starts[self.layout.sequence_of(first + np.arange(shape[0]))] - first
+            rows["positions"] = before[:-1] - before[own_start]
+        return {argument: each for argument, each in rows.items() if argument not in self.unused}
 
 
-def _activations(entries: dict[str, Entry], key: str | None) -> str:
-    reserved = {name for names in ROW_ARRAYS.values() for name in names}
-    floats = [name for name, entry in entries.items() if _is_float(entry) and name not in reserved]
-    if key in floats or (key is None and len(floats) == 1):
-        return key or floats[0]
-    if not floats:
-        raise ValueError(f"it has no array of {_arrays.FLOAT_NAMES}")
-    problem = "it has several float arrays" if key is None else f"it has no float array {key!r}"
-    raise ValueError(f"{problem}; choose among {', '.join(map(repr, floats))} with --key")
-
-
-def _check_row_shape(
-    argument: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]
-) -> None:
-    shared = argument == "positions" and len(expected) == 2
-    if shape != expected and not (shared and shape in (expected[1:], (1, expected[1]))):
-        raise ValueError(f"{name} has shape {shape}; expected {expected}, one a row")
-
-
-def _read_rows(file: ArrayFile, name: str, part: slice, shape: tuple[int, ...]) -> Array:
+def _read_rows(file: ArrayFile, name: str, part: slice, shape: Shape, may_share: bool) -> Array:
     """One row of positions may stand for every sequence."""
     stored = file.entries[name].shape
-    shared = len(stored) < len(shape) or stored[0] == 1
-    return np.broadcast_to(file.read(name, slice(None) if shared else part), shape)
+    if may_share and (len(stored) < len(shape) or stored[0] == 1):
+        return np.broadcast_to(file.read(name, slice(None)), shape)
+    return file.read(name, part)
 
 
-def _mask(array: Array) -> Array:
+def _read_outside(
+    file: ArrayFile, outside: Outside, first_row: int, shape: Shape
+) -> dict[str, Array]:
+    count, found = math.prod(shape), {}
+    first, skip = divmod(outside.start + first_row, outside.width)
+    part = slice(first, first + math.ceil((skip + count) / outside.width))
+    for argument, name in outside.names.items():
+        with reading(outside.path):
+            lines = file.read(name, part)
+        values = lines.reshape(len(lines) * outside.width, -1)[skip : skip + count]
+        found[argument] = values.reshape((*shape, -1) if argument == "covariates" else shape)
+    return found
+
+
+def _without_floats(array: Array) -> Array:
     """Models' attention masks are often saved as floats."""
-    if _is_float(Entry((), array.dtype)) and ((array == 0) | (array == 1)).all():
-        array = array != 0
-    return Selection.all(array.shape).booleans("mask", array).reshape(array.shape)
+    is_flags = is_float(Entry((), array.dtype)) and ((array == 0) | (array == 1)).all()
+    return array != 0 if is_flags else array
 
 
 def _split(sequence: Piece, length: int, size: int) -> Iterator[Piece]:

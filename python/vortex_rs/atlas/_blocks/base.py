@@ -87,6 +87,10 @@ class Columns(Block):
         """The block of both sets of rows, of which `other` holds this `share`."""
         return self
 
+    def with_setup(self, setup: Setup) -> Self:
+        """The block with this setup's tables in place of its own."""
+        return self
+
     def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
         """`moments` with this block's columns, which start at `first`, changed into `new`'s."""
         return moments

@@ -61,6 +61,10 @@ class Frequency(Columns):
             return self
         return replace(self, spread=self.spread.merged(other.spread, share))
 
+    def with_setup(self, setup: Setup) -> Self:
+        keeps_counts = self.spread is not None or setup.config.token_effects
+        return replace(self, vocabulary=setup.vocabulary if keeps_counts else None)
+
     def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
         old, both = self.spread, new.spread
         if old is None or both is None or both.sd == 0:

@@ -15,6 +15,7 @@ FORMATS: dict[str, type[ArrayFile]] = {
     ".pt": TorchFile,
     ".pth": TorchFile,
     ".arrow": ArrowFile,
+    ".feather": ArrowFile,
 }
 SUFFIXES = ", ".join(FORMATS)
 

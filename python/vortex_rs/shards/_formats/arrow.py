@@ -1,4 +1,4 @@
-"""The Arrow streams in which Hugging Face datasets, and so SAELens, store a cache."""
+"""Arrow streams, in which Hugging Face datasets and so SAELens store a cache, and Arrow files."""
 
 import itertools
 import json
@@ -61,12 +61,38 @@ def open_batches(file: Any) -> Batches:
     return Batches(reader.schema, iter(reader), True)
 
 
+def _is_list(kind: Any) -> bool:
+    """A map has a `key_type` in place of a `value_type`. A dictionary has no `value_field`."""
+    return hasattr(kind, "value_field") and not hasattr(kind, "key_type")
+
+
 def _levels(array: Any) -> list[Any]:
-    """A column without its extension type, then the values of each level of its lists."""
+    """A column, then the values of each level of its lists, all without extension types."""
     levels = [getattr(array, "storage", array)]
-    while hasattr(levels[-1], "value_lengths"):
-        levels.append(levels[-1].flatten())
+    while _is_list(levels[-1].type):
+        values = levels[-1].flatten()
+        levels.append(getattr(values, "storage", values))
     return levels
+
+
+def _lengths(lists: Any) -> Array:
+    return np.asarray(lists.value_lengths().fill_null(0), np.int64)
+
+
+def _like(old: Any, values: Array) -> Any:
+    """An array with the type and the lists of `old`."""
+    import pyarrow
+
+    if hasattr(old, "storage"):
+        return pyarrow.ExtensionArray.from_storage(old.type, _like(old.storage, values))
+    if not _is_list(old.type):
+        return pyarrow.array(values)
+    inner, lengths = _like(old.flatten(), values), _lengths(old)
+    if hasattr(old.type, "list_size"):
+        return type(old).from_arrays(inner, type=old.type)
+    starts = np.r_[0, lengths.cumsum()]
+    bounds = (starts[:-1], lengths) if hasattr(old, "sizes") else (starts,)
+    return type(old).from_arrays(*bounds, inner, type=old.type)
 
 
 class ArrowFile(ArrayFile):
@@ -75,48 +101,78 @@ class ArrowFile(ArrayFile):
         with needs("arrow"):
             import pyarrow
 
-        content = pyarrow.memory_map(str(path)).read_buffer()
-        # A stream that is cut between two batches reads without complaint.
-        if content[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
-            raise ValueError("it is truncated, or is not an Arrow stream")
-        self._table = pyarrow.ipc.open_stream(content).read_all()
-        for name, column in zip(self._table.column_names, self._table.columns, strict=True):
-            levels = _levels(column.slice(0, 1).combine_chunks())
-            leaf = levels[-1].type
-            types = pyarrow.types
-            if types.is_floating(leaf) or types.is_integer(leaf) or types.is_boolean(leaf):
-                inner = (len(b) // max(len(a), 1) for a, b in itertools.pairwise(levels))
-                dtype = levels[-1].slice(0, 0).to_numpy(zero_copy_only=False).dtype
-                self.entries[name] = Entry((len(column), *inner), dtype)
+        schema, batches, self._is_stream = open_batches(pyarrow.memory_map(str(path)))
+        self._table = pyarrow.Table.from_batches(batches, schema)
+        self.is_empty = not len(self._table)
+        # For each column: the length of its lists at each level.
+        self._sizes: dict[str, list[int]] = {}
+        for name, column in zip(schema.names, self._table.columns, strict=True):
+            try:
+                if schema.names.count(name) > 1:
+                    raise TypeError("is the name of several columns")
+                self._describe(name, column)
+            except TypeError as error:
+                self.unreadable[name] = str(error)
+                for field in column.type if pyarrow.types.is_struct(column.type) else ():
+                    self.unreadable[f"{name}/{field.name}"] = "is in a struct: flatten the table"
+
+    def _describe(self, name: str, column: Any) -> None:
+        import pyarrow
+
+        # For each level of lists: the shape of its tensors, if that is what they are.
+        kind, tensors = column.type, []
+        while _is_list(stored := getattr(kind, "storage_type", kind)):
+            is_tensor = isinstance(kind, pyarrow.FixedShapeTensorType)
+            if is_tensor and kind.permutation and kind.permutation != sorted(kind.permutation):
+                raise TypeError("has tensors with permuted axes: save them in C order")
+            tensors.append(kind.shape if is_tensor else None)
+            kind = stored.value_type
+        types = pyarrow.types
+        if not (types.is_floating(stored) or types.is_integer(stored) or types.is_boolean(stored)):
+            raise TypeError(f"has type {column.type}, which is not numbers")
+        if column.null_count:
+            raise TypeError("has missing values")
+        chunks = [_levels(chunk) for chunk in column.chunks]
+        sample = next((levels for levels in chunks if len(levels[-1])), None)
+        sizes = [len(b) // len(a) for a, b in itertools.pairwise(sample or [])] or [0] * len(
+            tensors
+        )
+        axes = [[len(column)], *(shape or [n] for shape, n in zip(tensors, sizes, strict=True))]
+        if sample and tensors:
+            lengths = np.concatenate([_lengths(levels[0]) for levels in chunks])
+            if (lengths != lengths[0]).any():
+                self.starts[name] = np.r_[0, lengths.cumsum()]
+                axes[:2] = [[int(lengths.sum())]]
+        dtype = pyarrow.array([], stored).to_numpy(zero_copy_only=False).dtype
+        self.entries[name], self._sizes[name] = Entry(tuple(itertools.chain(*axes)), dtype), sizes
 
     def read(self, name: str, part: slice) -> Array:
-        shape, parts = self.entries[name].shape[1:], []
-        for chunk in self._table[name][part].chunks:
+        rows, within = self.covering(name, part)
+        skipped, parts = int(name in self.starts), []
+        for chunk in self._table[name][rows].chunks:
             *lists, values = _levels(chunk)
-            sizes = zip(lists, shape, strict=True)
-            if values.null_count or any(
-                (np.asarray(a.value_lengths()) != b).any() for a, b in sizes
-            ):
-                raise ValueError(f"{name} has missing values, or lists of unequal length")
-            parts.append(values.to_numpy(zero_copy_only=False).reshape(len(chunk), *shape))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+            sizes = list(zip(lists, self._sizes[name], strict=True))[skipped:]
+            if values.null_count or any((_lengths(a) != size).any() for a, size in sizes):
+                raise ValueError(f"{name} has missing values, or inner lists of unequal length")
+            parts.append(values.to_numpy(zero_copy_only=False))
+        flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return flat.reshape(-1, *self.entries[name].shape[1:])[within]
 
     def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
         import pyarrow
 
         schema, (shape, dtype), done = self._table.schema, self.entries[name], 0
-        field = schema.field(name)
-        with pyarrow.ipc.new_stream(out, schema) as writer:
+        # How many values precede each row of the table.
+        starts = self.starts.get(name, np.arange(shape[0] + 1)) * math.prod(shape[1:])
+        start_file = pyarrow.ipc.new_stream if self._is_stream else pyarrow.ipc.new_file
+        with start_file(out, schema) as writer:
             for piece in pieces:
-                if piece.size < math.prod(shape[1:]):
-                    piece = assemble(
-                        Entry((1, *shape[1:]), dtype), itertools.chain([piece], pieces)
-                    )
-                column = pyarrow.array(piece.reshape(-1))
-                for size in piece.shape[:0:-1]:
-                    column = pyarrow.FixedSizeListArray.from_arrays(column, size)
-                column = column.cast(getattr(field.type, "storage_type", field.type))
-                rows = self._table.slice(done, len(piece))
-                index = schema.get_field_index(name)
-                writer.write_table(rows.set_column(index, field, column.cast(field.type)))
-                done += len(piece)
+                end = starts[starts.searchsorted(starts[done] + piece.size)]
+                if piece.size < (size := end - starts[done]):
+                    piece = assemble(Entry((size,), dtype), itertools.chain([piece], pieces))
+                values, last = piece.reshape(-1), starts.searchsorted(end, "right") - 1
+                for batch in self._table[done:last].to_batches():
+                    own, values = np.split(values, [starts[done + len(batch)] - starts[done]])
+                    column, index = _like(batch[name], own), schema.get_field_index(name)
+                    writer.write_batch(batch.set_column(index, schema.field(name), column))
+                    done += len(batch)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from vortex_rs._arrays import Array, Entry
-from vortex_rs.atlas._file import FORMAT
+from vortex_rs.atlas._bulk import FORMAT
 
 # The name of the array in a file that gives it none.
 UNNAMED = "array"
@@ -21,6 +21,23 @@ class ArrayFile(ABC):
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
+        # A ragged array's entry has its sequences end to end. This has the first row of each, and
+        # then the number of rows.
+        self.starts: dict[str, Array] = {}
+        # What is wrong with each thing that is not an array. It is only carried over.
+        self.unreadable: dict[str, str] = {}
+        # Entries in a list or an inner dict. They give way to others as the activations.
+        self.nested: set[str] = set()
+        # Whether it is known to have no rows, whatever its entries are.
+        self.is_empty = False
+
+    def covering(self, name: str, part: slice) -> tuple[slice, slice]:
+        """The sequences that hold part of a ragged array, and that part of their rows."""
+        if (starts := self.starts.get(name)) is None:
+            return part, slice(None)
+        start, stop, _ = part.indices(starts[-1])
+        first, last = starts.searchsorted(start, "right") - 1, starts.searchsorted(stop)
+        return slice(first, last), slice(start - starts[first], stop - starts[first])
 
     @property
     def is_atlas(self) -> bool:

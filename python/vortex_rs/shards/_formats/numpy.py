@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz. Nothing is ever unpickled."""
 
+import math
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -56,7 +57,13 @@ class NpzFile(ArrayFile):
                         first = npy.read_magic(file) == (1, 0)
                         read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
                         shape, _, dtype = read(file)
-                    self.entries[member[:-4]] = Entry(shape, _typed(np.empty(0, dtype)).dtype)
+                        held = archive.getinfo(member).file_size - file.tell()
+                    if dtype.hasobject:
+                        self.unreadable[member[:-4]] = "holds pickled objects: save padded arrays"
+                    elif (declared := math.prod(shape) * dtype.itemsize) > held:
+                        raise ValueError(f"{member} declares {declared:,} bytes, and has {held:,}")
+                    else:
+                        self.entries[member[:-4]] = Entry(shape, _typed(np.empty(0, dtype)).dtype)
 
     def read(self, name: str, part: slice) -> Array:
         if name not in self._loaded:

@@ -22,7 +22,9 @@ class SafetensorsFile(ArrayFile):
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._starts = {}
             for name in checked.offset_keys():
-                dtype = DTYPES.get(header[name]["dtype"], np.dtype(object))
+                if (dtype := DTYPES.get(header[name]["dtype"])) is None:
+                    self.unreadable[name] = f"has dtype {header[name]['dtype']}"
+                    continue
                 self.entries[name] = Entry(tuple(header[name]["shape"]), dtype)
                 self._starts[name] = file.tell() + header[name]["data_offsets"][0]
 

@@ -1,55 +1,134 @@
-"""torch's .pt: a tensor, or a dict with tensors among its values. Only weights are loaded."""
+"""torch's .pt: tensors and lists, alone or in dicts. Only weights are loaded."""
 
 import copy
 import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from vortex_rs import _arrays
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._extras import needs
 from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble
 
+_WAY_OUT = "save a dict of tensors, or of lists with a tensor for each sequence"
+
 
 class TorchFile(ArrayFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with needs("torch"):
-            import torch
+        self._content = _load(path)
+        # For each array: the keys that lead to it, and its values, or those of each sequence.
+        self._keys: dict[str, tuple[Any, ...]] = {}
+        self._values: dict[str, Array | list[Array]] = {}
+        self._add((), self._content)
 
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it is truncated, or in the format of torch before 1.6")
-        try:
-            self._content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except pickle.UnpicklingError as error:
-            # torch's own message runs to many lines, and suggests running the file's code.
-            reason = "it is damaged, or holds objects other than tensors and plain data"
-            raise ValueError(reason) from error
-        items = self._content if isinstance(self._content, dict) else {UNNAMED: self._content}
-        self._keys = {str(key): key for key in items}
-        self._tensors = {str(key): x for key, x in items.items() if torch.is_tensor(x)}
-        for name, tensor in self._tensors.items():
+    def _add(self, keys: tuple[Any, ...], value: Any) -> None:
+        name = "/".join(map(str, keys)) if keys else UNNAMED
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                self._add((*keys, key), inner)
+        elif _arrays.is_tensor(value) or isinstance(value, list | tuple):
             try:
-                self.entries[name] = Entry(
-                    tuple(tensor.shape), _arrays.to_numpy(name, tensor).dtype
-                )
-            except TypeError:
-                continue  # NumPy has no such tensor, so it is only carried over.
+                self._describe(name, value)
+            except TypeError as error:
+                self.unreadable[name] = str(error).removeprefix(f"{name} ")
+            self._keys[name] = keys
+            if len(keys) > 1 or not _arrays.is_tensor(value):
+                self.nested.add(name)
+
+    def _describe(self, name: str, value: Any) -> None:
+        if _arrays.is_tensor(value) or all(isinstance(item, int | float) for item in value):
+            whole = self._values[name] = _arrays.to_numpy(name, value)
+            self.entries[name] = Entry(whole.shape, whole.dtype)
+            return
+        if not all(_arrays.is_tensor(item) or isinstance(item, list | tuple) for item in value):
+            raise TypeError(f"is a list of {type(value[-1]).__name__}: {_WAY_OUT}")
+        items = [_arrays.to_numpy(name, item) for item in value]
+        # A model that is run on one sequence at a time gives batches of one.
+        if all(item.ndim > 1 and len(item) == 1 for item in items):
+            items = [item[0] for item in items]
+        # An empty Python list has no dtype of its own.
+        kinds = {(x.ndim, x.shape[1:], x.dtype) for x in items if x.size}
+        if len(kinds) != 1:
+            raise TypeError(f"is a list whose items differ in more than length: {_WAY_OUT}")
+        [(_, inner, dtype)] = kinds
+        if dtype.kind in "OSU":
+            raise TypeError("is a list, and not of numbers")
+        if len({item.shape for item in items}) == 1:
+            self.entries[name] = Entry((len(items), *items[0].shape), dtype)
+            self._values[name] = [item[None] for item in items]
+        else:
+            self.starts[name] = np.cumsum([0, *map(len, items)])
+            self.entries[name] = Entry((int(self.starts[name][-1]), *inner), dtype)
+            self._values[name] = [x if x.size else np.empty((0, *inner), dtype) for x in items]
 
     def read(self, name: str, part: slice) -> Array:
-        return _arrays.to_numpy(name, self._tensors[name])[part]
+        if not isinstance(values := self._values[name], list):
+            return values[part]
+        items, within = self.covering(name, part)
+        return np.concatenate(values[items])[within]
 
     def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
         import torch
 
-        content = cleaned = _arrays.to_tensor(assemble(self.entries[name], pieces))
-        if isinstance(self._content, dict):
-            content = copy.copy(self._content)
-            content[self._keys[name]] = cleaned
+        cleaned = _arrays.to_tensor(assemble(self.entries[name], pieces))
+        if name in self.starts:
+            cleaned = cleaned.split(np.diff(self.starts[name]).tolist())
         try:
-            torch.save(content, out)
+            torch.save(_replaced(self._content, self._keys[name], cleaned), out)
         except RuntimeError as error:
             # After a failed write, torch fails again in closing the archive, and hides the cause.
             raise error.__context__ or error from None
+
+
+def _replaced(old: Any, keys: tuple[Any, ...], new: Any) -> Any:
+    """`old` with the values of `new` at the place that `keys` lead to."""
+    if keys:
+        content = copy.copy(old)
+        content[keys[0]] = _replaced(old[keys[0]], keys[1:], new)
+        return content
+    if _arrays.is_tensor(old):
+        return new.reshape(old.shape)
+    return type(old)(
+        # A view would be saved with all the sequences' storage wherever it went.
+        own.reshape(item.shape).clone()
+        if _arrays.is_tensor(item)
+        else own.reshape(np.shape(item)).tolist()
+        for item, own in zip(old, new, strict=True)
+    )
+
+
+def _load(path: Path) -> Any:
+    with needs("torch"):
+        import torch
+
+    if not zipfile.is_zipfile(path):
+        raise ValueError("it is truncated, or in the format of torch before 1.6")
+    if (protocol := _protocol(path)) > 3:
+        raise ValueError(
+            f"it was saved with pickle protocol {protocol}, which torch cannot load without "
+            "running the file's code. Save it again without pickle_protocol"
+        )
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        # torch's own message runs to many lines, and suggests running the file's code.
+        names = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))[:3])
+        raise ValueError(
+            f"it holds objects other than tensors and plain data ({names}): {_WAY_OUT}"
+            if names
+            else "it is damaged, or holds objects other than tensors and plain data"
+        ) from error
+
+
+def _protocol(path: Path) -> int:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            if member.endswith("/data.pkl"):
+                with archive.open(member) as file:
+                    return file.read(1)[0] if file.read(1) == pickle.PROTO else 0
+    return 0

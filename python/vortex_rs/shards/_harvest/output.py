@@ -70,25 +70,20 @@ class Output:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """A fault before the first shard leaves nothing, so that a corrected command is taken."""
-        folders = (*self._folders.values(), self._root, *self._root.parents)
-        new = [folder for folder in folders if not folder.exists()]
-        self._root.mkdir(parents=True, exist_ok=True)
-        try:
-            with locked(self._root, "harvest"):
-                self.check()
-                for folder in self._folders.values():
-                    remove_partials(folder)
-                try:
-                    yield
-                except Exception:
-                    if not any(map(_shards, self._folders.values())):
-                        self._unmark()
-                    raise
-                self._unmark()
-        finally:
-            for folder in new:
-                with suppress(OSError):
-                    folder.rmdir()
+        with locked(self._root, "harvest"):
+            self.check()
+            for folder in self._folders.values():
+                remove_partials(folder)
+            try:
+                yield
+            except Exception:
+                if not any(map(_shards, self._folders.values())):
+                    self._unmark()
+                    for folder in set(self._folders.values()) - {self._root}:
+                        with suppress(OSError):
+                            folder.rmdir()
+                raise
+            self._unmark()
 
     def missing(self, index: int, rows: dict[str, Array]) -> list[int]:
         """The layers that lack this shard. Raises unless the others have these very tokens."""

@@ -1,0 +1,135 @@
+"""All that `shards` may use of the atlas, besides its public names. It is private to the package.
+
+A corpus comes as many batches, in many processes. So this offers sums that merge and travel light,
+and the questions about an atlas that decide what to read from a file.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from vortex_rs._arrays import Array
+from vortex_rs._files import StrPath
+from vortex_rs._native import Moments
+from vortex_rs.atlas._atlas import Atlas, fingerprint
+from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config, check_effects_size
+from vortex_rs.atlas._evaluation import Evaluation, Measurement
+from vortex_rs.atlas._file import FORMAT
+from vortex_rs.atlas._fitter import AtlasFitter
+from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
+from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._survey import Survey
+from vortex_rs.atlas._tokens import Vocabulary, count_tokens
+
+__all__ = [
+    "DEFAULT_ROPE_BASE",
+    "FORMAT",
+    "MAX_POSITION",
+    "NO_ROWS",
+    "Atlas",
+    "AtlasConfig",
+    "Batch",
+    "Evaluation",
+    "Fitted",
+    "Fitting",
+    "Measurement",
+    "Moments",
+    "Selection",
+    "Source",
+    "Sums",
+    "Survey",
+    "Vocabulary",
+    "as_sequences",
+    "check_config",
+    "count_tokens",
+]
+
+
+class Sums:
+    """Those of some rows of a fit."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._fitter = AtlasFitter(setup.config)._with_setup(setup)
+
+    def add(self, batch: Batch) -> None:
+        if len(batch.real):
+            self._fitter._add(batch)
+
+    def packed(self) -> Self:
+        """Ends the adding, and drops the vocabulary's tables, which can outweigh the sums."""
+        self._fitter._with_setup(Setup(self._fitter.config))
+        return self
+
+
+class Fitting:
+    """A fit whose rows are summed in any process, and added up in one."""
+
+    def __init__(self, config: AtlasConfig, token_counts: Array | None, dims: int) -> None:
+        self.config, self._total = config, AtlasFitter(config, token_counts)
+        self._setup = self._total._setup
+        if self._setup.chosen is not None:
+            check_effects_size(len(self._setup.chosen), dims)
+
+    def start(self) -> Sums:
+        return Sums(self._setup)
+
+    def add(self, sums: Sums) -> None:
+        """Uses up `sums`."""
+        self._total.merge(sums._fitter._with_setup(self._setup))
+
+    @property
+    def moments(self) -> Moments | None:
+        """Those of the rows so far that cannot be sinks."""
+        body = self._total._tally and self._total._tally.body
+        return body.moments if body else None
+
+    def finish(self) -> "Fitted":
+        return Fitted(self._total.finish())
+
+
+@dataclass(frozen=True)
+class Fitted:
+    atlas: Atlas
+
+    @classmethod
+    def of(cls, atlas: Atlas | StrPath) -> "Fitted":
+        return cls(atlas if isinstance(atlas, Atlas) else Atlas.load(atlas))
+
+    @property
+    def dims(self) -> int:
+        return len(self.atlas.per_dim_absorbed)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.atlas)
+
+    @property
+    def source(self) -> Source:
+        return self.atlas._source
+
+    def with_source(self, **fields: Any) -> "Fitted":
+        return Fitted(replace(self.atlas, _source=replace(self.source, **fields)))
+
+    @property
+    def uses_tokens(self) -> bool:
+        """Whether it needs each row's token id, or else its log frequency."""
+        return self.atlas._model.uses_tokens
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether it can find a log frequency from a token id."""
+        return self.atlas._blocks.frequency.vocabulary is not None
+
+    @property
+    def uses_covariates(self) -> bool:
+        return bool(self.atlas._blocks.covariates.width)
+
+    def clean(self, batch: Batch, out: Array) -> None:
+        """Excluded rows would be left as they are, so the batch has none."""
+        self.atlas._check(batch)
+        self.atlas._model.apply(batch, batch.real, -1.0, out)
+
+    def measure(self, batch: Batch, vocabulary: Vocabulary | None) -> Measurement | None:
+        """`vocabulary` serves if it has no counts. None if there are no rows."""
+        return self.atlas._measure(batch, vocabulary)

@@ -1,0 +1,116 @@
+"""Runs tasks on a Dask cluster, in memory that does not grow with their number."""
+
+import collections
+import functools
+import itertools
+import logging
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from vortex_rs._extras import needs
+from vortex_rs._threads import get_num_threads
+from vortex_rs._warn import warn
+from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._shard import Shard
+
+with needs("dask"):
+    from distributed import Client, KilledWorker, LocalCluster
+
+T = TypeVar("T")
+# The tasks that are out at a time, for each thread of the cluster.
+_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class Cluster:
+    client: Any
+    address: str
+
+    def map(
+        self, task: Callable[..., T], shards: Sequence[Shard], shared: tuple[Any, ...]
+    ) -> Iterator[T]:
+        """A result waits on its worker until its turn, so only a few tasks are sent ahead."""
+        waiting = iter(shards)
+        out: collections.deque[tuple[Shard, Any]] = collections.deque()
+        with self._connection():
+            # As a task's result, and not scattered, so that it is made again if its worker dies.
+            common = self.client.submit(functools.partial(tuple, shared), pure=False)
+        for index in range(len(shards)):
+            with self._connection():
+                # A cluster may grow.
+                if index % 16 == 0:
+                    window = _AHEAD * max(1, sum(self.client.nthreads().values()))
+                for shard in itertools.islice(waiting, max(0, window - len(out))):
+                    call = functools.partial(_call, task, shard)
+                    out.append((shard, self.client.submit(call, common, pure=False)))
+                shard, future = out.popleft()
+                try:
+                    result = future.result()
+                except KilledWorker as error:
+                    raise ShardError(f"{shard.path}: every worker that tried it died") from error
+            del future
+            yield result
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.client.status == "running" and not isinstance(error, CancelledError):
+                raise
+            raise ConnectionError(f"the scheduler at {self.address} was lost") from error
+
+
+def _call(task: Callable[..., T], shard: Shard, shared: tuple[Any, ...]) -> T:
+    return task(shard, *shared)
+
+
+@contextmanager
+def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
+    """To the scheduler, or else to this many new local workers."""
+    with ExitStack() as stack:
+        if workers is not None:
+            with _deferring_interrupts():
+                scheduler = stack.enter_context(_local_cluster(workers)).scheduler_address
+        try:
+            client = stack.enter_context(Client(scheduler, set_as_default=False))
+        except OSError as error:
+            raise ConnectionError(f"no scheduler answers at {scheduler}: {error}") from error
+        if not client.nthreads():
+            warn(f"the scheduler at {scheduler} has no workers yet, so this waits for one")
+        yield Cluster(client, str(scheduler))
+
+
+def _local_cluster(count: int) -> Any:
+    return LocalCluster(
+        n_workers=count,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        # Even with no dashboard there is a status server, which would be on port 8787.
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        # Dask would count mapped files as memory in use.
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+        env={"OMP_NUM_THREADS": str(max(1, get_num_threads() // count))},
+    )
+
+
+@contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """Ctrl-C goes to every process of a terminal, and each worker would print a traceback.
+
+    Threads and processes that start while it is blocked keep it blocked.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

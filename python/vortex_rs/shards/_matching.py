@@ -1,0 +1,89 @@
+"""Decides which arrays shards give to a fit or to an atlas, and refuses shards that lack one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vortex_rs import _checks
+from vortex_rs._warn import warn
+from vortex_rs.atlas._bulk import AtlasConfig, Fitted
+from vortex_rs.shards._corpus import check_width
+from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._shard import Shard
+
+_IDS, _LOGS = "token_ids", "log_frequency"
+
+
+def token_list(tokens: Iterable[int] | None) -> tuple[int, ...]:
+    if tokens is None:
+        return ()
+    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+        raise TypeError(f"exclude_tokens is {tokens!r}; expected a list of token ids")
+    ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    return tuple(sorted({_checks.integer("exclude_tokens", id_, 0, (1 << 63) - 1) for id_ in ids}))
+
+
+def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...]) -> list[Shard]:
+    for purpose, is_wanted in {
+        "token effects": config.token_effects,
+        "exclusions": excluded,
+    }.items():
+        if is_wanted and (bare := _first_without(shards, _IDS)):
+            raise ShardError(f"{bare.path} has no token ids, which {purpose} need; see --token-ids")
+    by_ids = _first_without(shards, _IDS) is None or _first_without(shards, _LOGS) is not None
+    if config.token_frequency_degree:
+        _require_in_all_or_none(shards, _IDS if by_ids else _LOGS)
+        if not shards[0].has(_IDS):
+            _require_in_all_or_none(shards, _LOGS)
+        elif by_ids and (both := _first_with(shards, _LOGS)):
+            warn(f"{both.holder(_LOGS)}: {_LOGS} is not used, since the token ids give frequency")
+    _require_in_all_or_none(shards, "covariates")
+    unused = frozenset({_LOGS if by_ids else _IDS})
+    return [replace(shard, unused=unused, excluded_tokens=excluded) for shard in shards]
+
+
+def for_cleaning(shards: list[Shard], fitted: Fitted) -> list[Shard]:
+    """Every real row is cleaned."""
+    return _for_atlas(shards, fitted, {"exclude"} | (set() if fitted.uses_tokens else {_IDS}))
+
+
+def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> list[Shard]:
+    """Rows are left out as in the fit. `counting` keeps ids that the atlas has no use for."""
+    excluded = fitted.source.excluded_tokens or ()
+    if excluded and (bare := _first_without(shards, _IDS)):
+        warn(f"{bare.path} has no token ids, so the tokens that the fit left out are not left out")
+    found = _for_atlas(shards, fitted, set() if counting or fitted.uses_tokens else {_IDS})
+    return [replace(s, excluded_tokens=excluded if s.has(_IDS) else ()) for s in found]
+
+
+def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Shard]:
+    config, found = fitted.atlas.config, []
+    has_frequency = fitted.atlas.frequency_moments is not None
+    spare = {_LOGS: config.token_frequency_degree and not has_frequency}
+    for argument, is_spare in (spare | {"covariates": not fitted.uses_covariates}).items():
+        if is_spare and (shard := _first_with(shards, argument)):
+            warn(f"{shard.holder(argument)}: {argument} is not used, since the fit had none")
+    unused = unused | (set() if fitted.uses_covariates else {"covariates"})
+    for shard in shards:
+        check_width(shard, fitted.dims, "the atlas")
+        by_logs = has_frequency and shard.has(_LOGS) and not (shard.has(_IDS) and fitted.has_counts)
+        if not shard.has(_IDS) and (config.token_effects or (has_frequency and not by_logs)):
+            missing = "token ids" if fitted.has_counts else _LOGS
+            way_out = "; see --token-ids" * fitted.has_counts
+            raise ShardError(f"{shard.path} has no {missing}, which the atlas needs{way_out}")
+        found.append(replace(shard, unused=frozenset(unused | {_IDS if by_logs else _LOGS})))
+    return found
+
+
+def _first_with(shards: list[Shard], argument: str) -> Shard | None:
+    return next((shard for shard in shards if shard.has(argument)), None)
+
+
+def _first_without(shards: list[Shard], argument: str) -> Shard | None:
+    return next((shard for shard in shards if not shard.has(argument)), None)
+
+
+def _require_in_all_or_none(shards: list[Shard], argument: str) -> None:
+    having, lacking = _first_with(shards, argument), _first_without(shards, argument)
+    if having and lacking:
+        name = "token ids" if argument == _IDS else argument
+        raise ShardError(f"{lacking.path} has no {name}, but {having.path} has")
