@@ -78,3 +78,19 @@ def refusal(*words):
 def contents(folder):
     """Every file's bytes, hidden ones too."""
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def save_dataset(folder, table):
+    """As `datasets` leaves one, with a cache beside its data."""
+    folder.mkdir(parents=True)
+    with pyarrow.ipc.new_stream(folder / "data-0.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    (folder / "cache-0.arrow").write_bytes((folder / "data-0.arrow").read_bytes())
+    (folder / "dataset_info.json").write_text("{}")
+    (folder / "state.json").write_text('{"_data_files": [{"filename": "data-0.arrow"}]}')
+
+
+def save_splits(folder, table, names=("train",)):
+    for name in names:
+        save_dataset(folder / name, table)
+    (folder / "dataset_dict.json").write_text(json.dumps({"splits": names}))

@@ -1,6 +1,8 @@
 import dataclasses
 import html.parser
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._survey import Survey
+from vortex_rs.shards import _page, _report, _shard
 
 
 def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
@@ -105,3 +108,37 @@ def test_the_plotted_curves_flatten():
     for means in (survey.helix, survey.trend):
         _, before, after = means.result()
         assert after.std(0).max() < 0.1 * before.std(0).min()
+
+
+def survey_of(monkeypatch, atlas, inputs):
+    found = []
+    monkeypatch.setattr(_page, "write", lambda survey, *_: found.append(survey))
+    shards.report(atlas, inputs, "unused.html")
+    return found[0]
+
+
+def test_a_sample_for_the_report_has_every_position(tmp_path, monkeypatch):
+    x, ids = corpus(32, 256)
+    save_corpus(tmp_path / "in", count=32, x=x, token_ids=ids)
+    monkeypatch.setattr(_report, "_SAMPLE", x.size // 4)
+    monkeypatch.setattr(_shard, "PIECE_ROWS", 64)
+    survey = survey_of(monkeypatch, shards.fit(tmp_path / "in"), tmp_path / "in")
+    assert survey.helix.result()[0].tolist() == list(range(256))
+    assert 7 * 256 <= survey.n_rows <= 9 * 256
+
+
+def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
+    x, ids = corpus()
+    x[[1, 5, 9], [7, 2, 33]] *= 1000
+    path = save(tmp_path / "a.npz", {"x": x, "token_ids": ids})
+    atlas = shards.fit(path, max_norm=10, exclude_tokens=[199, 2])
+    survey = survey_of(monkeypatch, atlas, path)
+    assert survey.n_rows == atlas.n_rows < (ids != 2).sum()
+    assert survey.norms.result()[1].max() < 50
+
+
+def test_shards_use_the_atlas_through_its_interface():
+    package = Path(shards.__file__).parent
+    source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
+    assert set(re.findall(r"vortex_rs\.atlas[\w.]*", source)) == {"vortex_rs.atlas._bulk"}
+    assert not re.findall(r"(?:atlas|fitter|fitted|survey)\._(?!bulk)\w+", source)

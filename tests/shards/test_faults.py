@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -161,3 +162,42 @@ def test_what_changed_is_redone_and_a_strangers_shard_is_refused(tmp_path):
     ]
     with pytest.raises(ValueError, match="cleaned with another atlas"):
         shards.apply(vx.fit_atlas(X, config=TAME), first, "out")
+
+
+def test_a_second_apply_on_a_folder_in_use(tmp_path):
+    save_corpus(tmp_path / "in", x=X)
+    others = []
+
+    def interfering(items, *_):
+        for item in items:
+            others.append(in_a_process("", "apply", "atlas", "in", "--out", "out").stderr)
+            yield item
+
+    assert len(shards.apply("atlas", "in", "out", progress=interfering).written) == 3
+    assert set(others) == {
+        f"Error: {tmp_path / 'out'} is in use by another run, so this apply cannot start\n"
+    }
+    assert command("apply", "atlas", "in", "--out", "out")["written"] == []
+
+
+def test_a_header_that_declares_more_than_the_file_has(tmp_path):
+    (tmp_path / "in").mkdir()
+    header = {"descr": "<f4", "fortran_order": False, "shape": (200_000_000, 1024, 19)}
+    with zipfile.ZipFile("in/a.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    for line in both_refuse(tmp_path):
+        assert "a.npz cannot be read: x.npy declares 15,564,800,000,000 bytes" in line
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
+def test_a_shard_that_shrinks_between_pieces(tmp_path, monkeypatch, suffix):
+    path, pieces = save(tmp_path / f"a{suffix}", {"x": X}), _shard.Shard.pieces
+
+    def shrinking(shard, *given, **options):
+        for piece in pieces(shard, *given, **options):
+            yield piece
+            os.truncate(path, 4096)
+
+    monkeypatch.setattr(_shard, "PIECE_ROWS", 48)
+    monkeypatch.setattr(_shard.Shard, "pieces", shrinking)
+    assert f"{path} cannot be read" in refusal("fit", path, "--out", "atlas")

@@ -16,7 +16,7 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.shards.files import contents, load, refusal
+from tests.shards.files import contents, load, refusal, save_dataset, save_splits
 from vortex_rs import shards
 from vortex_rs.shards._harvest import texts
 from vortex_rs.shards._harvest.windows import Cutter
@@ -37,21 +37,6 @@ def clean(tmp_path_factory, tiny_model):
     for i, text in enumerate(RECORDS):
         (folder / f"{9 + i}.txt").write_bytes(text.encode())
     return harvested(tiny_model, folder, folder / "out")
-
-
-def save_dataset(folder, table=TABLE):
-    folder.mkdir(parents=True)
-    with pyarrow.ipc.new_stream(folder / "data-0.arrow", table.schema) as writer:
-        writer.write_table(table, max_chunksize=2)
-    (folder / "cache-0.arrow").write_bytes((folder / "data-0.arrow").read_bytes())
-    (folder / "dataset_info.json").write_text("{}")
-    (folder / "state.json").write_text('{"_data_files": [{"filename": "data-0.arrow"}]}')
-
-
-def save_splits(folder, names=("train",)):
-    for name in names:
-        save_dataset(folder / name)
-    (folder / "dataset_dict.json").write_text(json.dumps({"splits": names}))
 
 
 def save_windows_texts(folder):
@@ -78,8 +63,8 @@ SOURCES = {
     "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "a.parquet": lambda path: pyarrow.parquet.write_table(TABLE, path, row_group_size=2),
     "a.feather": lambda path: pyarrow.feather.write_feather(TABLE, path),
-    "dataset": save_dataset,
-    "one-split": save_splits,
+    "dataset": lambda p: save_dataset(p, TABLE),
+    "one-split": lambda p: save_splits(p, TABLE),
     "windows-texts": save_windows_texts,
     "tables": save_two_tables,
 }
@@ -120,7 +105,7 @@ def test_records_with_no_text_are_counted(tmp_path, tiny_model, clean):
         ("a.parquet", b"PAR1", "cannot be read"),
         ("a.parquet", lambda p: pyarrow.parquet.write_table(TABLE.drop("text"), p), "among 'id'"),
         ("data", lambda p: save_dataset(p, TABLE.drop("text")), "among 'id'"),
-        ("data", lambda p: save_splits(p, ("train", "test")), "Give the folder of a split"),
+        ("data", lambda p: save_splits(p, TABLE, ("train", "test")), "Give the folder of a split"),
     ],
 )
 def test_faults_name_the_file_and_the_cause(tmp_path, tiny_model, name, source, cause):
