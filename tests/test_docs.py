@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import re
 import subprocess
@@ -25,14 +26,17 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs" / "corpus.md"], ids=lambda p: p.name
+    "page", [p for p in PAGES if p.stem in ("README", "corpus", "harvest")], ids=lambda p: p.name
 )
 def test_command_examples(page, tmp_path, tiny_model):
     """With a small local model in place of the download."""
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     script = "\n".join(line for line in lines if line.startswith("vortex-rs "))
     script = script.replace("distilbert/distilgpt2", str(tiny_model))
-    (tmp_path / "book.txt").write_text((ROOT / "README.md").read_text("utf-8"), "utf-8")
+    text = (ROOT / "README.md").read_text("utf-8")
+    (tmp_path / "book.txt").write_text(text, "utf-8")
+    records = (json.dumps({"text": part}) for part in text.split("\n## "))
+    (tmp_path / "corpus.jsonl").write_text("\n".join(records))
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | path, check=True)
     assert list((tmp_path / "clean").glob("*.safetensors"))
