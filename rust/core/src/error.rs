@@ -9,7 +9,7 @@ pub enum Error {
     Overflow { row: usize },
     #[error("{0}")]
     Invalid(String),
-    #[error("there is not enough memory for a table of {bytes} bytes")]
+    #[error("{bytes} more bytes are needed, and cannot be had")]
     OutOfMemory { bytes: usize },
     #[error("interrupted")]
     Interrupted,

@@ -12,6 +12,7 @@ pub mod array;
 pub mod atlas;
 pub mod conv;
 pub mod error;
+pub mod memory;
 mod plan;
 pub mod pool;
 pub mod scan;

@@ -1,9 +1,13 @@
 //! Moments: the pass that makes them, and the regression on them.
 
-use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2};
+use numpy::{
+    IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2,
+    PyUntypedArrayMethods,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use vortex_core::atlas::{self, Grouping, Mean, Model};
+use vortex_core::memory;
 
 use super::design::Design;
 use super::groups::Groups;
@@ -15,10 +19,18 @@ use crate::runtime::{python_error, run};
 #[pyclass(frozen, module = "vortex_rs._native")]
 pub struct Moments(pub atlas::Moments);
 
+impl Moments {
+    fn require_room(&self, copies: usize) -> PyResult<()> {
+        self.0.require_room(copies).map_err(python_error)
+    }
+}
+
 #[pymethods]
 impl Moments {
     #[new]
     fn new(count: u64, parts: [Vector; 7]) -> PyResult<Self> {
+        memory::require(2 * parts.iter().map(|part| part.len()).sum::<usize>())
+            .map_err(python_error)?;
         // An unpickled array may be unaligned, and its copy is not.
         let part = |i: usize| -> PyResult<Vec<f64>> {
             Ok(parts[i].call_method0("copy")?.cast::<PyArray1<f64>>()?.to_vec()?)
@@ -28,10 +40,11 @@ impl Moments {
         Ok(Moments(atlas::Moments { count, z, x, zz: part(4)?, zx: part(5)?, xx: part(6)? }))
     }
 
-    fn __getnewargs__<'py>(&self, py: Python<'py>) -> (u64, [Vector<'py>; 7]) {
+    fn __getnewargs__<'py>(&self, py: Python<'py>) -> PyResult<(u64, [Vector<'py>; 7])> {
+        self.require_room(1)?;
         let atlas::Moments { count, z, x, zz, zx, xx } = &self.0;
         let parts = [&z.origin, &z.offset, &x.origin, &x.offset, zz, zx, xx];
-        (*count, parts.map(|part| PyArray1::from_slice(py, part)))
+        Ok((*count, parts.map(|part| PyArray1::from_slice(py, part))))
     }
 
     #[getter]
@@ -59,6 +72,7 @@ impl Moments {
     }
 
     fn merged(&self, other: &Self) -> PyResult<Self> {
+        self.require_room(1)?;
         let mut merged = self.0.clone();
         merged.merge(&other.0);
         match merged.is_finite() {
@@ -69,10 +83,17 @@ impl Moments {
         }
     }
 
-    fn restandardised(&self, first: usize, degree: usize, shift: f64, scale: f64) -> Self {
+    fn restandardised(
+        &self,
+        first: usize,
+        degree: usize,
+        shift: f64,
+        scale: f64,
+    ) -> PyResult<Self> {
+        self.require_room(2)?;
         let mut converted = self.0.clone();
         converted.restandardise(first, degree, shift, scale);
-        Moments(converted)
+        Ok(Moments(converted))
     }
 
     /// Gives the intercept's coefficient, the slopes, the rank and the factorization.
@@ -96,6 +117,7 @@ impl Moments {
         constant: PyReadonlyArray1<f64>,
         slopes: PyReadonlyArray2<f64>,
     ) -> PyResult<Vector<'py>> {
+        self.require_room(2)?;
         let (constant, slopes) = (constant.as_slice()?, matrix(&slopes)?);
         Ok(py.detach(|| atlas::residual_squares(&self.0, constant, slopes)).into_pyarray(py))
     }

@@ -14,6 +14,7 @@ use super::groups::{GroupSums, Grouping, Hot, HotSums, Sorted};
 use super::moments::{Mean, Moments, add_outer};
 use crate::array::{DType, Rows, View};
 use crate::error::{Error, Result};
+use crate::memory;
 use crate::pool::{Stop, Workers};
 use crate::simd::{Kernel, MAX_LANES, Simd, Vector};
 
@@ -40,6 +41,12 @@ pub fn accumulate(
     let mut total = None::<Moments>;
     let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
+        // Tasks depend on the rows alone, so the sums do not depend on the thread count.
+        let size = (slab.len() / 32).max(512).max(8 * design.columns()).next_multiple_of(TOGETHER);
+        let work = slab.len() * (dims + design.columns());
+        let running = workers.threads_for(work).min(slab.len().div_ceil(size));
+        let per_task = 2 * Moments::size(design.columns(), dims) + (GROUP_TILE + TOGETHER) * dims;
+        memory::require((running + 1) * per_task)?;
         let (mut sorted, mut by_group) = (Vec::new(), None);
         let by = groups.as_ref().map(|(_, by)| *by);
         let sorts: [&mut (dyn FnMut() + Send); 2] =
@@ -57,14 +64,12 @@ pub fn accumulate(
             .flat_map(|part| part.windows(2).take(SAMPLE));
         let shares = 3 * sample.clone().filter(is_shared).count() > sample.count();
         let (design, sorted) = if shares { (design, &sorted[..]) } else { (&all_dense, slab) };
-        // Tasks depend on the rows alone, so the sums do not depend on the thread count.
-        let size = (slab.len() / 32).max(512).max(8 * design.columns());
-        let tasks: Vec<&[usize]> = sorted.chunks(size.next_multiple_of(TOGETHER)).collect();
+        let tasks: Vec<&[usize]> = sorted.chunks(size).collect();
         let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
         let (hot, mut hot_sums) = (hot.as_ref(), None::<HotSums>);
         workers.reduce(
             tasks.len(),
-            slab.len() * (dims + design.columns()) * (1 + design.dense_columns() / 4),
+            work * (1 + design.dense_columns() / 4),
             |index, stop| workers.isa.run(Task { x, design, hot, rows: tasks[index], stop }),
             |_, (part, hot_part)| {
                 match &mut total {

@@ -14,7 +14,9 @@ use super::aligned::LINE;
 use super::groups::{GroupSums, Sums};
 use super::moments::{Mean, Moments};
 use super::regress::{Equations, Model, Regression, System, residual_squares};
+use super::solve::COPIES;
 use crate::error::{Error, Result};
+use crate::memory;
 use crate::pool::Workers;
 use crate::simd::{Kernel, Simd, prefetch};
 
@@ -51,12 +53,17 @@ pub fn regress_jointly(
     table: &mut [f64],
 ) -> Result<JointFit> {
     let (columns, dims) = (moments.columns(), moments.dims());
-    let groups = Centred::new(moments, effects);
     let size = (effects.count / 64).max(8 * columns).max(TILE).next_multiple_of(TILE);
     let work = effects.count * (dims + 3 * columns) * (2 + columns / 4);
+    let (tasks, copy) = (effects.count.div_ceil(size), Moments::size(columns, dims));
+    let per_task = 3 * copy + TILE * (dims + 4 * columns);
+    let running = workers.threads_for(work).min(tasks);
+    let indices = effects.count * effects.layers * size_of::<Option<Sums>>() / 8;
+    memory::require(COPIES * copy + (running + 1) * per_task + 2 * tasks * dims + indices)?;
+    let groups = Centred::new(moments, effects);
     let mut total = Discounts::new(columns, dims);
     workers.reduce(
-        effects.count.div_ceil(size),
+        tasks,
         work,
         |task, _| Ok(workers.isa.run(Discount { groups: &groups, start: task * size, size })),
         |_, part| total.add(&part),
@@ -83,7 +90,7 @@ pub fn regress_jointly(
         let gaps = plain.mean_gaps(fit.slopes.as_ref());
         gaps.iter().zip(&fit.intercept).map(|(gap, constant)| gap - constant).collect::<Vec<_>>()
     });
-    let mut taken = vec![vec![0.0; 2 * dims]; effects.count.div_ceil(size)];
+    let mut taken = vec![vec![0.0; 2 * dims]; tasks];
     let tasks = table.chunks_mut(size * dims).zip(&mut taken);
     workers.for_each_mut(tasks, work, |task, (table, taken)| {
         let (slopes, start) = (regression.slopes.as_ref(), task * size);

@@ -2,6 +2,9 @@
 
 use faer::{MatMut, MatRef};
 
+use crate::error::Result;
+use crate::memory;
+
 /// Column means, each kept as one of the column's values plus an offset. Differences of two means
 /// near 1e9 then keep the precision of the offsets, and a constant column has no variance at all.
 #[derive(Debug, Clone, PartialEq)]
@@ -54,6 +57,16 @@ impl Moments {
 
     pub fn dims(&self) -> usize {
         self.xx.len()
+    }
+
+    /// About how many values the moments of this shape hold.
+    pub(super) fn size(columns: usize, dims: usize) -> usize {
+        (columns + 3) * (columns + dims)
+    }
+
+    /// Fails unless there is memory for this many copies.
+    pub fn require_room(&self, copies: usize) -> Result<()> {
+        memory::require(copies * Self::size(self.columns(), self.dims()))
     }
 
     pub(super) fn zz(&self) -> MatRef<'_, f64> {

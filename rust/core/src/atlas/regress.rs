@@ -3,7 +3,7 @@
 use faer::{Mat, MatRef};
 
 use super::moments::Moments;
-use super::solve::{Factorization, Pivots, find_pivots, ladder, noise_cut};
+use super::solve::{COPIES, Factorization, Pivots, find_pivots, ladder, noise_cut};
 use crate::error::{Error, Result};
 
 /// A column is dropped when the kept ones leave less than this share of its squared norm.
@@ -160,6 +160,7 @@ impl<'a> System<'a> {
 }
 
 pub fn regress(moments: &Moments, model: &Model) -> Result<Regression> {
+    moments.require_room(COPIES)?;
     let equations = Equations::of(moments);
     let plain = System::new(&equations, Model { ridge: 0.0, ..*model });
     let rank = plain.rank();
