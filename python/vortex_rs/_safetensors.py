@@ -1,15 +1,18 @@
-"""Writes safetensors files a piece at a time.
+"""Finds the arrays in a safetensors file, and writes one a piece at a time.
 
-The library's writer needs all arrays in memory twice, and orders the metadata differently each run.
+The library's reader copies every array, and panics if it lacks the memory. Its writer needs all
+arrays in memory twice, and orders the metadata differently each run.
 """
 
 import json
 import math
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from safetensors import safe_open
 
 from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs._files import StrPath
 
 DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
@@ -17,6 +20,29 @@ DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     for size in sizes
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    entries: dict[str, Entry]
+    # Where each entry starts in the file.
+    offsets: dict[str, int]
+    # The dtype's code, for each array that NumPy cannot hold.
+    others: dict[str, str]
+
+
+def read_header(path: StrPath) -> Header:
+    """The library checks the file."""
+    with safe_open(path, "numpy") as checked, open(path, "rb") as file:
+        found = Header(checked.metadata() or {}, {}, {}, {})
+        described = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in checked.offset_keys():
+            if (code := described[name]["dtype"]) in DTYPES:
+                found.entries[name] = Entry(tuple(described[name]["shape"]), DTYPES[code])
+                found.offsets[name] = file.tell() + described[name]["data_offsets"][0]
+            else:
+                found.others[name] = code
+    return found
 
 
 class Writer:

@@ -201,3 +201,34 @@ def test_a_shard_that_shrinks_between_pieces(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(_shard, "PIECE_ROWS", 48)
     monkeypatch.setattr(_shard.Shard, "pieces", shrinking)
     assert f"{path} cannot be read" in refusal("fit", path, "--out", "atlas")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "fit wide.npz --out new --positional-harmonics 64",
+        "fit wide.npz --out new --token-effects all",
+        "score wide wide.npz",
+    ],
+)
+def test_memory_runs_out_at_any_point(rng, words):
+    x, ids = rng.standard_normal((2, 256, 8192), np.float32), np.arange(512).reshape(2, 256)
+    np.savez("wide.npz", x=x, token_ids=ids)
+    vx.fit_atlas(x, ids, config=vx.AtlasConfig(token_effects="all")).save("wide")
+    with_ever_more_memory = """
+import itertools, os, pathlib, resource, signal, sys, vortex_rs.cli
+# With no room at all, Python could not even import a module.
+for room in itertools.count(4 << 20, 13 << 20):
+    if not os.fork():
+        signal.alarm(60)
+        used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + room, used + room))
+        break
+    if (status := os.waitstatus_to_exitcode(os.wait()[1])) != 1 or room > 1 << 31:
+        sys.exit(status)
+"""
+    done = in_a_process(with_ever_more_memory, *words.split())
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    errors = [line for line in done.stderr.splitlines() if line.startswith("Error")]
+    assert sum("out of memory" in line for line in errors) > 3

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ import safetensors
 
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._files import StrPath, replacing
-from vortex_rs._safetensors import Writer
+from vortex_rs._safetensors import Writer, read_header
 
 FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
 T = TypeVar("T")
@@ -46,10 +47,12 @@ def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
     # The library's own errors for a missing file or a folder do not all name it.
     Path(path).open("rb").close()
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_version(metadata)
-            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        metadata, entries, offsets, _ = read_header(path)
+        _check_version(metadata)
+        arrays = {
+            name: np.fromfile(path, dtype, math.prod(shape), offset=offsets[name]).reshape(shape)
+            for name, (shape, dtype) in entries.items()
+        }
         if _checksum(metadata["atlas"], arrays) != metadata["sha256"]:
             raise ValueError("it is damaged: its checksum does not match")
         return restore(Stored(json.loads(metadata["atlas"]), arrays))

@@ -1,5 +1,6 @@
 """Errors that name their file."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
 def _naming_in_memory_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except MemoryError as error:
-        if str(path) in str(error):
+    except (MemoryError, OSError) as error:
+        if getattr(error, "errno", errno.ENOMEM) != errno.ENOMEM or str(path) in str(error):
             raise
         raise MemoryError(f"{path}: {error}" if str(error) else str(path)) from error
