@@ -1,7 +1,10 @@
 import logging
 import os
 import signal
+import subprocess
+import sys
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -83,3 +86,62 @@ def test_token_effects_holdout_and_score_on_workers(folder):
     assert np.array_equal(spread.token_effects, alone.token_effects)
     assert spread.held_out == alone.held_out
     assert shards.score(spread, folder, workers=2) == shards.score(alone, folder)
+
+
+def stalled_fit(folder, **where):
+    """A process that has had its first result from the workers, and goes on when given a line."""
+    code = """
+import signal, sys, vortex_rs.cli as cli
+def stalling(items, length, label):
+    for index, item in enumerate(items):
+        if (index, label) == (1, "Counting tokens"):
+            print(flush=True)
+            input()
+        yield item
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli._corpus.progress = stalling
+cli.main()
+"""
+    words = ["fit", folder, "--out", folder / "atlas", *(f"--{k}={v}" for k, v in where.items())]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen(
+        [sys.executable, "-c", code, *words], text=True, start_new_session=True, **pipes
+    )
+    process.stdout.readline()
+    return process
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+def test_ctrl_c_with_workers(folder):
+    with stalled_fit(folder, workers=2) as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert (process.stderr.read().strip(), process.wait()) == ("Aborted!", 1)
+
+
+def test_a_scheduler_dies(folder):
+    code = """
+import distributed
+cluster = distributed.LocalCluster(
+    n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None,
+    scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+)
+print(cluster.scheduler_address, flush=True)
+input()
+"""
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as scheduler:
+        address = scheduler.stdout.readline().strip()
+        with stalled_fit(folder, scheduler=address) as process:
+            scheduler.kill()
+            scheduler.wait()
+            _, errors = process.communicate("\n", timeout=120)
+    assert errors == f"Error: the scheduler at {address} was lost\n"
+    with dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
+        line = refusal("fit", folder, "--out", folder / "atlas", "--scheduler", address)
+    assert f"no scheduler answers at {address}" in line
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "http://127.0.0.1:1"])
+def test_a_scheduler_that_is_no_address(folder, address):
+    with pytest.raises(ValueError, match="which is no address"):
+        shards.fit(folder, scheduler=address)

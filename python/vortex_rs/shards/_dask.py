@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import logging
+import multiprocessing.resource_tracker
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -19,6 +20,7 @@ from vortex_rs.shards._shard import Shard
 
 with needs("dask"):
     from distributed import Client, KilledWorker, LocalCluster
+    from distributed.comm.addressing import get_address_host
 
 T = TypeVar("T")
 # The tasks that are out at a time, for each thread of the cluster.
@@ -52,7 +54,8 @@ class Cluster:
                     result = future.result()
                 except KilledWorker as error:
                     raise ShardError(f"{shard.path}: every worker that tried it died") from error
-            del future
+            # In `__del__`, this would swallow a Ctrl-C.
+            future.release()
             yield result
 
     @contextmanager
@@ -73,9 +76,15 @@ def _call(task: Callable[..., T], shard: Shard, shared: tuple[Any, ...]) -> T:
 def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
     """To the scheduler, or else to this many new local workers."""
     with ExitStack() as stack:
+        # The client logs tracebacks for faults that are raised here too.
+        log = logging.getLogger("distributed.client")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         if workers is not None:
             with _deferring_interrupts():
                 scheduler = stack.enter_context(_local_cluster(workers)).scheduler_address
+        elif isinstance(scheduler, str):
+            _check_address(scheduler)
         try:
             client = stack.enter_context(Client(scheduler, set_as_default=False))
         except OSError as error:
@@ -83,6 +92,16 @@ def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
         if not client.nthreads():
             warn(f"the scheduler at {scheduler} has no workers yet, so this waits for one")
         yield Cluster(client, str(scheduler))
+
+
+def _check_address(address: str) -> None:
+    """A client that fails on its address then hangs for a minute, and prints a traceback."""
+    try:
+        # A WebSocket's address may have a path, which this cannot parse.
+        if not address.startswith(("ws://", "wss://")):
+            get_address_host(address)
+    except ValueError as error:
+        raise ValueError(f"scheduler is {address!r}, which is no address: {error}") from error
 
 
 def _local_cluster(count: int) -> Any:
@@ -109,6 +128,8 @@ def _deferring_interrupts() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    # The first process to be spawned would start this one, and doing so unblocks the signal.
+    multiprocessing.resource_tracker.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
