@@ -10,7 +10,18 @@ import click
 
 from benches.harness import HEADER, THREADS
 
-CPU_SUITES = ("scan", "training", "layer", "atlas", "effects", "sae", "shards", "mamba")
+CPU_SUITES = (
+    "scan",
+    "training",
+    "layer",
+    "atlas",
+    "effects",
+    "sae",
+    "shards",
+    "harvest",
+    "cluster",
+    "mamba",
+)
 
 
 def processor() -> str:

@@ -2,9 +2,11 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,6 +93,23 @@ def status_bytes(field: str, process: int | str = "self") -> int:
         if line.startswith(field + ":"):
             return int(line.split()[1]) * 1024
     return 0
+
+
+def private_memory(*words: object) -> int:
+    """The peak anonymous memory of a `vortex-rs` command and its workers, sampled every 5 ms."""
+    import psutil
+
+    command = [sys.executable, "-m", "vortex_rs", *map(str, words)]
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    peak = 0
+    while process.poll() is None:
+        with suppress(OSError, psutil.NoSuchProcess):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(status_bytes("RssAnon", each.pid) for each in family))
+        time.sleep(0.005)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return peak
 
 
 def extra_memory(call: Call) -> int:

@@ -1,18 +1,17 @@
 """Fitting and cleaning safetensors shards. It needs about 21 GB in the temporary folder."""
 
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.numpy
 
-from benches.harness import Result, race, sizes, status_bytes, times
+from benches.harness import Result, private_memory, race, sizes, times
 from vortex_rs import shards
+from vortex_rs.shards._formats.safetensors import SafetensorsFile
 
 LENGTH, DIMS = 1024, 768
 # 0.25 GB
@@ -40,17 +39,21 @@ def read(folder: Path) -> None:
                 pass
 
 
-def private_memory(*words: object) -> int:
-    """The peak anonymous memory of the command, sampled every 5 ms."""
-    command = [sys.executable, "-m", "vortex_rs", *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    peak = 0
-    while process.poll() is None:
-        peak = max(peak, status_bytes("RssAnon", process.pid))
-        time.sleep(0.005)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return peak
+def fit_from_copies(folder: Path) -> None:
+    """What a fit would cost if it read each piece, and so could not die of SIGBUS."""
+    mapped, buffer = SafetensorsFile.read, np.empty(1 << 28, np.uint8)
+
+    def copied(self: SafetensorsFile, name: str, part: slice) -> np.ndarray:
+        like = mapped(self, name, part)
+        if name != "x":
+            return like
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self._offsets[name] + part.start * like.strides[0])
+            file.readinto(buffer[: like.nbytes])
+        return buffer[: like.nbytes].view(like.dtype).reshape(like.shape)
+
+    with mock.patch.object(SafetensorsFile, "read", copied):
+        shards.fit(folder)
 
 
 def measure(name: str, files: int, repeats: int) -> tuple[float, list[Result]]:
@@ -76,3 +79,7 @@ def run() -> Iterator[Result]:
         seconds.append(took)
         yield from results
     yield times("`fit`, 10 GB / 1 GB", seconds[1], seconds[0])
+    with tempfile.TemporaryDirectory() as temporary:
+        write(folder := Path(temporary), 4, 1)
+        took = race({"read": lambda: fit_from_copies(folder), "map": lambda: shards.fit(folder)})
+    yield times("`fit` from pieces that are read / mapped, 1 GB", took["read"], took["map"])
