@@ -20,6 +20,7 @@ from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._survey import Survey
+from vortex_rs.atlas._tally import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Vocabulary",
     "as_sequences",
     "check_config",
+    "combine",
     "count_tokens",
 ]
 
@@ -124,11 +126,6 @@ class Fitted:
     @property
     def uses_covariates(self) -> bool:
         return bool(self.atlas._blocks.covariates.width)
-
-    def clean(self, batch: Batch, out: Array) -> None:
-        """Excluded rows would be left as they are, so the batch has none."""
-        self.atlas._check(batch)
-        self.atlas._model.apply(batch, batch.real, -1.0, out)
 
     def measure(self, batch: Batch, vocabulary: Vocabulary | None) -> Measurement | None:
         """`vocabulary` serves if it has no counts. None if there are no rows."""

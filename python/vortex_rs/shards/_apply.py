@@ -113,7 +113,7 @@ def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]
         assert piece.x is not None
         out = np.empty(piece.x.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
         with blaming(shard.path, piece.first_row):
-            fitted.clean(piece.batch(), out)
+            fitted.atlas.transform(piece.x, **piece.rows, out=out)
         yield shard.layout.as_stored(out.astype(dtype, copy=False))
 
 

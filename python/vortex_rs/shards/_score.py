@@ -3,7 +3,15 @@
 import functools
 
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._bulk import NO_ROWS, Atlas, Evaluation, Fitted, Measurement, Vocabulary
+from vortex_rs.atlas._bulk import (
+    NO_ROWS,
+    Atlas,
+    Evaluation,
+    Fitted,
+    Measurement,
+    Vocabulary,
+    combine,
+)
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import blaming
@@ -84,4 +92,4 @@ def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Mea
 
 
 def _merge(a: Measurement | None, b: Measurement | None) -> Measurement | None:
-    return a.merged(b) if a and b else a or b
+    return combine(a, b, Measurement.merged)
