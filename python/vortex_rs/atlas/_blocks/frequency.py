@@ -42,10 +42,9 @@ class Frequency(Columns):
             setup.vocabulary,
         )
         if degree and batch.log_frequency is not None:
-            return cls(degree, Spread.of(rows.take(batch.log_frequency)), vocabulary)
+            return cls(degree, Spread.of(rows.take(batch.log_frequency))).with_setup(setup)
         if not degree or ids is None:
-            # With token effects, the counts are kept for `evaluate`.
-            return cls(degree, None, vocabulary if setup.config.token_effects else None)
+            return cls(degree).with_setup(setup)
         if vocabulary is None:
             raise ValueError(
                 "token_ids needs corpus counts: pass token_counts to AtlasFitter, or log_frequency"
@@ -54,7 +53,7 @@ class Frequency(Columns):
         if values.min() == -np.inf:
             reason = "token_counts has no count for that token"
             batch.used.refuse(vocabulary.look_up(ids) == -np.inf, "token_ids", ids, reason)
-        return cls(degree, Spread.of(values), vocabulary)
+        return cls(degree, Spread.of(values)).with_setup(setup)
 
     def merged(self, other: Self, share: float) -> Self:
         if self.spread is None or other.spread is None:
@@ -62,6 +61,7 @@ class Frequency(Columns):
         return replace(self, spread=self.spread.merged(other.spread, share))
 
     def with_setup(self, setup: Setup) -> Self:
+        # With token effects, the counts are kept for `evaluate`.
         keeps_counts = self.spread is not None or setup.config.token_effects
         return replace(self, vocabulary=setup.vocabulary if keeps_counts else None)
 
