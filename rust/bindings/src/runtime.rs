@@ -13,11 +13,7 @@ pyo3::import_exception!(vortex_rs._errors, RowError);
 pub fn python_error(error: Error) -> PyErr {
     match error {
         Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()),
-        Error::NotFinite { row, .. } | Error::Overflow { row } => {
-            let message = error.to_string();
-            let (before, after) = message.rsplit_once(&format!(" row {row}")).unwrap_or_default();
-            RowError::new_err((before.to_owned(), row, after.to_owned()))
-        }
+        Error::Row { before, row, after } => RowError::new_err((before, row, after)),
         _ => PyValueError::new_err(error.to_string()),
     }
 }

@@ -201,9 +201,9 @@ pub(crate) mod tests {
 
     #[test]
     fn the_first_failure_is_reported() {
-        let task = |row, _: &Stop| if row < 7 { Ok(()) } else { Err(Error::Overflow { row }) };
+        let task = |row, _: &Stop| if row < 7 { Ok(()) } else { Err(Error::overflow(row)) };
         let result = workers(any_isa(), 4).for_each(40, usize::MAX, task);
-        assert_eq!(result, Err(Error::Overflow { row: 7 }));
+        assert_eq!(result, Err(Error::overflow(7)));
     }
 
     #[test]

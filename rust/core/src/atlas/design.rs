@@ -173,7 +173,7 @@ impl Design<'_> {
         [(x, "x")].into_iter().chain(self.given()).find_map(|(array, name)| {
             let values = array.flat_row(row);
             let finite = (0..values.shape()[0]).all(|j| values.get(j, 0).is_finite());
-            (!finite).then(|| Error::NotFinite { name: name.into(), row })
+            (!finite).then(|| Error::not_finite(name, row))
         })
     }
 }

@@ -75,7 +75,7 @@ pub fn apply(
         let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
         workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
         faults.into_iter().min().map_or(Ok(()), |row| {
-            Err(prediction.design.find_fault(x, row).unwrap_or(Error::Overflow { row }))
+            Err(prediction.design.find_fault(x, row).unwrap_or_else(|| Error::overflow(row)))
         })
     };
     if let Some(table) = &predictor.kept {
