@@ -118,7 +118,9 @@ class Output:
             yield writers
 
     def _mark(self) -> None:
-        for layer, folder in {} if self._is_marked else self._folders.items():
+        if self._is_marked:
+            return
+        for layer, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
             with replacing(folder / UNFINISHED) as file:
                 file.write(json.dumps(self.settings[layer] | self._rest).encode())

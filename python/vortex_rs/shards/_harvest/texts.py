@@ -15,7 +15,7 @@ from vortex_rs._extras import needs
 from vortex_rs._warn import warn
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow
-from vortex_rs.shards._paths import Paths, as_paths, in_folder
+from vortex_rs.shards._paths import in_folder
 
 DEFAULT_COLUMN = "text"
 # The characters that are read and tokenised at a time.
@@ -57,8 +57,7 @@ def _has_columns(path: Path) -> bool:
     return _kind(path) in (*_JSON_LINES, *_TABLES, ".json")
 
 
-def find(texts: Paths, column: str) -> list[Path]:
-    given = as_paths("texts", texts)
+def find(given: list[Path], column: str) -> list[Path]:
     files = [file for path in given for file in (_in_folder(path) if path.is_dir() else [path])]
     if column != DEFAULT_COLUMN and not any(map(_has_columns, files)):
         raise ValueError(

@@ -66,7 +66,7 @@ class Cutter:
         ids = self._encode(text)
         self.n_tokenised += len(ids)
         for block in record:
-            tail, before = text[-_OVERLAP:], len(ids) - done
+            tail = text[-_OVERLAP:]
             alone, onward = self._encode(tail), self._encode(tail + block)
             first = len(alone) - _common_start(ids[done:][::-1], alone[::-1])
             last = _common_start(alone, onward)
@@ -77,8 +77,9 @@ class Cutter:
                 text, ids, done = tail + block, onward, switch
             else:
                 text = "".join([text, block, *itertools.islice(record, len(text) // len(block))])
-                ids = self._encode(text)
-                self.n_tokenised += len(ids) - done - before
+                grown = self._encode(text)
+                self.n_tokenised += len(grown) - len(ids)
+                ids = grown
         yield ids[done:]
 
     def _encode(self, text: str) -> list[int]:
