@@ -89,14 +89,19 @@ def test_token_effects_holdout_and_score_on_workers(folder):
 
 
 def stalled_fit(folder, **where):
-    """A process that has had its first result from the workers, and goes on when given a line."""
+    """A process that has had its first result from the workers, and goes on when given a line.
+
+    It then logs as Dask does when a send races with a closing connection, which is rare.
+    """
     code = """
-import signal, sys, vortex_rs.cli as cli
+import logging, signal, vortex_rs.cli as cli
 def stalling(items, length, label):
     for index, item in enumerate(items):
         if (index, label) == (1, "Counting tokens"):
             print(flush=True)
             input()
+            for name in ("batched", "client", "comm.tcp", "core"):
+                logging.getLogger(f"distributed.{name}").error("closed")
         yield item
 signal.signal(signal.SIGINT, signal.default_int_handler)
 cli._corpus.progress = stalling

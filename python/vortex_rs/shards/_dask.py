@@ -25,6 +25,9 @@ with needs("dask"):
 T = TypeVar("T")
 # The tasks that are out at a time, for each thread of the cluster.
 _AHEAD = 3
+# Dask logs tracebacks for faults that are raised here too, from whichever of its parts meets them
+# first. These are the loggers that it gives a level; the rest inherit one.
+_LOGS = ("distributed", "distributed.client", "distributed.gc", "tornado.application")
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,9 @@ def _call(task: Callable[..., T], shard: Shard, shared: tuple[Any, ...]) -> T:
 def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
     """To the scheduler, or else to this many new local workers."""
     with ExitStack() as stack:
-        # The client logs tracebacks for faults that are raised here too.
-        log = logging.getLogger("distributed.client")
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.CRITICAL)
+        for log in map(logging.getLogger, _LOGS):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
         if workers is not None:
             with _deferring_interrupts():
                 scheduler = stack.enter_context(_local_cluster(workers)).scheduler_address
