@@ -1,0 +1,63 @@
+//! The forward pass.
+
+use std::marker::PhantomData;
+
+use super::tape::Tape;
+use super::{Conv, Task};
+use crate::array::{DType, Lookahead, Output};
+use crate::error::Result;
+use crate::plan::{Blocks, CHUNK, clear_masked, pieces};
+use crate::pool::Workers;
+use crate::simd::{Kernel, Real, Simd, Vector, math};
+
+pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output) -> Result<()> {
+    y.prefer_huge_pages();
+    let blocks = Blocks::for_threads(&conv.x, conv.x.shape()[2], workers.threads_for(conv.work()));
+    workers.for_each(blocks.len(), conv.work(), |index, stop| {
+        let task = Task { conv, block: blocks.get(index), stop };
+        match conv.x.dtype() {
+            DType::F64 => workers.isa.run((task, [y, final_state], PhantomData::<f64>)),
+            _ => workers.isa.run((task, [y, final_state], PhantomData::<f32>)),
+        }
+    })
+}
+
+impl<T: Real> Kernel for (Task<'_>, [&Output<'_>; 2], PhantomData<T>) {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<()> {
+        self.0.forward::<T::Vector<S>>(self.1)
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn forward<V: Vector>(&self, [y, final_state]: [&Output; 2]) -> Result<()> {
+        let Task { conv, block, stop } = self;
+        let (mut tape, mut values) = (Tape::<V>::new(conv, block), [V::zero(); CHUNK]);
+        let mut state = tape.initial_state();
+        let y = y.at(0, block.sequence);
+        let mut ahead = [tape.x, y.view()].map(|view| Lookahead::new(view, V::LANES));
+        for steps in pieces(0..conv.x.shape()[1], CHUNK) {
+            stop.check()?;
+            tape.plan(&steps);
+            for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                block.aim(&mut ahead, &channels, steps.start, steps.end);
+                let values = &mut values[..steps.len()];
+                tape.load(&state[strip], steps.start, &channels, values);
+                state[strip].copy_from_slice(tape.latest());
+                tape.convolve(strip, values, &ahead);
+                if conv.silu {
+                    for value in values.iter_mut() {
+                        *value = math::silu(*value).0;
+                    }
+                }
+                clear_masked(&tape.runs, values);
+                y.store(steps.start, &channels, values);
+            }
+        }
+        state.store(final_state.at(0, block.sequence), block);
+        Ok(())
+    }
+}
