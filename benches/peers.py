@@ -80,8 +80,8 @@ def _numba_kernel() -> Callable[..., np.ndarray]:
 
 def with_backward(scan: Callable[[Inputs], Tensor], inputs: Inputs) -> Callable[[], object]:
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
-    of_y = torch.randn_like(inputs["u"])
-    return lambda: torch.autograd.grad(scan(leaves), list(leaves.values()), of_y)
+    grad_y = torch.randn_like(inputs["u"])
+    return lambda: torch.autograd.grad(scan(leaves), list(leaves.values()), grad_y)
 
 
 def ours(x: Inputs) -> Tensor:

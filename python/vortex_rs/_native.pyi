@@ -102,16 +102,16 @@ def scan_forward(
 def scan_backward(
     inputs: tuple[Any, ...],
     checkpoints: _Array,
-    of_y: _Array,
-    of_final_state: _Array | None,
+    grad_y: _Array,
+    grad_final_state: _Array | None,
     gradients: tuple[_Array | None, ...],
     threads: int,
 ) -> None: ...
 def conv_forward(inputs: tuple[Any, ...], y: _Array, final_state: _Array, threads: int) -> None: ...
 def conv_backward(
     inputs: tuple[Any, ...],
-    of_y: _Array,
-    of_final_state: _Array | None,
+    grad_y: _Array,
+    grad_final_state: _Array | None,
     gradients: tuple[_Array | None, ...],
     threads: int,
 ) -> None: ...

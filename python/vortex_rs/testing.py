@@ -80,7 +80,7 @@ def check_parity(
         ValueError: If the named backend cannot run here.
     """
     if isinstance(scan, str):
-        device = device or _backends.home(scan)
+        device = device or _backends.device_for(scan)
         _backends.require(scan, torch.device(device).type, torch.float32)
         scan = functools.partial(selective_scan, backend=scan)
     elif not callable(scan):

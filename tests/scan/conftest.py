@@ -57,7 +57,7 @@ class Backend:
 
 
 def _backend(name):
-    found = Backend(name, _backends.home(name))
+    found = Backend(name, _backends.device_for(name))
     found.need(torch.float32)
     return found
 
@@ -67,7 +67,10 @@ def _quicker_interpreter():
     """Triton's interpreter spends most of its time on work that cannot change a result: it patches
     the language again at every call of a helper, and computes overflow checks that it then ignores.
     """
-    if not Backend("triton", _backends.home("triton")).interpreted or not _backends._HAS_TRITON:
+    if (
+        not Backend("triton", _backends.device_for("triton")).interpreted
+        or not _backends._HAS_TRITON
+    ):
         yield
         return
     from triton.runtime import interpreter

@@ -102,9 +102,9 @@ def _evaluate(
         pairs = [(results[name], weights[name]) for name in results if results[name].requires_grad]
         if not pairs:
             raise ValueError("the results have no gradient; pass gradients=False if that is meant")
-        outputs, of_outputs = zip(*pairs, strict=True)
+        outputs, grad_outputs = zip(*pairs, strict=True)
         grads = torch.autograd.grad(
-            outputs, list(floats.values()), of_outputs, materialize_grads=True
+            outputs, list(floats.values()), grad_outputs, materialize_grads=True
         )
         results |= {f"grad {name}": grad for name, grad in zip(floats, grads, strict=True)}
     for name, tensor in floats.items():

@@ -83,11 +83,13 @@ def scan(kernels: Any, keep: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor
 
 @_operator(f"(str backend, Tensor checkpoints, Tensor of_y, Tensor? of_state, {_SCAN}) -> Tensor[]")
 def scan_backward(
-    kernels: Any, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, *inputs: Any
+    kernels: Any, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, *inputs: Any
 ) -> list[Tensor]:
     x, gradients = ScanInputs(*inputs), _empty_gradients(inputs[:_SCAN_FLOATS])
     if kernels is not None:
-        kernels.scan_backward(x, checkpoints.view(_checkpoint_shape(x)), of_y, of_state, gradients)
+        kernels.scan_backward(
+            x, checkpoints.view(_checkpoint_shape(x)), grad_y, grad_state, gradients
+        )
     return _present(gradients)
 
 
@@ -103,11 +105,11 @@ def conv(kernels: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
 
 @_operator(f"(str backend, Tensor of_y, Tensor? of_state, {_CONV}) -> Tensor[]")
 def conv_backward(
-    kernels: Any, of_y: Tensor, of_state: Tensor | None, *inputs: Any
+    kernels: Any, grad_y: Tensor, grad_state: Tensor | None, *inputs: Any
 ) -> list[Tensor]:
     gradients = _empty_gradients(inputs[:_CONV_FLOATS])
     if kernels is not None:
-        kernels.conv_backward(ConvInputs(*inputs), of_y, of_state, gradients)
+        kernels.conv_backward(ConvInputs(*inputs), grad_y, grad_state, gradients)
     return _present(gradients)
 
 
@@ -119,13 +121,15 @@ def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_scan(ctx: Any, of_y: Tensor | None, of_state: Tensor | None, _: Any) -> Any:
+def _differentiate_scan(ctx: Any, grad_y: Tensor | None, grad_state: Tensor | None, _: Any) -> Any:
     checkpoints, *tensors = ctx.saved_tensors
     inputs = (*tensors, *ctx.options)
     if not ctx.keep:
         # The call was traced without gradients, and is now being trained.
         checkpoints = scan(ctx.backend, True, *inputs)[2]
-    found = scan_backward(ctx.backend, checkpoints, _or_zeros(of_y, inputs[0]), of_state, *inputs)
+    found = scan_backward(
+        ctx.backend, checkpoints, _or_zeros(grad_y, inputs[0]), grad_state, *inputs
+    )
     return None, None, *_in_place(found, inputs, _SCAN_FLOATS)
 
 
@@ -136,9 +140,9 @@ def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_conv(ctx: Any, of_y: Tensor | None, of_state: Tensor | None) -> Any:
+def _differentiate_conv(ctx: Any, grad_y: Tensor | None, grad_state: Tensor | None) -> Any:
     inputs = (*ctx.saved_tensors, *ctx.options)
-    found = conv_backward(ctx.backend, _or_zeros(of_y, inputs[0]), of_state, *inputs)
+    found = conv_backward(ctx.backend, _or_zeros(grad_y, inputs[0]), grad_state, *inputs)
     return None, *_in_place(found, inputs, _CONV_FLOATS)
 
 

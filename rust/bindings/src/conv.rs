@@ -42,19 +42,19 @@ pub fn conv_forward(
 pub fn conv_backward(
     py: Python,
     inputs: Inputs,
-    of_y: Array,
-    of_final_state: Option<Array>,
+    grad_y: Array,
+    grad_final_state: Option<Array>,
     gradients: (Array, Array, Option<Array>, Option<Array>),
     threads: usize,
 ) -> PyResult<()> {
     let (conv, (x, weight, bias, initial_state)) = (inputs.conv()?, &gradients);
     let grads = Backward {
-        y: of_y.view(),
-        final_state: view(&of_final_state),
-        x: x.output()?,
-        weight: weight.output()?,
-        bias: output(bias)?,
-        initial_state: output(initial_state)?,
+        grad_y: grad_y.view(),
+        grad_final_state: view(&grad_final_state),
+        grad_x: x.output()?,
+        grad_weight: weight.output()?,
+        grad_bias: output(bias)?,
+        grad_initial_state: output(initial_state)?,
     };
     run(py, threads, true, |workers| conv::backward(workers, &conv, &grads))
 }

@@ -79,25 +79,25 @@ pub fn scan_backward(
     py: Python,
     inputs: Inputs,
     checkpoints: Array,
-    of_y: Array,
-    of_final_state: Option<Array>,
+    grad_y: Array,
+    grad_final_state: Option<Array>,
     gradients: Floats,
     threads: usize,
 ) -> PyResult<()> {
     let (scan, Floats(u, delta, a, b, c, d, z, bias, initial_state)) = (inputs.scan()?, &gradients);
     let grads = Backward {
         checkpoints: checkpoints.view(),
-        y: of_y.view(),
-        final_state: view(&of_final_state),
-        u: u.output()?,
-        delta: delta.output()?,
-        a: a.output()?,
-        b: b.output()?,
-        c: c.output()?,
-        d: output(d)?,
-        z: output(z)?,
-        delta_bias: output(bias)?,
-        initial_state: output(initial_state)?,
+        grad_y: grad_y.view(),
+        grad_final_state: view(&grad_final_state),
+        grad_u: u.output()?,
+        grad_delta: delta.output()?,
+        grad_a: a.output()?,
+        grad_b: b.output()?,
+        grad_c: c.output()?,
+        grad_d: output(d)?,
+        grad_z: output(z)?,
+        grad_delta_bias: output(bias)?,
+        grad_initial_state: output(initial_state)?,
     };
     run(py, threads, true, |workers| scan::backward(workers, &scan, &grads))
 }

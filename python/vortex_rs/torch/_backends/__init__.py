@@ -36,14 +36,14 @@ def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
     return None
 
 
-def home(backend: str) -> str:
+def device_for(backend: str) -> str:
     """The type of device on which to check a backend."""
     return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
 
 
 def obstacles() -> dict[str, str | None]:
     """For each backend, why this machine cannot run it, or None if it can."""
-    return {name: obstacle(name, home(name), torch.float32) for name in NAMES}
+    return {name: obstacle(name, device_for(name), torch.float32) for name in NAMES}
 
 
 def require(backend: str, device: str, dtype: torch.dtype) -> str:

@@ -14,17 +14,17 @@ def scan_forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | 
 
 
 def scan_backward(
-    x: ScanInputs, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, out: Gradients
+    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: Gradients
 ) -> None:
-    _native.scan_backward(_scan_inputs(x), checkpoints, of_y, of_state, out, threads_for(True))
+    _native.scan_backward(_scan_inputs(x), checkpoints, grad_y, grad_state, out, threads_for(True))
 
 
 def conv_forward(x: ConvInputs, y: Tensor, state: Tensor) -> None:
     _native.conv_forward(_conv_inputs(x), y, state, threads_for(True))
 
 
-def conv_backward(x: ConvInputs, of_y: Tensor, of_state: Tensor | None, out: Gradients) -> None:
-    _native.conv_backward(_conv_inputs(x), of_y, of_state, out, threads_for(True))
+def conv_backward(x: ConvInputs, grad_y: Tensor, grad_state: Tensor | None, out: Gradients) -> None:
+    _native.conv_backward(_conv_inputs(x), grad_y, grad_state, out, threads_for(True))
 
 
 def _scan_inputs(x: ScanInputs) -> tuple[Any, ...]:

@@ -13,23 +13,23 @@ use crate::simd::{Kernel, Real, Simd, Vector, math};
 /// The gradients of a backward pass. Each has the shape of what it is named after.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
-    pub y: View<'a>,
-    pub final_state: Option<View<'a>>,
-    pub x: Output<'a>,
-    pub weight: Output<'a>,
-    pub bias: Option<Output<'a>>,
-    pub initial_state: Option<Output<'a>>,
+    pub grad_y: View<'a>,
+    pub grad_final_state: Option<View<'a>>,
+    pub grad_x: Output<'a>,
+    pub grad_weight: Output<'a>,
+    pub grad_bias: Option<Output<'a>>,
+    pub grad_initial_state: Option<Output<'a>>,
 }
 
-pub fn backward(workers: &Workers, conv: &Conv, grads: &Backward) -> Result<()> {
-    grads.x.prefer_huge_pages();
+pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
+    arrays.grad_x.prefer_huge_pages();
     match conv.x.dtype() {
-        DType::F64 => backward_as::<f64>(workers, conv, grads),
-        _ => backward_as::<f32>(workers, conv, grads),
+        DType::F64 => backward_as::<f64>(workers, conv, arrays),
+        _ => backward_as::<f32>(workers, conv, arrays),
     }
 }
 
-fn backward_as<T: Real>(workers: &Workers, conv: &Conv, grads: &Backward) -> Result<()> {
+fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
     let [dim, width, ..] = conv.weight.shape();
     let blocks = Blocks::for_sums(&conv.x, dim);
     let mut totals = [width, 1].map(|count| Sums::<T>::zeros(dim, count));
@@ -38,7 +38,7 @@ fn backward_as<T: Real>(workers: &Workers, conv: &Conv, grads: &Backward) -> Res
         conv.work().saturating_mul(2),
         |index, stop| {
             let task = Task { conv, block: blocks.get(index), stop };
-            workers.isa.run((task, grads, PhantomData::<T>))
+            workers.isa.run((task, arrays, PhantomData::<T>))
         },
         |index, parts| {
             for (total, part) in totals.iter_mut().zip(&parts) {
@@ -46,8 +46,8 @@ fn backward_as<T: Real>(workers: &Workers, conv: &Conv, grads: &Backward) -> Res
             }
         },
     )?;
-    totals[0].write(&grads.weight);
-    grads.bias.inspect(|bias| totals[1].write(bias));
+    totals[0].write(&arrays.grad_weight);
+    arrays.grad_bias.inspect(|bias| totals[1].write(bias));
     Ok(())
 }
 
@@ -63,18 +63,18 @@ impl<T: Real> Kernel for (Task<'_>, &Backward<'_>, PhantomData<T>) {
 impl Task<'_> {
     /// Gives the block's share of the gradients of the weight and the bias.
     #[inline(always)]
-    fn backward<V: Vector>(&self, grads: &Backward) -> Result<[Sums<V::Scalar>; 2]> {
+    fn backward<V: Vector>(&self, arrays: &Backward) -> Result<[Sums<V::Scalar>; 2]> {
         let Task { conv, block, stop } = self;
         let (mut tape, history) = (Tape::<V>::new(conv, block), conv.history());
         let (initial, mut before) = (tape.initial_state(), vec![V::zero(); history]);
-        let last = grads.final_state.map(|state| state.at(0, block.sequence));
-        let mut of_state = PerStrip::<V>::load(last, block, history);
-        let mut of_weight = PerStrip::<V>::load(None, block, history + 1);
-        let mut of_bias = PerStrip::<V>::load(None, block, 1);
-        let [mut values, mut of_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
-        let (y, x) = (grads.y.at(0, block.sequence), grads.x.at(0, block.sequence));
+        let last = arrays.grad_final_state.map(|state| state.at(0, block.sequence));
+        let mut grad_state = PerStrip::<V>::load(last, block, history);
+        let mut grad_weight = PerStrip::<V>::load(None, block, history + 1);
+        let mut grad_bias = PerStrip::<V>::load(None, block, 1);
+        let [mut values, mut grad_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
+        let (y, x) = (arrays.grad_y.at(0, block.sequence), arrays.grad_x.at(0, block.sequence));
         let mut ahead = [tape.x, y, x.view()].map(|view| Lookahead::new(view, V::LANES));
-        let mut of_tape = Vec::new();
+        let mut grad_tape = Vec::new();
 
         for steps in pieces(0..conv.x.shape()[1], CHUNK).rev() {
             stop.check()?;
@@ -89,48 +89,49 @@ impl Task<'_> {
                         Source::Step(t) => tape.x.load(t, &channels, slot),
                     }
                 }
-                let (values, of_y) = (&mut values[..steps.len()], &mut of_y[..steps.len()]);
+                let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
                 tape.load(&before, steps.start, &channels, values);
-                y.load(steps.start, &channels, of_y);
+                y.load(steps.start, &channels, grad_y);
                 tape.convolve(strip, values, &ahead);
                 if conv.silu {
-                    for (of_y, value) in of_y.iter_mut().zip(&*values) {
-                        *of_y = *of_y * math::silu(*value).1;
+                    for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
+                        *grad_y = *grad_y * math::silu(*value).1;
                     }
                 }
 
-                of_tape.clear();
-                of_tape.resize(tape.values.len() - history, V::zero());
-                of_tape.extend_from_slice(&of_state[strip]);
+                grad_tape.clear();
+                grad_tape.resize(tape.values.len() - history, V::zero());
+                grad_tape.extend_from_slice(&grad_state[strip]);
                 for (run, &start) in tape.runs.iter().zip(&tape.starts) {
-                    let of_y = &of_y[run.steps.clone()];
+                    let grad_y = &grad_y[run.steps.clone()];
                     for (tap, &weight) in tape.weight[strip].iter().enumerate() {
                         let window = start - history + tap..;
-                        let seen = tape.values[window.clone()].iter().zip(&mut of_tape[window]);
+                        let seen = tape.values[window.clone()].iter().zip(&mut grad_tape[window]);
                         let mut sum = V::zero();
-                        for (&of_y, (&value, of_value)) in of_y.iter().zip(seen) {
-                            sum = of_y.mul_add(value, sum);
-                            *of_value = of_y.mul_add(weight, *of_value);
+                        for (&grad_y, (&value, grad_value)) in grad_y.iter().zip(seen) {
+                            sum = grad_y.mul_add(value, sum);
+                            *grad_value = grad_y.mul_add(weight, *grad_value);
                         }
-                        of_weight[strip][tap] = of_weight[strip][tap] + sum;
+                        grad_weight[strip][tap] = grad_weight[strip][tap] + sum;
                     }
                     let mut sum = V::zero();
-                    for &of_y in of_y {
-                        sum = sum + of_y;
+                    for &grad_y in grad_y {
+                        sum = sum + grad_y;
                     }
-                    of_bias[strip][0] = of_bias[strip][0] + sum;
+                    grad_bias[strip][0] = grad_bias[strip][0] + sum;
                 }
-                of_state[strip].copy_from_slice(&of_tape[..history]);
+                grad_state[strip].copy_from_slice(&grad_tape[..history]);
                 for (run, &start) in tape.runs.iter().zip(&tape.starts) {
-                    values[run.steps.clone()].copy_from_slice(&of_tape[start..][..run.steps.len()]);
+                    values[run.steps.clone()]
+                        .copy_from_slice(&grad_tape[start..][..run.steps.len()]);
                 }
                 clear_masked(&tape.runs, values);
                 x.store(steps.start, &channels, values);
             }
         }
-        if let Some(initial) = grads.initial_state {
-            of_state.store(initial.at(0, block.sequence), block);
+        if let Some(initial) = arrays.grad_initial_state {
+            grad_state.store(initial.at(0, block.sequence), block);
         }
-        Ok([of_weight.sums(block), of_bias.sums(block)])
+        Ok([grad_weight.sums(block), grad_bias.sums(block)])
     }
 }

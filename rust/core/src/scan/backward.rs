@@ -20,29 +20,32 @@ const TOGETHER: usize = 2;
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
     pub checkpoints: View<'a>,
-    pub y: View<'a>,
-    pub final_state: Option<View<'a>>,
+    pub grad_y: View<'a>,
+    pub grad_final_state: Option<View<'a>>,
 
-    pub u: Output<'a>,
-    pub delta: Output<'a>,
-    pub a: Output<'a>,
-    pub b: Output<'a>,
-    pub c: Output<'a>,
-    pub d: Option<Output<'a>>,
-    pub z: Option<Output<'a>>,
-    pub delta_bias: Option<Output<'a>>,
-    pub initial_state: Option<Output<'a>>,
+    pub grad_u: Output<'a>,
+    pub grad_delta: Output<'a>,
+    pub grad_a: Output<'a>,
+    pub grad_b: Output<'a>,
+    pub grad_c: Output<'a>,
+    pub grad_d: Option<Output<'a>>,
+    pub grad_z: Option<Output<'a>>,
+    pub grad_delta_bias: Option<Output<'a>>,
+    pub grad_initial_state: Option<Output<'a>>,
 }
 
-pub fn backward(workers: &Workers, scan: &Scan, grads: &Backward) -> Result<()> {
-    [grads.u, grads.delta].iter().chain(&grads.z).for_each(Output::prefer_huge_pages);
+pub fn backward(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
+    [arrays.grad_u, arrays.grad_delta]
+        .iter()
+        .chain(&arrays.grad_z)
+        .for_each(Output::prefer_huge_pages);
     match scan.u.dtype() {
-        DType::F64 => backward_as::<f64>(workers, scan, grads),
-        _ => backward_as::<f32>(workers, scan, grads),
+        DType::F64 => backward_as::<f64>(workers, scan, arrays),
+        _ => backward_as::<f32>(workers, scan, arrays),
     }
 }
 
-fn backward_as<T: Real>(workers: &Workers, scan: &Scan, grads: &Backward) -> Result<()> {
+fn backward_as<T: Real>(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
     let ([batch, length, dim, _], n) = (scan.u.shape(), scan.n());
     let blocks = Blocks::for_sums(&scan.u, scan.channels_per_group());
     let mut per_channel = [n, 1, 1].map(|count| Sums::<T>::zeros(dim, count));
@@ -52,10 +55,10 @@ fn backward_as<T: Real>(workers: &Workers, scan: &Scan, grads: &Backward) -> Res
         blocks.len(),
         scan.work().saturating_mul(3),
         |index, stop| {
-            let task = Task { scan, grads, block: blocks.get(index), stop };
+            let task = Task { scan, arrays, block: blocks.get(index), stop };
             workers.isa.run((task, PhantomData::<T>))
         },
-        |index, part: Part<T>| {
+        |index, part: PartialSums<T>| {
             let Block { sequence, channels } = blocks.get(index);
             for (total, part) in per_channel.iter_mut().zip(&part.per_channel) {
                 total.add(channels.start, part);
@@ -65,10 +68,14 @@ fn backward_as<T: Real>(workers: &Workers, scan: &Scan, grads: &Backward) -> Res
             }
         },
     )?;
-    for (total, output) in per_channel.iter().zip([Some(grads.a), grads.d, grads.delta_bias]) {
+    for (total, output) in
+        per_channel.iter().zip([Some(arrays.grad_a), arrays.grad_d, arrays.grad_delta_bias])
+    {
         output.inspect(|output| total.write(output));
     }
-    for ((totals, groups), output) in per_step.iter().zip(groups).zip([grads.b, grads.c]) {
+    for ((totals, groups), output) in
+        per_step.iter().zip(groups).zip([arrays.grad_b, arrays.grad_c])
+    {
         for (index, total) in totals.iter().enumerate() {
             total.write(&output.at(2, index % groups).at(0, index / groups).transposed());
         }
@@ -77,7 +84,7 @@ fn backward_as<T: Real>(workers: &Workers, scan: &Scan, grads: &Backward) -> Res
 }
 
 /// One block's share of the gradients that are sums.
-struct Part<T> {
+struct PartialSums<T> {
     /// Of A, D and delta_bias.
     per_channel: [Sums<T>; 3],
     /// Of B and C, as `(n, length)`.
@@ -86,22 +93,22 @@ struct Part<T> {
 
 struct Task<'a> {
     scan: &'a Scan<'a>,
-    grads: &'a Backward<'a>,
+    arrays: &'a Backward<'a>,
     block: Block,
     stop: &'a Stop<'a>,
 }
 
 impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Result<Part<T>>;
+    type Output = Result<PartialSums<T>>;
 
     #[inline(always)]
-    fn run<S: Simd>(self) -> Result<Part<T>> {
+    fn run<S: Simd>(self) -> Result<PartialSums<T>> {
         self.0.run::<T::Vector<S>>()
     }
 }
 
 /// A block's gradients as they build up.
-struct Flow<V> {
+struct Gradients<V> {
     state: PerStrip<V>,
     a: PerStrip<V>,
     d: PerStrip<V>,
@@ -127,12 +134,12 @@ struct Replay<V> {
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<V: Vector>(&self) -> Result<Part<V::Scalar>> {
-        let Task { scan, grads, block, stop } = self;
+    fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
+        let Task { scan, arrays, block, stop } = self;
         let (n, length, zeros) = (scan.n(), scan.u.shape()[1], [V::zero(); CHUNK]);
         let mut inputs = Inputs::<V>::new(scan, block);
-        let last = grads.final_state.map(|state| state.at(0, block.sequence));
-        let mut flow = Flow {
+        let last = arrays.grad_final_state.map(|state| state.at(0, block.sequence));
+        let mut grad = Gradients {
             state: PerStrip::load(last, block, n),
             a: PerStrip::load(None, block, n),
             d: PerStrip::load(None, block, 1),
@@ -147,29 +154,31 @@ impl Task<'_> {
         let history = [[(V::zero(), V::zero()); TOGETHER]; CHUNK];
         let mut replay = Replay { checkpoint: vec![V::zero(); n], y: zeros, history };
         let mut per_step = [Sums::zeros(n, length), Sums::zeros(n, length)];
-        let written = [Some(grads.u), Some(grads.delta), grads.z].map(|o| o.map(|o| o.view()));
-        let mut ahead = inputs.lookaheads(&[Some(grads.y), written[0], written[1], written[2]]);
+        let written = [Some(arrays.grad_u), Some(arrays.grad_delta), arrays.grad_z]
+            .map(|o| o.map(|o| o.view()));
+        let mut ahead =
+            inputs.lookaheads(&[Some(arrays.grad_y), written[0], written[1], written[2]]);
 
         for (chunk, steps) in pieces(0..length, CHUNK).enumerate().rev() {
             stop.check()?;
             inputs.load_chunk(steps.clone());
-            let checkpoint = grads.checkpoints.at(0, block.sequence).at(0, chunk);
+            let checkpoint = arrays.checkpoints.at(0, block.sequence).at(0, chunk);
             for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
                 block.aim(&mut ahead, &channels, steps.start, steps.start.saturating_sub(CHUNK));
                 inputs.load_strip(strip, &channels, &mut replay.y);
                 checkpoint.load(0, &channels, &mut replay.checkpoint);
-                self.enter_strip(&inputs, &channels, &mut flow);
+                self.enter_strip(&inputs, &channels, &mut grad);
                 let mut k = 0;
                 while k < n {
                     let ahead = &ahead[k / TOGETHER % ahead.len()];
                     k += match k + TOGETHER <= n {
-                        true => flow.retrace::<TOGETHER>(&inputs, &mut replay, strip, k, ahead),
-                        false => flow.retrace::<1>(&inputs, &mut replay, strip, k, ahead),
+                        true => grad.retrace::<TOGETHER>(&inputs, &mut replay, strip, k, ahead),
+                        false => grad.retrace::<1>(&inputs, &mut replay, strip, k, ahead),
                     };
                 }
-                self.leave_strip(&inputs, strip, &channels, &replay.y, &mut flow);
+                self.leave_strip(&inputs, strip, &channels, &replay.y, &mut grad);
             }
-            for (lanes, sums) in [&mut flow.b, &mut flow.c].into_iter().zip(&mut per_step) {
+            for (lanes, sums) in [&mut grad.b, &mut grad.c].into_iter().zip(&mut per_step) {
                 for k in 0..n {
                     for some in pieces(0..steps.len(), V::LANES) {
                         let sum = sum_each(&lanes[k][some.start..]).lanes();
@@ -180,11 +189,11 @@ impl Task<'_> {
                 }
             }
         }
-        if let Some(initial) = grads.initial_state {
-            flow.state.store(initial.at(0, block.sequence), block);
+        if let Some(initial) = arrays.grad_initial_state {
+            grad.state.store(initial.at(0, block.sequence), block);
         }
-        let per_channel = [flow.a.sums(block), flow.d.sums(block), flow.bias.sums(block)];
-        Ok(Part { per_channel, per_step })
+        let per_channel = [grad.a.sums(block), grad.d.sums(block), grad.bias.sums(block)];
+        Ok(PartialSums { per_channel, per_step })
     }
 
     /// Takes the gradient of y back through the gate.
@@ -193,16 +202,16 @@ impl Task<'_> {
         &self,
         inputs: &Inputs<V>,
         channels: &Range<usize>,
-        flow: &mut Flow<V>,
+        grad: &mut Gradients<V>,
     ) {
         let count = inputs.steps.len().min(CHUNK);
-        let from = self.grads.y.at(0, self.block.sequence);
-        from.load(inputs.steps.start, channels, &mut flow.gated[..count]);
+        let from = self.arrays.grad_y.at(0, self.block.sequence);
+        from.load(inputs.steps.start, channels, &mut grad.gated[..count]);
         for t in 0..count {
-            (flow.y[t], flow.drive[t], flow.dt[t]) = (flow.gated[t], V::zero(), V::zero());
+            (grad.y[t], grad.drive[t], grad.dt[t]) = (grad.gated[t], V::zero(), V::zero());
             if self.scan.z.is_some() {
                 let (gate, slope) = math::silu(inputs.z[t]);
-                (flow.y[t], flow.gated[t]) = (flow.gated[t] * gate, flow.gated[t] * slope);
+                (grad.y[t], grad.gated[t]) = (grad.gated[t] * gate, grad.gated[t] * slope);
             }
         }
     }
@@ -215,31 +224,33 @@ impl Task<'_> {
         strip: usize,
         channels: &Range<usize>,
         y: &Strip<V>,
-        flow: &mut Flow<V>,
+        grad: &mut Gradients<V>,
     ) {
-        let Task { scan, grads, block, .. } = self;
-        let (mut of_d, mut of_bias) = (V::zero(), V::zero());
+        let Task { scan, arrays, block, .. } = self;
+        let (mut grad_d, mut grad_bias) = (V::zero(), V::zero());
         for run in &inputs.runs {
             for t in run.steps.start..run.steps.end.min(CHUNK) {
-                let (mut of_u, mut of_dt) = (flow.drive[t], flow.dt[t] * V::constant(LN_2));
+                let (mut grad_u, mut grad_dt) = (grad.drive[t], grad.dt[t] * V::constant(LN_2));
                 if scan.scale_input {
-                    (of_u, of_dt) = (of_u * inputs.dt[t], of_u.mul_add(inputs.u[t], of_dt));
+                    (grad_u, grad_dt) =
+                        (grad_u * inputs.dt[t], grad_u.mul_add(inputs.u[t], grad_dt));
                 }
                 if scan.d.is_some() {
-                    of_u = inputs.d[strip][0].mul_add(flow.y[t], of_u);
-                    of_d = flow.y[t].mul_add(inputs.u[t], of_d);
+                    grad_u = inputs.d[strip][0].mul_add(grad.y[t], grad_u);
+                    grad_d = grad.y[t].mul_add(inputs.u[t], grad_d);
                 }
                 if scan.delta_softplus {
-                    of_dt = of_dt * math::sigmoid(inputs.delta[t]);
+                    grad_dt = grad_dt * math::sigmoid(inputs.delta[t]);
                 }
-                of_bias = of_bias + of_dt;
-                (flow.drive[t], flow.dt[t], flow.gated[t]) = (of_u, of_dt, flow.gated[t] * y[t]);
+                grad_bias = grad_bias + grad_dt;
+                (grad.drive[t], grad.dt[t], grad.gated[t]) =
+                    (grad_u, grad_dt, grad.gated[t] * y[t]);
             }
         }
-        flow.d[strip][0] = flow.d[strip][0] + of_d;
-        flow.bias[strip][0] = flow.bias[strip][0] + of_bias;
-        let outputs = [Some(grads.u), Some(grads.delta), grads.z];
-        for (to, values) in outputs.iter().zip([&mut flow.drive, &mut flow.dt, &mut flow.gated]) {
+        grad.d[strip][0] = grad.d[strip][0] + grad_d;
+        grad.bias[strip][0] = grad.bias[strip][0] + grad_bias;
+        let outputs = [Some(arrays.grad_u), Some(arrays.grad_delta), arrays.grad_z];
+        for (to, values) in outputs.iter().zip([&mut grad.drive, &mut grad.dt, &mut grad.gated]) {
             if let Some(to) = to {
                 let values = &mut values[..inputs.steps.len()];
                 clear_masked(&inputs.runs, values);
@@ -249,7 +260,7 @@ impl Task<'_> {
     }
 }
 
-impl<V: Vector> Flow<V> {
+impl<V: Vector> Gradients<V> {
     /// Takes states `first..first + K` forward through the chunk, then their gradients back.
     #[inline(always)]
     fn retrace<const K: usize>(
@@ -261,8 +272,8 @@ impl<V: Vector> Flow<V> {
         ahead: &Lookahead,
     ) -> usize {
         let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
-        let (of_b, of_c) = (&mut self.b[first..][..K], &mut self.c[first..][..K]);
-        let [mut a, mut h, mut of_h, mut of_a] = [[V::zero(); K]; 4];
+        let (grad_b, grad_c) = (&mut self.b[first..][..K], &mut self.c[first..][..K]);
+        let [mut a, mut h, mut grad_h, mut grad_a] = [[V::zero(); K]; 4];
         a.copy_from_slice(&inputs.a[strip][first..][..K]);
         h.copy_from_slice(&replay.checkpoint[first..][..K]);
         for run in &inputs.runs {
@@ -272,7 +283,7 @@ impl<V: Vector> Flow<V> {
             for steps in pieces(run.steps.clone(), FLUSH_EVERY) {
                 for t in steps.start..steps.end.min(CHUNK) {
                     ahead.fetch(t);
-                    let (dt, drive, of_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
+                    let (dt, drive, grad_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
                     let mut y = replay.y[t];
                     let decays = math::decays(dt, &a);
                     for k in 0..K {
@@ -280,7 +291,7 @@ impl<V: Vector> Flow<V> {
                         replay.history[t][k] = (decay, h[k]);
                         h[k] = decay.mul_add(h[k], V::splat(b[k][t]) * drive);
                         y = V::splat(c[k][t]).mul_add(h[k], y);
-                        of_c[k][t] = of_y.mul_add(h[k], of_c[k][t]);
+                        grad_c[k][t] = grad_y.mul_add(h[k], grad_c[k][t]);
                     }
                     replay.y[t] = y;
                 }
@@ -288,33 +299,33 @@ impl<V: Vector> Flow<V> {
             }
         }
 
-        of_h.copy_from_slice(&self.state[strip][first..][..K]);
+        grad_h.copy_from_slice(&self.state[strip][first..][..K]);
         for run in inputs.runs.iter().rev() {
             for steps in pieces(run.steps.clone(), FLUSH_EVERY).rev() {
                 for t in (steps.start..steps.end.min(CHUNK)).rev() {
-                    let (dt, drive, of_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
-                    let (mut of_drive, mut of_dt) = (self.drive[t], self.dt[t]);
+                    let (dt, drive, grad_y) = (inputs.dt[t], inputs.drive[t], self.y[t]);
+                    let (mut grad_drive, mut grad_dt) = (self.drive[t], self.dt[t]);
                     for k in 0..K {
                         let (decay, before) = replay.history[t][k];
-                        let of_after = V::splat(c[k][t]).mul_add(of_y, of_h[k]);
-                        of_b[k][t] = of_after.mul_add(drive, of_b[k][t]);
-                        of_drive = V::splat(b[k][t]).mul_add(of_after, of_drive);
-                        of_h[k] = of_after * decay;
-                        let of_exponent = of_h[k] * before;
-                        of_a[k] = of_exponent.mul_add(dt, of_a[k]);
-                        of_dt = of_exponent.mul_add(a[k], of_dt);
+                        let grad_after = V::splat(c[k][t]).mul_add(grad_y, grad_h[k]);
+                        grad_b[k][t] = grad_after.mul_add(drive, grad_b[k][t]);
+                        grad_drive = V::splat(b[k][t]).mul_add(grad_after, grad_drive);
+                        grad_h[k] = grad_after * decay;
+                        let grad_exponent = grad_h[k] * before;
+                        grad_a[k] = grad_exponent.mul_add(dt, grad_a[k]);
+                        grad_dt = grad_exponent.mul_add(a[k], grad_dt);
                     }
-                    (self.drive[t], self.dt[t]) = (of_drive, of_dt);
+                    (self.drive[t], self.dt[t]) = (grad_drive, grad_dt);
                 }
-                math::flush_all(&mut of_h);
+                math::flush_all(&mut grad_h);
             }
             if run.reset {
-                of_h = [V::zero(); K];
+                grad_h = [V::zero(); K];
             }
         }
-        self.state[strip][first..][..K].copy_from_slice(&of_h);
+        self.state[strip][first..][..K].copy_from_slice(&grad_h);
         for k in 0..K {
-            self.a[strip][first + k] = self.a[strip][first + k] + of_a[k];
+            self.a[strip][first + k] = self.a[strip][first + k] + grad_a[k];
         }
         K
     }

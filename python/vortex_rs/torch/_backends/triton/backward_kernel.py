@@ -35,8 +35,8 @@ class Gradients(NamedTuple):
 def backward(
     x: steps.Inputs,
     checkpoints: tl.tuple,
-    of_y: tl.tuple,
-    of_final_state: tl.tuple,
+    grad_y: tl.tuple,
+    grad_final_state: tl.tuple,
     summaries: tl.tuple,
     out: Gradients,
     scratch: tl.tensor,
@@ -58,11 +58,11 @@ def backward(
     a = steps.rates(x, at)
     bias = tiles.per_channel(x.delta_bias, at.d, at.d_live)
     skip = tiles.per_channel(x.D, at.d, at.d_live)
-    g = steps.load_state(of_final_state, at.sequence, at, at.start)
+    g = steps.load_state(grad_final_state, at.sequence, at, at.start)
     g = steps.carried(g, summaries, at, True)
-    of_a = tl.full(a.shape, 0.0, tl.float32)
-    of_skip = tl.full((steps.CHANNELS, T), 0.0, tl.float32)
-    of_bias = of_skip
+    grad_a = tl.full(a.shape, 0.0, tl.float32)
+    grad_skip = tl.full((steps.CHANNELS, T), 0.0, tl.float32)
+    grad_bias = grad_skip
 
     size: tl.constexpr = N * steps.CHANNELS
     slots = scratch + tl.program_id(0).to(tl.int64) * (CHUNK // T * size)
@@ -76,18 +76,22 @@ def backward(
             checkpoints, at.sequence * ((length + CHUNK - 1) // CHUNK) + start // CHUNK, at, start
         )
         first = _leave_states(h, a, bias, x, at, slots, start, end, SOFTPLUS, SCALE, N, T)
-        ahead = steps.fetch(x, at, (x.z, of_y), first, T)
+        ahead = steps.fetch(x, at, (x.z, grad_y), first, T)
         while first >= start:
             slot = _slot(slots, (first - start) // T, N)
             # u and delta are still in the cache, so are not worth fetching early.
             loaded = steps.fetch(x, at, (x.u, x.delta), first, T)
             u, delta = [tile.to(tl.float32) for tile in loaded]
-            z, of_out = [tile.to(tl.float32) for tile in ahead]
+            z, grad_out = [tile.to(tl.float32) for tile in ahead]
             t, inside, real = steps.tile_at(x, at, first, T)
             dt = steps.step_sizes(delta + bias, real, SOFTPLUS)
             gate = tiles.sigmoid(z)
-            of_sum = of_out if x.z is None else of_out * z * gate
-            series = tiles.unstack(dt), tiles.unstack(dt * u if SCALE else u), tiles.unstack(of_sum)
+            grad_sum = grad_out if x.z is None else grad_out * z * gate
+            series = (
+                tiles.unstack(dt),
+                tiles.unstack(dt * u if SCALE else u),
+                tiles.unstack(grad_sum),
+            )
             here = sums + first.to(tl.int64) * 2 * N
 
             states, total = _recompute(
@@ -95,29 +99,31 @@ def backward(
             )
             if x.D is not None:
                 total += skip * u
-                of_skip += of_sum * u
-            of_z = of_out * total * gate * (1.0 + z * (1.0 - gate))
-            tiles.store(out.z, at.sequence, t, at.d, tl.where(real, of_z, 0.0), inside)
+                grad_skip += grad_sum * u
+            grad_z = grad_out * total * gate * (1.0 + z * (1.0 - gate))
+            tiles.store(out.z, at.sequence, t, at.d, tl.where(real, grad_z, 0.0), inside)
 
-            ahead = steps.fetch(x, at, (x.z, of_y), first - T, T)
-            g, of_a, of_u, of_dt = _reverse(slot, states, g, a, of_a, series, x, at, here, first)
+            ahead = steps.fetch(x, at, (x.z, grad_y), first - T, T)
+            g, grad_a, grad_u, grad_dt = _reverse(
+                slot, states, g, a, grad_a, series, x, at, here, first
+            )
             if SCALE:
-                of_u, of_dt = of_u * dt, of_dt + of_u * u
+                grad_u, grad_dt = grad_u * dt, grad_dt + grad_u * u
             if SOFTPLUS:
-                of_dt *= tiles.sigmoid(delta + bias)
+                grad_dt *= tiles.sigmoid(delta + bias)
             if x.D is not None:
-                of_u += skip * of_sum
-            of_dt = tl.where(real, of_dt, 0.0)
-            of_bias += of_dt
-            tiles.store(out.u, at.sequence, t, at.d, tl.where(real, of_u, 0.0), inside)
-            tiles.store(out.delta, at.sequence, t, at.d, of_dt, inside)
+                grad_u += skip * grad_sum
+            grad_dt = tl.where(real, grad_dt, 0.0)
+            grad_bias += grad_dt
+            tiles.store(out.u, at.sequence, t, at.d, tl.where(real, grad_u, 0.0), inside)
+            tiles.store(out.delta, at.sequence, t, at.d, grad_dt, inside)
             first -= T
         end = start
 
     index = at.sequence * at.segments + at.segment
-    steps.store_state(out.A, index, at, end, of_a)
-    tiles.store(out.D, index, at.d, 0, tl.sum(of_skip, 1)[:, None], at.d_live)
-    tiles.store(out.delta_bias, index, at.d, 0, tl.sum(of_bias, 1)[:, None], at.d_live)
+    steps.store_state(out.A, index, at, end, grad_a)
+    tiles.store(out.D, index, at.d, 0, tl.sum(grad_skip, 1)[:, None], at.d_live)
+    tiles.store(out.delta_bias, index, at.d, 0, tl.sum(grad_bias, 1)[:, None], at.d_live)
     if at.segment == 0:
         steps.store_state(out.initial_state, at.sequence, at, end, g)
 
@@ -173,7 +179,7 @@ def _recompute(
     first: tl.tensor,
 ) -> tl.tuple:
     """Gives the state after each step of a tile and the tile of C·h. Stores C's gradient."""
-    dts, drives, of_sums = series
+    dts, drives, grad_sums = series
     N: tl.constexpr = h.shape[0]
     states, totals = (), ()
     for i in tl.static_range(len(dts)):
@@ -181,7 +187,7 @@ def _recompute(
         if steps.counts(x, at, first + i):
             h = steps.advance(h, dts[i] * a, drives[i], x, at, first, i)
             total = tl.sum(steps.row(at.C, first, i, N) * h, 0)
-            _store_channel_sums(sums + (2 * i + 1) * N, h * of_sums[i])
+            _store_channel_sums(sums + (2 * i + 1) * N, h * grad_sums[i])
         states, totals = states + (h,), totals + (total,)
     return states, tiles.stack(totals)
 
@@ -192,34 +198,34 @@ def _reverse(
     states: tl.tuple,
     g: tl.tensor,
     a: tl.tensor,
-    of_a: tl.tensor,
+    grad_a: tl.tensor,
     series: tl.tuple,
     x: steps.Inputs,
     at: steps.Place,
     sums: tl.tensor,
     first: tl.tensor,
 ) -> tl.tuple:
-    """Takes the state's gradient `g` back through a tile. Gives it, the new `of_a`, and tiles of
+    """Takes the state's gradient `g` back through a tile. Gives it, the new `grad_a`, and tiles of
     the gradients of the drive and, through the decay, of dt. Stores B's gradient.
     """
-    dts, drives, of_sums = series
+    dts, drives, grad_sums = series
     N: tl.constexpr = g.shape[0]
-    of_drives, of_dts = (), ()
+    grad_drives, grad_dts = (), ()
     for i in tl.static_range(len(dts) - 1, -1, -1):
-        of_drive = tl.full((steps.CHANNELS,), 0.0, tl.float32)
-        of_dt = of_drive
+        grad_drive = tl.full((steps.CHANNELS,), 0.0, tl.float32)
+        grad_dt = grad_drive
         if steps.counts(x, at, first + i):
             # The state before the tile is loaded again, to spare its registers.
             before = states[i - 1] if i > 0 else tl.load(slot).reshape(a.shape)
-            g += steps.row(at.C, first, i, N) * of_sums[i]
-            of_drive = tl.sum(steps.row(at.B, first, i, N) * g, 0)
+            g += steps.row(at.C, first, i, N) * grad_sums[i]
+            grad_drive = tl.sum(steps.row(at.B, first, i, N) * g, 0)
             _store_channel_sums(sums + 2 * i * N, g * drives[i])
             g = steps.unless_reset(g * tl.exp2(dts[i] * a), x, at, first + i)
-            of_exponent = steps.unless_reset(g * before, x, at, first + i)
-            of_a += of_exponent * dts[i]
-            of_dt = tl.sum(of_exponent * a, 0)
-        of_drives, of_dts = (of_drive,) + of_drives, (of_dt,) + of_dts
-    return g, of_a, tiles.stack(of_drives), tiles.stack(of_dts) * tiles.LN_2
+            grad_exponent = steps.unless_reset(g * before, x, at, first + i)
+            grad_a += grad_exponent * dts[i]
+            grad_dt = tl.sum(grad_exponent * a, 0)
+        grad_drives, grad_dts = (grad_drive,) + grad_drives, (grad_dt,) + grad_dts
+    return g, grad_a, tiles.stack(grad_drives), tiles.stack(grad_dts) * tiles.LN_2
 
 
 @triton.jit

@@ -22,15 +22,15 @@ def conv_forward(x: ConvInputs, y: Tensor, state: Tensor) -> None:
     _launch(conv_kernels.forward, x, steps, tiles, strided(y), strided(state))
 
 
-def conv_backward(x: ConvInputs, of_y: Tensor, of_state: Tensor | None, out: Gradients) -> None:
-    of_x, of_weight, of_bias, of_initial_state = out
+def conv_backward(x: ConvInputs, grad_y: Tensor, grad_state: Tensor | None, out: Gradients) -> None:
+    grad_x, grad_weight, grad_bias, grad_initial_state = out
     (batch, length, dim), width = x.x.shape, x.weight.shape[1]
     tiles = triton.cdiv(width - 1, _STEPS) + triton.cdiv(length, _STEPS)
     sums = x.x.new_empty((batch * tiles, width + 1, dim), dtype=torch.float32)
-    tensors = map(strided, (of_y, of_state, of_x, of_initial_state))
+    tensors = map(strided, (grad_y, grad_state, grad_x, grad_initial_state))
     _launch(conv_kernels.backward, x, _STEPS, tiles, *tensors, sums)
     total = sums.sum(0)
-    for gradient, values in ((of_weight, total[:width].T), (of_bias, total[width])):
+    for gradient, values in ((grad_weight, total[:width].T), (grad_bias, total[width])):
         if gradient is not None:
             gradient.copy_(values)
 

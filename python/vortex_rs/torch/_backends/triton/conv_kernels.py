@@ -130,10 +130,10 @@ def forward(
 @triton.jit(do_not_specialize=["per_sequence"])
 def backward(
     x: Inputs,
-    of_y: tl.tuple,
-    of_final_state: tl.tuple,
-    of_x: tl.tuple,
-    of_initial_state: tl.tuple,
+    grad_y: tl.tuple,
+    grad_final_state: tl.tuple,
+    grad_x: tl.tuple,
+    grad_initial_state: tl.tuple,
     sums: tl.tensor,
     length: int,
     dim: int,
@@ -151,22 +151,22 @@ def backward(
     exists = (rank > -WIDTH) & (rank < at.count)
     own = _input(x, at, rank, exists, WIDTH)
     slot, _, kept = _in_final_state(x, at, rank, WIDTH)
-    total = tiles.load(of_final_state, at.sequence, at.d, slot, kept & at.d_live).to(tl.float32)
+    total = tiles.load(grad_final_state, at.sequence, at.d, slot, kept & at.d_live).to(tl.float32)
     sums += (at.sequence * per_sequence + at.tile) * (WIDTH + 1) * dim + at.d
     for lag in range(WIDTH):
         later = rank + lag
         live = _sees(x, at, later, rank) & at.d_live
-        of_sum = tiles.load(of_y, at.sequence, _step(x, at, later), at.d, live).to(tl.float32)
+        grad_sum = tiles.load(grad_y, at.sequence, _step(x, at, later), at.d, live).to(tl.float32)
         if SILU:
             before = _sum(x, at, later, WIDTH)
             gate = tiles.sigmoid(before)
-            of_sum = tl.where(live, of_sum * gate * (1.0 + before * (1.0 - gate)), 0.0)
-        total += _tap(x, at, lag, WIDTH) * of_sum
-        of_tap = tl.sum(tl.where(live, of_sum * own, 0.0), 0)
-        tl.store(sums + (WIDTH - 1 - lag) * dim, of_tap[None, :], at.d_live)
+            grad_sum = tl.where(live, grad_sum * gate * (1.0 + before * (1.0 - gate)), 0.0)
+        total += _tap(x, at, lag, WIDTH) * grad_sum
+        grad_tap = tl.sum(tl.where(live, grad_sum * own, 0.0), 0)
+        tl.store(sums + (WIDTH - 1 - lag) * dim, grad_tap[None, :], at.d_live)
         if lag == 0:
-            tl.store(sums + WIDTH * dim, tl.sum(of_sum, 0)[None, :], at.d_live)
+            tl.store(sums + WIDTH * dim, tl.sum(grad_sum, 0)[None, :], at.d_live)
     inside = (rank >= 0) & (rank < length) & at.d_live
-    tiles.store(of_x, at.sequence, _step(x, at, rank), at.d, total, inside)
+    tiles.store(grad_x, at.sequence, _step(x, at, rank), at.d, total, inside)
     past = exists & (rank < 0) & at.d_live
-    tiles.store(of_initial_state, at.sequence, at.d, rank + (WIDTH - 1), total, past)
+    tiles.store(grad_initial_state, at.sequence, at.d, rank + (WIDTH - 1), total, past)

@@ -79,12 +79,12 @@ class _Plan:
     def launch(self, kernel: Any, programs: int, *args: Any) -> None:
         device.launch(kernel, programs, self.device, self.inputs, *args, **self.shared, num_warps=1)
 
-    def summaries(self, of_y: Tensor | None) -> tuple[Any, ...] | None:
+    def summaries(self, grad_y: Tensor | None) -> tuple[Any, ...] | None:
         if self.segments == 1:
             return None
         found = strided(self.floats(2 * self.batch * self.segments, self.n, self.dim).mT)
-        sources = self.inputs.u if of_y is None else strided(of_y)
-        self.launch(summarise, self.programs, sources, of_y is not None, found)
+        sources = self.inputs.u if grad_y is None else strided(grad_y)
+        self.launch(summarise, self.programs, sources, grad_y is not None, found)
         return found
 
 
@@ -111,7 +111,7 @@ def scan_forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | 
 
 
 def scan_backward(
-    x: ScanInputs, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, out: Gradients
+    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: Gradients
 ) -> None:
     u, delta, A, B, C, D, z, delta_bias, initial_state = out
     if x.u.shape[0] * x.u.shape[2] == 0:
@@ -119,7 +119,7 @@ def scan_backward(
             gradient.zero_()
         return
     if x.A.shape[1] > _BACKWARD_STATES:
-        _backward_in_halves(x, checkpoints, of_y, of_state, out)
+        _backward_in_halves(x, checkpoints, grad_y, grad_state, out)
         return
     plan = _Plan(x, _BACKWARD_TILE)
     totals = A, D, delta_bias
@@ -130,8 +130,8 @@ def scan_backward(
     if x.mask is not None:
         by_block.zero_()
     arguments = (
-        *map(strided, (checkpoints.flatten(0, 1).mT, of_y, of_state)),
-        plan.summaries(of_y),
+        *map(strided, (checkpoints.flatten(0, 1).mT, grad_y, grad_state)),
+        plan.summaries(grad_y),
         Outputs._make([*map(strided, (u, delta, z, initial_state, *parts)), by_block, None]),
         plan.floats(min(plan.programs, _WAVE), CHUNK // plan.tile, plan.states, _CHANNELS),
     )
@@ -150,7 +150,7 @@ def scan_backward(
 
 
 def _backward_in_halves(
-    x: ScanInputs, checkpoints: Tensor, of_y: Tensor, of_state: Tensor | None, out: Gradients
+    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: Gradients
 ) -> None:
     """Each half of the states has its own gradients, and a share of those of the other inputs."""
     shares = []
@@ -164,8 +164,8 @@ def _backward_in_halves(
                 results.append(whole[..., half])
             else:
                 results.append(torch.empty_like(whole, dtype=torch.float32))
-        of_half = None if of_state is None else of_state[..., half]
-        scan_backward(inputs, checkpoints[:, :, half], of_y, of_half, tuple(results))
+        grad_half = None if grad_state is None else grad_state[..., half]
+        scan_backward(inputs, checkpoints[:, :, half], grad_y, grad_half, tuple(results))
         shares.append(results)
     for name, whole, first, second in zip(x._fields, out, *shares, strict=False):
         if whole is not None and first is not None and name not in PER_STATE:
