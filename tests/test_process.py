@@ -15,6 +15,18 @@ def both_jobs():
     y, _ = vx.selective_scan(x, x * x, -np.ones((256, 16)), x[..., :16], x[..., :16])
     return y.sum(), vx.fit_atlas(x).variance_absorbed
 """
+ON_TENSORS = """
+import os, pathlib, torch
+torch.set_num_threads(2)
+x, A = torch.rand(4, 256, 256), -torch.ones(256, 16)
+def scan():
+    from vortex_rs.torch import selective_scan
+    return selective_scan(x, x, A, x[..., :16], x[..., :16])[0].numpy().sum()
+def own_threads():
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return any(name.read_text().startswith("vortex-rs") for name in names)
+"""
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and timers")
 
 
@@ -94,18 +106,82 @@ print(abs(atlas.variance_absorbed - atlas.score(x, ids)) < 1e-9)
 
 
 @posix
-def test_a_signal_interrupts_a_scan_that_would_take_hours():
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "from numpy import broadcast_to, float16, ones; from vortex_rs import selective_scan",
+        "from torch import broadcast_to, float16, ones; from vortex_rs.torch import selective_scan",
+    ],
+    ids=["numpy", "torch"],
+)
+def test_a_signal_interrupts_a_scan_that_would_take_hours(imports):
     code = """
-import signal, numpy as np, vortex_rs as vx
-u, B = (np.broadcast_to(np.float16(1), (1, 10**7, width)) for width in (256, 1024))
+import signal
+u, B = (broadcast_to(ones(1, dtype=float16), (1, 10**7, width)) for width in (256, 1024))
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 signal.setitimer(signal.ITIMER_REAL, 0.3)
 try:
-    vx.selective_scan(u, u, -np.ones((256, 1024)), B, B)
+    selective_scan(u, u, -ones((256, 1024)), B, B)
 except KeyboardInterrupt:
     print("interrupted")
 """
-    assert run(code, VORTEX_RS_ISA="scalar") == "interrupted"
+    assert run(imports + code, VORTEX_RS_ISA="scalar") == "interrupted"
+
+
+@linux
+def test_tensors_use_torchs_threads_if_it_lends_enough():
+    code = """
+import vortex_rs as vx
+want = scan()
+print(own_threads())
+vx.set_num_threads(3)
+print(scan() == want, own_threads())
+"""
+    assert run(ON_TENSORS + code).split() == ["False", "True", "True"]
+
+
+@linux
+def test_a_torch_that_lends_no_threads():
+    code = """
+import ctypes, vortex_rs.torch
+ctypes.CDLL = lambda path: object()
+got = scan()
+torch.set_num_threads(1)
+print(got == scan(), own_threads())
+"""
+    assert run(ON_TENSORS + code) == "True True"
+
+
+@linux
+@pytest.mark.parametrize("before", ["scan()", "x.exp()"])
+def test_a_child_forked_after_torch_used_its_threads(before):
+    code = """
+if not (child := os.fork()):
+    import signal
+    signal.alarm(60)
+    print(scan(), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+print(scan())
+"""
+    in_child, in_parent = run(ON_TENSORS + before + code).split()
+    assert in_child == in_parent
+
+
+def test_a_short_call_does_not_wait_for_a_long_one():
+    code = """
+import os, threading, time
+u, B = (np.broadcast_to(np.float16(1), (1, 10**7, width)) for width in (256, 1024))
+vx.set_num_threads(2)
+arguments = (u, u, -np.ones((256, 1024)), B, B)
+long = threading.Thread(target=vx.selective_scan, args=arguments, daemon=True)
+long.start()
+time.sleep(0.3)
+both_jobs()
+print(long.is_alive(), flush=True)
+os._exit(0)
+"""
+    assert run(BOTH_JOBS + code, VORTEX_RS_ISA="scalar") == "True"
 
 
 def test_thread_count():

@@ -4,6 +4,7 @@ from typing import Any, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
+from vortex_rs._threads import Threads
 from vortex_rs.atlas._apply import Target
 from vortex_rs.atlas._blocks.tokens import Problem
 from vortex_rs.atlas._design import Design
@@ -56,9 +57,9 @@ class GroupSums:
         design: Design,
         groups: NDArray[np.int64],
         rows: NDArray[np.uintp],
-        threads: int,
+        threads: Threads,
     ) -> None: ...
-    def merge(self, other: GroupSums, threads: int) -> None: ...
+    def merge(self, other: GroupSums, threads: Threads) -> None: ...
 
 @final
 class JointFit:
@@ -70,17 +71,21 @@ class JointFit:
     left_by_effects: _Doubles
     noise_left: float
 
-def regress_jointly(problem: Problem, table: _Doubles, threads: int) -> JointFit: ...
+def regress_jointly(problem: Problem, table: _Doubles, threads: Threads) -> JointFit: ...
 def design_matrix(design: Design, rows: int) -> _Doubles: ...
 def accumulate(
-    x: _Array, design: Design, rows: NDArray[np.uintp], threads: int, groups: Groups | None = None
+    x: _Array,
+    design: Design,
+    rows: NDArray[np.uintp],
+    threads: Threads,
+    groups: Groups | None = None,
 ) -> Moments: ...
-def norms(x: _Array, out: _Doubles, threads: int) -> None: ...
+def norms(x: _Array, out: _Doubles, threads: Threads) -> None: ...
 
 @final
 class Predictor:
     def __new__(
-        cls, design: Design, constant: _Doubles, slopes: _Doubles, threads: int
+        cls, design: Design, constant: _Doubles, slopes: _Doubles, threads: Threads
     ) -> Self: ...
     def apply(
         self,
@@ -97,7 +102,7 @@ def scan_forward(
     y: _Array,
     final_state: _Array,
     checkpoints: _Array | None,
-    threads: int,
+    threads: Threads,
 ) -> None: ...
 def scan_backward(
     inputs: tuple[Any, ...],
@@ -105,13 +110,15 @@ def scan_backward(
     grad_y: _Array,
     grad_final_state: _Array | None,
     gradients: tuple[_Array | None, ...],
-    threads: int,
+    threads: Threads,
 ) -> None: ...
-def conv_forward(inputs: tuple[Any, ...], y: _Array, final_state: _Array, threads: int) -> None: ...
+def conv_forward(
+    inputs: tuple[Any, ...], y: _Array, final_state: _Array, threads: Threads
+) -> None: ...
 def conv_backward(
     inputs: tuple[Any, ...],
     grad_y: _Array,
     grad_final_state: _Array | None,
     gradients: tuple[_Array | None, ...],
-    threads: int,
+    threads: Threads,
 ) -> None: ...

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
 from vortex_rs._scan_shapes import check_shapes
-from vortex_rs._threads import get_num_threads
+from vortex_rs._threads import threads_for
 
 
 def selective_scan(
@@ -65,7 +65,9 @@ def selective_scan(
         _arrays.for_kernel(arrays[name]) if name in arrays else None for name in required | optional
     )
     inputs = (floats, *flags.values(), bool(delta_softplus), bool(scale_input))
-    _native.scan_forward(inputs, _arrays.for_kernel(y), final_state, None, get_num_threads())
+    _native.scan_forward(
+        inputs, _arrays.for_kernel(y), final_state, None, threads_for(is_torch=False)
+    )
     return y, final_state
 
 

@@ -1,13 +1,25 @@
-"""How many threads the CPU kernels use."""
+"""Which threads the CPU kernels use, and how many."""
 
+import ctypes
 import functools
 import os
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 from vortex_rs import _checks, _native
 
 _MAX_THREADS = 1024
+# Linux marks a process that has forked and not yet started another program.
+_PF_FORKNOEXEC = 0x40
 _chosen: int | None = None
+_has_forked = False
+
+
+class Threads(NamedTuple):
+    size: int
+    # The address of torch's `torch_parallel_for`, or None for the extension's own pool.
+    parallel_for: int | None = None
 
 
 def set_num_threads(n: int) -> None:
@@ -29,10 +41,43 @@ def get_num_threads() -> int:
     return min(requested or _cpus(os.getpid()), _MAX_THREADS)
 
 
-def threads_for(is_torch: bool) -> int:
-    if is_torch and _chosen is None:
-        return int(sys.modules["torch"].get_num_threads())
-    return get_num_threads()
+def threads_for(is_torch: bool) -> Threads:
+    """Calls on tensors share torch's threads, if it has enough of them."""
+    if not is_torch:
+        return Threads(get_num_threads())
+    available = sys.modules["torch"].get_num_threads()
+    count = _chosen or available
+    return Threads(count, _parallel_for() if count <= available and not _has_forked else None)
+
+
+@functools.cache
+def _parallel_for() -> int | None:
+    if _was_forked_before_import():
+        return None
+    try:
+        # A lookup in a loaded module also searches the libraries that it links to.
+        symbol = ctypes.CDLL(sys.modules["torch"]._C.__file__).torch_parallel_for
+    except (OSError, AttributeError):
+        return None
+    return ctypes.cast(symbol, ctypes.c_void_p).value
+
+
+def _was_forked_before_import() -> bool:
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _PF_FORKNOEXEC)
+
+
+def _note_fork() -> None:
+    """OpenMP, which runs torch's threads, waits for ever for those that a fork left behind."""
+    global _has_forked
+    _has_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import numpy as np
 
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
+from vortex_rs._threads import Threads
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
 
@@ -14,7 +15,7 @@ class Target(NamedTuple):
     """Where and how the extension writes."""
 
     out: Array
-    threads: int
+    threads: Threads
     # With a dry run first, nothing is written unless everything will be.
     dry_run: bool = False
     # If `out` has only a stretch of the rows: the number of its first.

@@ -8,7 +8,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._threads import get_num_threads
+from vortex_rs._threads import threads_for
 from vortex_rs.atlas import _groups, _released
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
@@ -99,7 +99,7 @@ class AtlasFitter:
             more = other._sums
             if more is None or own is None:
                 return own or (more and _groups.copied(more))
-            own.merge(_groups.copied(more) if more is own else more, get_num_threads())
+            own.merge(_groups.copied(more) if more is own else more, threads_for(is_torch=False))
             return own
 
         with _SUMS:

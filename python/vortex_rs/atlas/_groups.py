@@ -7,7 +7,7 @@ import numpy as np
 
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
-from vortex_rs._threads import get_num_threads
+from vortex_rs._threads import threads_for
 from vortex_rs.atlas._design import Design
 
 
@@ -23,7 +23,7 @@ class Groups:
 
 def copied(sums: _native.GroupSums) -> _native.GroupSums:
     copy = _native.GroupSums(*sums.shape)
-    copy.merge(sums, get_num_threads())
+    copy.merge(sums, threads_for(is_torch=False))
     return copy
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from vortex_rs import _native
 from vortex_rs._arrays import Array
+from vortex_rs._threads import Threads
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._design import nuisance_design
@@ -71,7 +72,7 @@ class Survey:
             self.trend.add(even_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
 
 
-def _norms(x: Array, threads: int) -> Array:
+def _norms(x: Array, threads: Threads) -> Array:
     norms = np.empty(x.size // x.shape[-1])
     _native.norms(as_sequences(x), norms, threads)
     return norms

@@ -6,6 +6,7 @@ use vortex_core::conv::{self, Backward, Conv};
 use crate::array::{Array, output, view};
 use crate::runtime::run;
 use crate::scan::{Flags, steps};
+use crate::threads::Threads;
 
 /// x, weight, bias, initial_state, reset, mask and silu.
 #[derive(FromPyObject)]
@@ -31,7 +32,7 @@ pub fn conv_forward(
     inputs: Inputs,
     y: Array,
     final_state: Array,
-    threads: usize,
+    threads: Threads,
 ) -> PyResult<()> {
     let (conv, y, final_state) = (inputs.conv()?, y.output()?, final_state.output()?);
     run(py, threads, true, |workers| conv::forward(workers, &conv, &y, &final_state))
@@ -45,7 +46,7 @@ pub fn conv_backward(
     grad_y: Array,
     grad_final_state: Option<Array>,
     gradients: (Array, Array, Option<Array>, Option<Array>),
-    threads: usize,
+    threads: Threads,
 ) -> PyResult<()> {
     let (conv, (x, weight, bias, initial_state)) = (inputs.conv()?, &gradients);
     let grads = Backward {

@@ -10,6 +10,7 @@ mod atlas;
 mod conv;
 mod runtime;
 mod scan;
+mod threads;
 
 #[pymodule(gil_used = true)]
 mod _native {
@@ -21,9 +22,11 @@ mod _native {
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward};
     #[pymodule_export]
-    use super::runtime::{available_cpus, available_isas, isa};
+    use super::runtime::{available_isas, isa};
     #[pymodule_export]
     use super::scan::{scan_backward, scan_forward};
+    #[pymodule_export]
+    use super::threads::available_cpus;
 
     #[pymodule_export]
     const CHUNK: usize = vortex_core::CHUNK;

@@ -5,8 +5,10 @@ use std::sync::OnceLock;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use vortex_core::error::{Error, Result};
-use vortex_core::pool::Workers;
+use vortex_core::pool::{Team, Workers};
 use vortex_core::simd::Isa;
+
+use crate::threads::Threads;
 
 pyo3::import_exception!(vortex_rs._errors, RowError);
 
@@ -37,7 +39,7 @@ pub fn available_isas() -> Vec<&'static str> {
 /// If `interruptible`, Ctrl-C stops the kernel. Otherwise it is raised after the kernel ends.
 pub fn run<T: Send>(
     py: Python,
-    threads: usize,
+    threads: Threads,
     interruptible: bool,
     kernel: impl FnOnce(&Workers) -> Result<T> + Send,
 ) -> PyResult<T> {
@@ -48,16 +50,13 @@ pub fn run<T: Send>(
         }
         raised.get().is_some()
     };
-    let workers = Workers::new(chosen_isa()?, threads, &interrupted).map_err(python_error)?;
+    let team = threads.team();
+    let team = team.as_ref().map(|team| team as Team);
+    let workers =
+        Workers::new(chosen_isa()?, threads.size, team, &interrupted).map_err(python_error)?;
     let result = py.detach(|| kernel(&workers));
     match raised.get() {
         Some(error) => Err(error.clone_ref(py)),
         None => result.map_err(python_error),
     }
-}
-
-/// Honours the affinity mask and container quotas.
-#[pyfunction]
-pub fn available_cpus() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -7,6 +7,7 @@ use vortex_core::scan::{self, Backward, Forward, Scan};
 
 use crate::array::{Array, output, view};
 use crate::runtime::run;
+use crate::threads::Threads;
 
 /// A contiguous `(batch, length)` array of booleans, seen as bytes.
 pub type Flags<'py> = Option<PyReadonlyArray2<'py, u8>>;
@@ -62,7 +63,7 @@ pub fn scan_forward(
     y: Array,
     final_state: Array,
     checkpoints: Option<Array>,
-    threads: usize,
+    threads: Threads,
 ) -> PyResult<()> {
     let scan = inputs.scan()?;
     let arrays = Forward {
@@ -82,7 +83,7 @@ pub fn scan_backward(
     grad_y: Array,
     grad_final_state: Option<Array>,
     gradients: Floats,
-    threads: usize,
+    threads: Threads,
 ) -> PyResult<()> {
     let (scan, Floats(u, delta, a, b, c, d, z, bias, initial_state)) = (inputs.scan()?, &gradients);
     let grads = Backward {

@@ -1,8 +1,11 @@
-//! Runs numbered tasks on the calling thread and a private pool, with a way to interrupt them.
+//! Runs numbered tasks on the calling thread and its helpers, with a way to interrupt them.
+//!
+//! The helpers are another library's threads if it lends them, and otherwise a private pool.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -14,30 +17,67 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Work per thread, in element operations, below which waking the thread costs more than it saves.
 const WORK_PER_THREAD: usize = 1 << 18;
 
-/// The pool, with the id of the process that started its threads.
-static POOL: Mutex<Option<(u32, Arc<ThreadPool>)>> = Mutex::new(None);
+/// Another library's threads. It calls the job on up to that many at once, of which the calling
+/// thread is one, and returns when all are done.
+pub type Team<'a> = &'a (dyn Fn(usize, &(dyn Fn() + Sync)) + Sync);
 
-fn pool_of_at_least(size: usize) -> Result<Arc<ThreadPool>> {
-    let mut slot = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    let process = std::process::id();
-    // A forked child inherits the pool but not its threads, so it can neither use nor drop it.
-    std::mem::forget(slot.take_if(|(owner, _)| *owner != process));
-    if let Some((_, pool)) = slot.as_ref().filter(|(_, p)| p.current_num_threads() >= size) {
-        return Ok(pool.clone());
+struct Pool {
+    threads: ThreadPool,
+    /// A call gives jobs only to idle threads. A job in the queue would make it wait for whatever
+    /// long call has them.
+    idle: AtomicUsize,
+}
+
+/// The right to one idle thread of the pool.
+struct Reservation<'a>(&'a AtomicUsize);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, Relaxed);
     }
-    let pool = ThreadPoolBuilder::new()
-        .num_threads(size)
-        .thread_name(|i| format!("vortex-rs-{i}"))
-        .build()
-        .map_err(|error| Error::Invalid(format!("cannot start {size} threads: {error}")))?;
-    Ok(slot.insert((process, Arc::new(pool))).1.clone())
+}
+
+/// The pool, with the id of the process that started its threads.
+static POOL: Mutex<Option<(u32, Arc<Pool>)>> = Mutex::new(None);
+
+impl Pool {
+    fn new(size: usize) -> Result<Self> {
+        let threads = ThreadPoolBuilder::new()
+            .num_threads(size)
+            .thread_name(|i| format!("vortex-rs-{i}"))
+            .build()
+            .map_err(|error| Error::Invalid(format!("cannot start {size} threads: {error}")))?;
+        Ok(Pool { threads, idle: AtomicUsize::new(size) })
+    }
+
+    fn of_at_least(size: usize) -> Result<Arc<Self>> {
+        let mut slot = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+        let process = std::process::id();
+        // A forked child inherits the pool but not its threads, so it can neither use nor drop it.
+        std::mem::forget(slot.take_if(|(owner, _)| *owner != process));
+        match slot.as_ref() {
+            Some((_, pool)) if pool.threads.current_num_threads() >= size => Ok(pool.clone()),
+            _ => Ok(slot.insert((process, Arc::new(Pool::new(size)?))).1.clone()),
+        }
+    }
+
+    fn reserve(&self) -> Option<Reservation<'_>> {
+        let taken = self.idle.fetch_update(Relaxed, Relaxed, |idle| idle.checked_sub(1));
+        taken.ok().map(|_| Reservation(&self.idle))
+    }
+}
+
+enum Helpers<'a> {
+    None,
+    Private(Arc<Pool>),
+    Lent(Team<'a>),
 }
 
 /// What a kernel runs on: an instruction set and threads.
 pub struct Workers<'a> {
     pub isa: Isa,
     threads: usize,
-    pool: Option<Arc<ThreadPool>>,
+    helpers: Helpers<'a>,
     interrupted: &'a (dyn Fn() -> bool + Sync),
     last_poll: Mutex<Instant>,
 }
@@ -66,12 +106,17 @@ impl<'a> Workers<'a> {
     pub fn new(
         isa: Isa,
         threads: usize,
+        team: Option<Team<'a>>,
         interrupted: &'a (dyn Fn() -> bool + Sync),
     ) -> Result<Self> {
         let threads = threads.max(1);
-        let pool = (threads > 1).then(|| pool_of_at_least(threads - 1)).transpose()?;
+        let helpers = match team {
+            _ if threads == 1 => Helpers::None,
+            Some(team) => Helpers::Lent(team),
+            None => Helpers::Private(Pool::of_at_least(threads - 1)?),
+        };
         let last_poll = Mutex::new(Instant::now());
-        Ok(Workers { isa, threads, pool, interrupted, last_poll })
+        Ok(Workers { isa, threads, helpers, interrupted, last_poll })
     }
 
     fn poll(&self) -> bool {
@@ -142,7 +187,7 @@ impl<'a> Workers<'a> {
     ) -> Result<()> {
         let (next, flag) = (AtomicUsize::new(0), AtomicBool::new(false));
         let failure = Mutex::new(None::<(usize, Error)>);
-        let drain = |is_caller: bool| {
+        let drain = |is_caller: bool, before_each: &mut dyn FnMut()| {
             let poller = is_caller.then_some(self);
             let stop = Stop { flag: &flag, poller };
             loop {
@@ -150,6 +195,7 @@ impl<'a> Workers<'a> {
                 if index >= count {
                     return;
                 }
+                before_each();
                 if let Err(error) = stop.check().and_then(|()| task(index, &stop)) {
                     // Earlier tasks have started and will finish, so the first failure is found.
                     next.fetch_max(count, Relaxed);
@@ -161,12 +207,24 @@ impl<'a> Workers<'a> {
             }
         };
         let threads = self.threads_for(work).min(count);
-        match &self.pool {
-            Some(pool) if threads > 1 => pool.in_place_scope(|scope| {
-                (1..threads).for_each(|_| scope.spawn(|_| drain(false)));
-                drain(true);
+        match &self.helpers {
+            Helpers::Lent(team) if threads > 1 => {
+                let caller = thread::current().id();
+                team(threads, &|| drain(thread::current().id() == caller, &mut || ()));
+            }
+            Helpers::Private(pool) if threads > 1 => pool.threads.in_place_scope(|scope| {
+                let (mut wanted, drain) = (threads - 1, &drain);
+                drain(true, &mut || {
+                    for reservation in std::iter::from_fn(|| pool.reserve()).take(wanted) {
+                        wanted -= 1;
+                        scope.spawn(move |_| {
+                            drain(false, &mut || ());
+                            drop(reservation);
+                        });
+                    }
+                });
             }),
-            _ => drain(true),
+            _ => drain(true, &mut || ()),
         }
         match failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
             Some((_, error)) => Err(error),
@@ -180,7 +238,7 @@ pub(crate) mod tests {
     use super::*;
 
     pub fn workers(isa: Isa, threads: usize) -> Workers<'static> {
-        Workers::new(isa, threads, &|| false).unwrap()
+        Workers::new(isa, threads, None, &|| false).unwrap()
     }
 
     fn any_isa() -> Isa {
@@ -206,12 +264,48 @@ pub(crate) mod tests {
         assert_eq!(result, Err(Error::overflow(7)));
     }
 
+    fn scoped_team(threads: usize, job: &(dyn Fn() + Sync)) {
+        thread::scope(|scope| {
+            (1..threads).for_each(|_| drop(scope.spawn(job)));
+            job();
+        });
+    }
+
     #[test]
     fn an_interrupt_stops_every_thread() {
-        let workers = Workers::new(any_isa(), 3, &|| true).unwrap();
-        let endless = |_, stop: &Stop| loop {
-            stop.check()?;
+        for team in [None, Some(&scoped_team as Team)] {
+            let workers = Workers::new(any_isa(), 3, team, &|| true).unwrap();
+            let endless = |_, stop: &Stop| loop {
+                stop.check()?;
+            };
+            assert_eq!(workers.for_each(9, usize::MAX, endless), Err(Error::Interrupted));
+        }
+    }
+
+    #[test]
+    fn a_short_call_does_not_wait_for_a_long_one() {
+        let pool = Arc::new(Pool::new(1).unwrap());
+        let sharing = || Workers {
+            threads: 2,
+            helpers: Helpers::Private(pool.clone()),
+            ..workers(any_isa(), 1)
         };
-        assert_eq!(workers.for_each(9, usize::MAX, endless), Err(Error::Interrupted));
+        let (started, finished) = (std::sync::Barrier::new(3), AtomicBool::new(false));
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let until_finished = |_, _: &Stop| {
+            started.wait();
+            while !finished.load(Relaxed) {
+                assert!(Instant::now() < deadline, "the short call is waiting");
+                thread::sleep(Duration::from_millis(1));
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| sharing().for_each(2, usize::MAX, until_finished));
+            started.wait();
+            sharing().for_each(8, usize::MAX, |_, _| Ok(())).unwrap();
+            finished.store(true, Relaxed);
+        });
+        assert_eq!(pool.idle.load(Relaxed), 1);
     }
 }

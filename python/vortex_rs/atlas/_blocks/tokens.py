@@ -7,7 +7,7 @@ import numpy as np
 
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
-from vortex_rs._threads import get_num_threads
+from vortex_rs._threads import threads_for
 from vortex_rs.atlas._blocks.base import Block, Columns, Setup, design_of
 from vortex_rs.atlas._config import AtlasConfig, check_effects_size
 from vortex_rs.atlas._design import Design, Index, Lookup
@@ -145,6 +145,6 @@ def fit_jointly(
         moments, sums, layers, constants, fourier, config.ridge, config.token_shrinkage
     )
     table = np.empty((len(chosen), sums.shape[0]))
-    fit = _native.regress_jointly(problem, table, get_num_threads())
+    fit = _native.regress_jointly(problem, table, threads_for(is_torch=False))
     floor = 1 - fit.noise_left / (moments.count - 1) if moments.count > 1 else 0.0
     return Tokens(chosen, table, floor), fit

@@ -12,6 +12,7 @@ use super::moments::Moments;
 use super::to_numpy;
 use crate::array::Array;
 use crate::runtime::{python_error, run};
+use crate::threads::Threads;
 
 /// It changes in place, so the Python layer lets one thread use it at a time.
 #[pyclass(module = "vortex_rs._native")]
@@ -84,7 +85,7 @@ impl GroupSums {
         design: Design,
         groups: PyReadonlyArray1<i64>,
         rows: PyReadonlyArray1<usize>,
-        threads: usize,
+        threads: Threads,
     ) -> PyResult<()> {
         let by = Grouping { design: &design.borrow()?, groups: groups.as_slice()? };
         let (x, rows) = (x.view(), rows.as_slice()?);
@@ -92,7 +93,7 @@ impl GroupSums {
     }
 
     /// Adds all of `other`, or nothing.
-    fn merge(&mut self, py: Python, other: &Self, threads: usize) -> PyResult<()> {
+    fn merge(&mut self, py: Python, other: &Self, threads: Threads) -> PyResult<()> {
         run(py, threads, false, |workers| self.0.merge(workers, &other.0))
     }
 }
@@ -134,7 +135,7 @@ pub fn regress_jointly(
     py: Python,
     problem: Problem,
     mut table: PyReadwriteArray2<f64>,
-    threads: usize,
+    threads: Threads,
 ) -> PyResult<JointFit> {
     let Problem { moments, sums, layers, constants, fourier, ridge, shrinkage } = problem;
     let (moments, count, table) = (&moments.get().0, table.shape()[0], table.as_slice_mut()?);

@@ -7,6 +7,7 @@ use vortex_core::atlas::{self, Mat, MatRef};
 
 use crate::array::Array;
 use crate::runtime::{python_error, run};
+use crate::threads::Threads;
 
 mod design;
 mod groups;
@@ -31,7 +32,7 @@ fn to_numpy<'py>(py: Python<'py>, matrix: &Mat<f64>) -> Matrix<'py> {
 }
 
 #[pyfunction]
-pub fn norms(py: Python, x: Array, out: Array, threads: usize) -> PyResult<()> {
+pub fn norms(py: Python, x: Array, out: Array, threads: Threads) -> PyResult<()> {
     let (x, out) = (x.view(), out.output()?);
     run(py, threads, true, |workers| atlas::norms(workers, &x, &out))
 }

@@ -14,6 +14,7 @@ use super::groups::Groups;
 use super::{Matrix, Vector, matrix, to_numpy};
 use crate::array::Array;
 use crate::runtime::{python_error, run};
+use crate::threads::Threads;
 
 /// Immutable, so that a failed update cannot leave a fitter half changed.
 #[pyclass(frozen, module = "vortex_rs._native")]
@@ -129,7 +130,7 @@ pub fn accumulate(
     x: Array,
     design: Design,
     rows: PyReadonlyArray1<usize>,
-    threads: usize,
+    threads: Threads,
     mut groups: Option<Groups>,
 ) -> PyResult<Moments> {
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);

@@ -7,6 +7,7 @@ use vortex_core::atlas::{self, Mode, Prediction};
 use super::design::Design;
 use crate::array::Array;
 use crate::runtime::run;
+use crate::threads::Threads;
 
 #[pyclass(frozen, module = "vortex_rs._native")]
 pub struct Predictor(atlas::Predictor);
@@ -19,7 +20,7 @@ impl Predictor {
         design: Design,
         constant: PyReadonlyArray1<f64>,
         slopes: PyReadonlyArray2<f64>,
-        threads: usize,
+        threads: Threads,
     ) -> PyResult<Self> {
         let (waves, constant, slopes) =
             (design.borrow()?.waves, constant.as_slice()?, slopes.as_slice()?);
@@ -55,7 +56,7 @@ impl Predictor {
 #[derive(FromPyObject)]
 struct Target {
     out: Array,
-    threads: usize,
+    threads: Threads,
     dry_run: bool,
     first_row: Option<usize>,
 }
