@@ -56,10 +56,16 @@ def sizes(work: str, top: float, bottom: float, **target: float) -> Result:
     return Result(work, top / bottom, _detail(top / 1e6, bottom / 1e6, "MB"), **target)
 
 
-def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[str, float]:
+def race(
+    calls: dict[str, Call],
+    rounds: int = 5,
+    burst: float = 0.15,
+    before: dict[str, Call] | None = None,
+) -> dict[str, float]:
     """Seconds per call: the median over `rounds` of the best in a burst of `burst` seconds.
 
-    Contenders take turns, so that a noisy spell slows all of them.
+    Contenders take turns, so that a noisy spell slows all of them. `before` has, for some of them,
+    something to run untimed ahead of each call.
     """
     bests: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
@@ -70,6 +76,8 @@ def race(calls: dict[str, Call], rounds: int = 5, burst: float = 0.15) -> dict[s
             end = time.perf_counter() + burst
             # A virtual machine hands idle memory back to its host, which slows a first call.
             while time.perf_counter() < end or (len(took) == 1 and took[0] < 10 * burst):
+                if before and name in before:
+                    before[name]()
                 start = time.perf_counter()
                 call()
                 took.append(time.perf_counter() - start)
