@@ -20,9 +20,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vortex_rs.torch import _ops
 from vortex_rs.torch._backends import triton as kernels
 from vortex_rs.torch._backends.triton import launch
+from vortex_rs.torch._ops import operator as _ops
 
 H100_PROCESSORS = 132
 # The shape, n, dtype, whether time is the contiguous axis, and whether every option is on.

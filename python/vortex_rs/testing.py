@@ -10,9 +10,9 @@ from vortex_rs._extras import needs
 with needs("torch"):
     import torch
 
-    from vortex_rs._parity.cases import cases
-    from vortex_rs._parity.compare import compare
     from vortex_rs.torch import _backends, selective_scan
+    from vortex_rs.torch._ops.parity import compare
+    from vortex_rs.torch._ops.scan.cases import cases
 
 __all__ = ["ParityReport", "check_parity"]
 

@@ -1,6 +1,6 @@
 import torch
 
-from vortex_rs._parity.compare import LIMITS, compare, relative_error
+from vortex_rs.torch._ops.parity import LIMITS, compare, relative_error
 
 
 def assert_near(got, want, limit=None):

@@ -8,8 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.scan.checks import assert_near, leaves
 from vortex_rs import _native
-from vortex_rs._parity.cases import draw
-from vortex_rs.torch import VortexSSM, _ops, _tensors, selective_scan
+from vortex_rs.torch import VortexSSM, _tensors, selective_scan
+from vortex_rs.torch._ops import operator as _ops
+from vortex_rs.torch._ops.scan.cases import draw
 
 
 def output_and_gradients(model, layer, x):

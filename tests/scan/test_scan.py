@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import vortex_rs as vx
 from tests.scan.checks import assert_near, assert_parity, leaves, results_and_gradients
-from vortex_rs._parity.cases import draw, with_padding
 from vortex_rs.testing import check_parity
+from vortex_rs.torch._ops.scan.cases import draw, with_padding
 
 
 def ones(length, **changes):

@@ -11,11 +11,12 @@ import torch
 
 from tests.scan.checks import assert_near, assert_parity
 from vortex_rs import _native
-from vortex_rs._parity.cases import draw
 from vortex_rs.torch import _backends, selective_scan
+from vortex_rs.torch._ops.scan.cases import draw
 
 pytest.importorskip("triton")
-from vortex_rs.torch._backends.triton import launch, scan
+from vortex_rs.torch._backends.triton import launch
+from vortex_rs.torch._ops.scan.triton import sequence as scan
 
 pytestmark = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

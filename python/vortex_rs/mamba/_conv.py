@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vortex_rs._scan_shapes import expect_axes, expect_shape
-from vortex_rs.mamba._slots import Slots, check_integers
 from vortex_rs.torch import _dispatch
+from vortex_rs.torch._ops.slots import Slots, check_integers
 from vortex_rs.torch._tensors import ConvInputs, check_tensors
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._scan_shapes import check_n, expect_axes, expect_shape
-from vortex_rs.mamba._slots import Slots
+from vortex_rs.torch._ops.slots import Slots
 from vortex_rs.torch._scan import selective_scan
 from vortex_rs.torch._tensors import check_tensors, state_dtype
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from vortex_rs.torch import _backends, _ops
+from vortex_rs.torch import _backends
 from vortex_rs.torch._backends import reference
+from vortex_rs.torch._ops import operator as _ops
 from vortex_rs.torch._tensors import ConvInputs, ScanInputs
 
 # The most states of a channel that the Triton kernels hold in registers.

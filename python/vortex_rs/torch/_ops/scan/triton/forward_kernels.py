@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from vortex_rs.torch._backends.triton import scan_steps as steps
 from vortex_rs.torch._backends.triton import tiles
+from vortex_rs.torch._ops.scan.triton import steps
 
 # `one` has to stay unknown to the compiler, and the others are not worth a compilation each.
 UNSPECIALISED = ["n", "one", "span"]

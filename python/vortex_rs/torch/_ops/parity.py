@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vortex_rs import _arrays
-from vortex_rs._parity.cases import Arguments
 from vortex_rs.torch import selective_scan
+from vortex_rs.torch._ops.scan.cases import Arguments
 from vortex_rs.torch._tensors import state_dtype
 
 Scan = Callable[..., Any]

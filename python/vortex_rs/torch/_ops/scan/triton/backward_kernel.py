@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from vortex_rs.torch._backends.triton import scan_steps as steps
 from vortex_rs.torch._backends.triton import tiles
-from vortex_rs.torch._backends.triton.forward_kernels import UNSPECIALISED
+from vortex_rs.torch._ops.scan.triton import steps
+from vortex_rs.torch._ops.scan.triton.forward_kernels import UNSPECIALISED
 
 
 class Gradients(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from vortex_rs.torch._backends.triton import conv_kernels
 from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._ops.conv.triton import kernels
 from vortex_rs.torch._tensors import ConvInputs, Gradients
 
 # The steps and channels of a tile.
@@ -19,7 +19,7 @@ def conv_forward(x: ConvInputs, y: Tensor, state: Tensor) -> None:
     length = x.x.shape[1]
     steps = 4 if length <= 4 else _STEPS
     tiles = max(1, triton.cdiv(length, steps))
-    _launch(conv_kernels.forward, x, steps, tiles, strided(y), strided(state))
+    _launch(kernels.forward, x, steps, tiles, strided(y), strided(state))
 
 
 def conv_backward(x: ConvInputs, grad_y: Tensor, grad_state: Tensor | None, out: Gradients) -> None:
@@ -28,7 +28,7 @@ def conv_backward(x: ConvInputs, grad_y: Tensor, grad_state: Tensor | None, out:
     tiles = triton.cdiv(width - 1, _STEPS) + triton.cdiv(length, _STEPS)
     sums = x.x.new_empty((batch * tiles, width + 1, dim), dtype=torch.float32)
     tensors = map(strided, (grad_y, grad_state, grad_x, grad_initial_state))
-    _launch(conv_kernels.backward, x, _STEPS, tiles, *tensors, sums)
+    _launch(kernels.backward, x, _STEPS, tiles, *tensors, sums)
     total = sums.sum(0)
     for gradient, values in ((grad_weight, total[:width].T), (grad_bias, total[width])):
         if gradient is not None:
@@ -42,7 +42,7 @@ def _launch(kernel: Any, x: ConvInputs, steps: int, tiles: int, *args: Any) -> N
         kernel,
         batch * tiles * triton.cdiv(dim, _CHANNELS),
         x.x.device,
-        conv_kernels.Inputs._make([*floats, *_ranks(x), None]),
+        kernels.Inputs._make([*floats, *_ranks(x), None]),
         *args,
         length,
         dim,

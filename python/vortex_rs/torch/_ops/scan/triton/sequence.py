@@ -9,14 +9,14 @@ import triton
 from torch import Tensor
 
 from vortex_rs.torch._backends.triton import launch as device
-from vortex_rs.torch._backends.triton import scan_steps
-from vortex_rs.torch._backends.triton.backward_kernel import Gradients as Outputs
-from vortex_rs.torch._backends.triton.backward_kernel import backward
-from vortex_rs.torch._backends.triton.forward_kernels import forward, summarise
 from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._ops.scan.triton import steps
+from vortex_rs.torch._ops.scan.triton.backward_kernel import Gradients as Outputs
+from vortex_rs.torch._ops.scan.triton.backward_kernel import backward
+from vortex_rs.torch._ops.scan.triton.forward_kernels import forward, summarise
 from vortex_rs.torch._tensors import CHUNK, PER_STATE, Gradients, ScanInputs
 
-_CHANNELS = scan_steps.CHANNELS.value
+_CHANNELS = steps.CHANNELS.value
 # Steps in a tile. The backward pass holds all their states in registers. With 4 steps it would
 # move half as much scratch memory, but spills on sm_80, and on sm_90 too with Triton 3.6.
 _FORWARD_TILE, _BACKWARD_TILE = 8, 2
@@ -42,13 +42,13 @@ class _Plan:
         self.programs = self.batch * self.segments * self.blocks
         self.states = triton.next_power_of_2(self.n)
 
-        self.inputs = scan_steps.Inputs(
+        self.inputs = steps.Inputs(
             *map(strided, (x.u, x.delta, x.z, x.A[None], x.D, x.delta_bias)),
             *map(self._matrix, (x.B, x.C)),
             *(None if each is None else each.contiguous() for each in (x.mask, x.reset)),
         )
         self.shared = {
-            "sizes": scan_steps.Sizes(self.dim, per_b, per_c, self.per_group),
+            "sizes": steps.Sizes(self.dim, per_b, per_c, self.per_group),
             "length": length,
             "span": span,
             "n": self.n,

@@ -1,1 +1,0 @@
-"""The cases and the measure of error behind `vortex_rs.testing`."""
