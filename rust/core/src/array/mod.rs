@@ -33,9 +33,13 @@ macro_rules! with_dtype {
     };
 }
 
+mod extent;
 mod row;
 mod strip;
+#[cfg(test)]
+mod tests;
 
+pub use extent::extent;
 pub(crate) use row::{OutputRows, Rows};
 pub(crate) use strip::{Lookahead, STRIP};
 
@@ -197,6 +201,11 @@ impl<'a> View<'a> {
     fn address(&self, i: usize, j: usize) -> *mut u8 {
         let offset = i as isize * self.strides[0] + j as isize * self.strides[1];
         self.data.wrapping_offset(offset)
+    }
+
+    /// Whether this axis is expanded from one value.
+    pub(crate) fn repeats_along(&self, axis: usize) -> bool {
+        self.strides[axis] == 0
     }
 
     #[inline(always)]

@@ -10,6 +10,17 @@ use crate::simd::{MAX_LANES, Real, Vector, prefetch, transpose};
 
 /// The rows in a full strip.
 pub const STRIP: usize = 64;
+const PACKED: usize = 4;
+
+/// Each round interleaves the two halves, which rotates the bits of every value's index by one.
+#[inline(always)]
+fn riffle<V: Vector>(mut vectors: [V; PACKED], rounds: u32) -> [V; PACKED] {
+    for _ in 0..rounds {
+        let ((a, b), (c, d)) = (vectors[0].zip(vectors[2]), vectors[1].zip(vectors[3]));
+        vectors = [a, b, c, d];
+    }
+    vectors
+}
 
 impl View<'_> {
     /// Fills `strip[i]` with `columns` of row `first + i`, and zeros in the spare lanes.
@@ -19,6 +30,29 @@ impl View<'_> {
         self.check(first + strip.len(), columns.end);
         // SAFETY: checked above.
         with_dtype!(self.dtype, D => unsafe { self.load_as(D, first, columns, strip) })
+    }
+
+    /// [`View::load`] of every row, which is quick for a convolution's usual four taps.
+    #[inline(always)]
+    pub(crate) fn load_all<V: Vector>(&self, columns: &Range<usize>, strip: &mut [V]) {
+        if !self.is_packed::<V>(strip.len(), columns) {
+            return self.load(0, columns, strip);
+        }
+        let (mut vectors, from) = ([V::zero(); PACKED], self.address(0, columns.start));
+        with_dtype!(self.dtype, D => for i in 0..PACKED {
+            // SAFETY: these are the values of the columns, which exist and are adjacent.
+            vectors[i] = unsafe { V::read(from.add(i * V::LANES * D.size()), D) };
+        });
+        strip.copy_from_slice(&riffle(vectors, V::LANES.ilog2()));
+    }
+
+    /// Whether `rows` is `PACKED`, and a whole vector of such columns lies end to end.
+    #[inline(always)]
+    fn is_packed<V: Vector>(&self, rows: usize, columns: &Range<usize>) -> bool {
+        self.check(rows, columns.end);
+        let is_adjacent =
+            self.is_dense_along(0) && self.strides[1] == (PACKED * self.dtype.size()) as isize;
+        rows == PACKED && columns.len() == V::LANES && is_adjacent
     }
 
     #[inline(always)]
@@ -94,6 +128,21 @@ impl Output<'_> {
         self.0.check(first + strip.len(), columns.end);
         // SAFETY: checked above.
         with_dtype!(self.0.dtype, D => unsafe { self.store_as(D, first, columns, strip) })
+    }
+
+    /// The inverse of [`View::load_all`].
+    #[inline(always)]
+    pub(crate) fn store_all<V: Vector>(&self, columns: &Range<usize>, strip: &[V]) {
+        if !self.0.is_packed::<V>(strip.len(), columns) {
+            return self.store(0, columns, strip);
+        }
+        let rounds = if V::LANES > 1 { PACKED.ilog2() } else { 0 };
+        let vectors = riffle([strip[0], strip[1], strip[2], strip[3]], rounds);
+        let to = self.0.address(0, columns.start);
+        with_dtype!(self.0.dtype, D => for i in 0..PACKED {
+            // SAFETY: these are the values of the columns, which exist and are adjacent.
+            unsafe { vectors[i].write(to.add(i * V::LANES * D.size()), D) };
+        });
     }
 
     #[inline(always)]
