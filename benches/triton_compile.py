@@ -20,9 +20,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vortex_rs.torch._backends import triton as kernels
 from vortex_rs.torch._backends.triton import launch
-from vortex_rs.torch._ops import operator as _ops
+from vortex_rs.torch._ops import CONV, CONV_STEP, SCAN, SCAN_STEP
 
 H100_PROCESSORS = 132
 # The shape, n, dtype, whether time is the contiguous axis, and whether every option is on.
@@ -34,6 +33,7 @@ CALLS = {
     "ragged, all options": ((2, 131, 19), 16, torch.float32, False, True),
     "all options, n 32": ((1, 4096, 1536), 32, torch.float32, False, True),
     "step": ((1, 1, 8192), 16, torch.bfloat16, False, False),
+    "step, all options, n 128": ((4, 1, 1536), 128, torch.float16, False, True),
     # Triton makes a constant of every integer that is 1.
     "ones": ((1, 1, 1), 1, torch.float32, False, True),
 }
@@ -53,11 +53,26 @@ def call(shape: tuple[int, ...], n: int, dtype: torch.dtype, by_time: bool, full
         scan = (u, u, A, B, B, D, u, D if full else None, state, flags, flags, True, True)
         conv = (u, u.new_empty(dim, 4), D if full else None, history, flags, flags, full or by_time)
     trains = full or length > 1
-    checkpoints = _ops.direct["scan"](kernels, trains, *scan)[2]
-    _ops.direct["conv"](kernels, *conv)
+    checkpoints = SCAN.forward(True, "triton", trains, *scan)[2]
+    CONV.forward(True, "triton", *conv)
     if trains:
-        _ops.direct["scan_backward"](kernels, checkpoints, u, state, *scan)
-        _ops.direct["conv_backward"](kernels, u, history, *conv)
+        SCAN.backward(True, "triton", checkpoints, u, state, *scan)
+        CONV.backward(True, "triton", u, history, *conv)
+    if length == 1:
+        decode(u, n, full)
+
+
+def decode(u: torch.Tensor, n: int, full: bool) -> None:
+    batch, _, dim = u.shape
+    with torch.device("meta"):
+        A, D, B = torch.empty(1, dim, n), torch.empty(1, dim), u.new_empty(batch, 1, n)
+        state, history = torch.empty(batch, 1, dim, n), u.new_empty(batch, dim, 4)
+        indices = torch.empty(batch, dtype=torch.int32) if full else None
+    for operator, inputs in (
+        (SCAN_STEP, (u, state, u, A, B, B, D, u, D, indices, True)),
+        (CONV_STEP, (u, history, u.new_empty(dim, 4), D[0], indices, indices, True)),
+    ):
+        operator.kernels("triton").step(operator.inputs.type(*inputs), u)
 
 
 def inspect(compiled: Any) -> dict[str, Any]:
@@ -101,7 +116,7 @@ def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
         if "N" in options:
             updates = options["T"] * options["N"]
             row["instructions_per_update"] = round(sum(row["loops"]) / updates, 1)
-        subject = "scan" if "N" in options else "conv"
+        subject = "conv" if "WIDTH" in options else "scan"
         found.append({"kernel": f"{subject} {kernel.__name__}", **row})
 
     with mock.patch.multiple(launch, launch=compile_only, processors=lambda _: H100_PROCESSORS):

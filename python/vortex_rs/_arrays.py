@@ -1,11 +1,14 @@
 """Users' arrays and CPU tensors as NumPy arrays over the same memory."""
 
+import functools
 import sys
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from vortex_rs._memory import expect_bytes, span
 
 Array = NDArray[Any]
 
@@ -30,15 +33,59 @@ def to_numpy(name: str, value: Any) -> Array:
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass plain data")
     if is_tensor(value) and value.device.type != "cpu":
         raise ValueError(f"{name} is on device {value.device}; move it to the CPU")
+    if is_tensor(value):
+        return _from_tensor(name, value)
+    if _holds_tensors(value):
+        value = [to_numpy(name, item) for item in value]
     try:
-        if not is_tensor(value):
-            return np.asarray(value)
-        torch, tensor = sys.modules["torch"], value.detach().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
-        return np.asarray(tensor.numpy())
+        return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def _holds_tensors(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and (is_tensor(value[0]) or _holds_tensors(value[0]))
+
+
+class _Storage:
+    """A torch storage as NumPy's bytes. `Tensor.numpy` would forbid resizing it ever after, which
+    sharded training needs. So the array is good only until then: keep none of a user's tensor.
+    """
+
+    def __init__(self, storage: Any) -> None:
+        self._storage, start = storage, storage.data_ptr()
+        self.size = storage.nbytes() if start and storage.device.type == "cpu" else 0
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (self.size,)}
+        self.__array_interface__["data"] = (start, False)
+
+
+def _from_tensor(name: str, tensor: Any) -> Array:
+    try:
+        if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+            raise TypeError(f"a {type(tensor).__name__} has no memory of its own")
+        dtype, shape, strides = _numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride()
+        offset, storage = tensor.storage_offset(), _Storage(tensor.untyped_storage())
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    size = dtype.itemsize
+    expect_bytes(name, (offset + span(shape, strides)) * size, storage.size)
+    steps = [
+        stride * size if count > 1 else 0 for count, stride in zip(shape, strides, strict=True)
+    ]
+    array = np.ndarray(shape, dtype, np.asarray(storage), offset * size, steps)
+    array = np.conjugate(array) if tensor.is_conj() else array
+    return np.asarray(np.negative(array) if tensor.is_neg() else array)
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> Any:
+    torch = sys.modules["torch"]
+    if dtype == torch.bfloat16:
+        return BFLOAT16
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def to_tensor(array: Array) -> Any:

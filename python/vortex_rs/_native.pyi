@@ -97,28 +97,26 @@ class Predictor:
     ) -> None: ...
 
 def solve_symmetric(a: _Doubles, b: _Doubles) -> tuple[_Doubles, str]: ...
+
+# `inputs`, `gradients` and `checkpoints` are read by attribute.
 def scan_forward(
-    inputs: tuple[Any, ...],
-    y: _Array,
-    final_state: _Array,
-    checkpoints: _Array | None,
-    threads: Threads,
+    inputs: object, y: _Array, final_state: _Array, checkpoints: object | None, threads: Threads
 ) -> None: ...
 def scan_backward(
-    inputs: tuple[Any, ...],
-    checkpoints: _Array,
+    inputs: object,
+    checkpoints: object,
     grad_y: _Array,
     grad_final_state: _Array | None,
-    gradients: tuple[_Array | None, ...],
+    gradients: object,
     threads: Threads,
 ) -> None: ...
-def conv_forward(
-    inputs: tuple[Any, ...], y: _Array, final_state: _Array, threads: Threads
-) -> None: ...
+def scan_step(inputs: object, y: _Array, threads: Threads) -> None: ...
+def conv_forward(inputs: object, y: _Array, final_state: _Array, threads: Threads) -> None: ...
 def conv_backward(
-    inputs: tuple[Any, ...],
+    inputs: object,
     grad_y: _Array,
     grad_final_state: _Array | None,
-    gradients: tuple[_Array | None, ...],
+    gradients: object,
     threads: Threads,
 ) -> None: ...
+def conv_step(inputs: object, y: _Array, threads: Threads) -> None: ...

@@ -1,5 +1,7 @@
 """The selective scan on NumPy arrays."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -53,21 +55,19 @@ def selective_scan(
     given = required | {name: value for name, value in optional.items() if value is not None}
     arrays = {name: _arrays.floats(name, value) for name, value in given.items()}
     flags = {"reset": _flags("reset", reset), "mask": _flags("mask", mask)}
-    check_shapes(**(dict.fromkeys(optional) | arrays | flags))
+    inputs = SimpleNamespace(
+        **dict.fromkeys(optional) | {name: _arrays.for_kernel(x) for name, x in arrays.items()},
+        **flags,
+        delta_softplus=bool(delta_softplus),
+        scale_input=bool(scale_input),
+    )
+    check_shapes(inputs)
+    inputs.B, inputs.C = (x[:, :, None] if x.ndim == 3 else x for x in (inputs.B, inputs.C))
 
-    batch, _, dim = arrays["u"].shape
     y = np.empty(arrays["u"].shape, arrays["u"].dtype)
-    final_state = np.empty((batch, dim, arrays["A"].shape[1]), _arrays.wide_dtype(y))
-    for name in "BC":
-        if arrays[name].ndim == 3:
-            arrays[name] = arrays[name][:, :, None]
-    floats = tuple(
-        _arrays.for_kernel(arrays[name]) if name in arrays else None for name in required | optional
-    )
-    inputs = (floats, *flags.values(), bool(delta_softplus), bool(scale_input))
-    _native.scan_forward(
-        inputs, _arrays.for_kernel(y), final_state, None, threads_for(is_torch=False)
-    )
+    final_state = np.empty((len(y), *inputs.A.shape), _arrays.wide_dtype(y))
+    threads = threads_for(is_torch=False)
+    _native.scan_forward(inputs, _arrays.for_kernel(y), final_state, None, threads)
     return y, final_state
 
 
@@ -77,4 +77,4 @@ def _flags(name: str, value: ArrayLike | None) -> Array | None:
     array = _arrays.to_numpy(name, value)
     if array.dtype != np.bool_:
         raise TypeError(f"{name} has dtype {array.dtype}; expected bool")
-    return _arrays.dense(array, np.bool_).view(np.uint8)
+    return array

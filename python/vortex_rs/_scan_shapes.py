@@ -23,39 +23,33 @@ def check_n(n: int) -> None:
         raise ValueError(f"A has n={n} states per channel; expected 1 to {MAX_N:,}")
 
 
-def check_shapes(
-    u: Any,
-    delta: Any,
-    A: Any,
-    B: Any,
-    C: Any,
-    D: Any,
-    z: Any,
-    delta_bias: Any,
-    initial_state: Any,
-    reset: Any,
-    mask: Any,
-) -> None:
+def check_groups(name: str, groups: int, dim: int) -> None:
+    if groups == 0 or dim % groups != 0:
+        raise ValueError(f"{name} has {groups} groups, which do not divide dim={dim}")
+
+
+def check_shapes(x: Any) -> None:
+    """`x` has the scan's arguments as attributes."""
+    u, A = x.u, x.A
     expect_axes("u", u, "batch length dim")
     expect_axes("A", A, "dim n")
     (batch, length, dim), n = u.shape, A.shape[1]
     hint = " For the (batch, dim, length) layout use vortex_rs.mamba."
     expect_shape("A", A, "dim n", dim, n, hint=hint if A.shape[0] == length else "")
     check_n(n)
-    expect_shape("delta", delta, "batch length dim", batch, length, dim)
-    expect_shape("z", z, "batch length dim", batch, length, dim)
-    for name, array in (("B", B), ("C", C)):
+    expect_shape("delta", x.delta, "batch length dim", batch, length, dim)
+    expect_shape("z", x.z, "batch length dim", batch, length, dim)
+    for name, array in (("B", x.B), ("C", x.C)):
         if array.ndim == 4:
             groups = array.shape[2]
             expect_shape(name, array, "batch length groups n", batch, length, groups, n)
-            if groups == 0 or dim % groups != 0:
-                raise ValueError(f"{name} has {groups} groups, which do not divide dim={dim}")
+            check_groups(name, groups, dim)
         elif array.shape != (batch, length, n):
             swapped = array.shape == (batch, n, length)
             hint = " For the (batch, n, length) layout use vortex_rs.mamba." if swapped else ""
             expect_shape(name, array, "batch length n", batch, length, n, hint=hint)
-    expect_shape("D", D, "dim", dim)
-    expect_shape("delta_bias", delta_bias, "dim", dim)
-    expect_shape("initial_state", initial_state, "batch dim n", batch, dim, n)
-    expect_shape("reset", reset, "batch length", batch, length)
-    expect_shape("mask", mask, "batch length", batch, length)
+    expect_shape("D", x.D, "dim", dim)
+    expect_shape("delta_bias", x.delta_bias, "dim", dim)
+    expect_shape("initial_state", x.initial_state, "batch dim n", batch, dim, n)
+    expect_shape("reset", x.reset, "batch length", batch, length)
+    expect_shape("mask", x.mask, "batch length", batch, length)

@@ -10,9 +10,8 @@ from vortex_rs._extras import needs
 with needs("torch"):
     import torch
 
-    from vortex_rs.torch import _backends, selective_scan
-    from vortex_rs.torch._ops.parity import compare
-    from vortex_rs.torch._ops.scan.cases import cases
+    from vortex_rs.torch import _backends
+    from vortex_rs.torch._ops import parity
 
 __all__ = ["ParityReport", "check_parity"]
 
@@ -79,19 +78,27 @@ def check_parity(
     Raises:
         ValueError: If the named backend cannot run here.
     """
+    return _check(parity.subjects()["selective_scan"], scan, device, gradients)
+
+
+def _check(
+    subject: parity.Subject,
+    scan: str | Callable[..., Any],
+    device: torch.device | str | None = None,
+    gradients: bool = True,
+) -> ParityReport:
     if isinstance(scan, str):
         device = device or _backends.device_for(scan)
         _backends.require(scan, torch.device(device).type, torch.float32)
-        scan = functools.partial(selective_scan, backend=scan)
+        scan = functools.partial(subject.function, backend=scan)
     elif not callable(scan):
         raise TypeError(f"scan is a {type(scan).__name__}; expected a backend's name or a callable")
     report = ParityReport({}, {}, {})
-    for case, arguments in cases():
+    for case, arguments in subject.cases():
         try:
-            found = compare(scan, arguments, device or "cpu", gradients)
-        except (
-            Exception
-        ) as error:  # Someone's kernel can fail in any way, and other cases may pass.
+            found = parity.compare(subject, scan, arguments, device or "cpu", gradients)
+        # Someone's kernel can fail in any way, and other cases may pass.
+        except Exception as error:
             report.exceptions[case] = f"{type(error).__name__}: {error}"
         else:
             report.errors[case] = {tensor: pair[0] for tensor, pair in found.items()}

@@ -1,6 +1,7 @@
 import torch
 
 from vortex_rs.torch._ops.parity import LIMITS, compare, relative_error
+from vortex_rs.torch._ops.scan.cases import SUBJECTS
 
 
 def assert_near(got, want, limit=None):
@@ -9,7 +10,7 @@ def assert_near(got, want, limit=None):
 
 
 def assert_parity(backend, arguments, **options):
-    errors = compare(backend.scan, arguments, backend.device, **options)
+    errors = compare(SUBJECTS["selective_scan"], backend.scan, arguments, backend.device, **options)
     assert {name: pair for name, pair in errors.items() if pair[0] > pair[1]} == {}
 
 

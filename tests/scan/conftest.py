@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from vortex_rs import _native
-from vortex_rs.torch import VortexSSM, _backends, selective_scan
+from vortex_rs.torch import VortexSSM, _backends, selective_scan, use_backend
 
 # Each variant is a backend, and the environment that selects one of its code paths.
 VARIANTS = {
@@ -103,12 +103,10 @@ def backend(request):
 
 
 @pytest.fixture
-def auto(kernel, monkeypatch):
+def auto(kernel):
     """For code that has no `backend` argument: makes "auto" choose each kernel in turn."""
-    monkeypatch.setattr(
-        _backends, "choose", lambda name, _: kernel.name if name == "auto" else name
-    )
-    return kernel
+    with use_backend(kernel.name):
+        yield kernel
 
 
 @pytest.fixture(params=[name for name in _backends.NAMES if name != "reference"])

@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from tests.scan.checks import assert_near
-from vortex_rs.mamba import accelerate
-from vortex_rs.torch import _dispatch
+from vortex_rs.mamba import _mixers, accelerate
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "pad_token_id": 0}
 SMALL |= {"bos_token_id": None, "eos_token_id": None}
@@ -65,8 +64,8 @@ def test_logits_and_gradients(auto, stock, mask):
 
 
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
-    model, want, scan = faster(stock), stock(IDS).logits, _dispatch.scan
-    monkeypatch.setattr(_dispatch, "scan", lambda x, name: scan(x._replace(A=x.A * 2), name))
+    model, want, scan = faster(stock), stock(IDS).logits, _mixers.SCAN
+    monkeypatch.setattr(_mixers, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
 

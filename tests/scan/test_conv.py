@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tests.scan.checks import assert_near
-from vortex_rs.torch import _dispatch
-from vortex_rs.torch._tensors import ConvInputs
+from vortex_rs.torch._ops import CONV, ConvInputs
 
 
 def by_document(x, weight, bias, state, reset, mask, silu):
@@ -51,7 +50,7 @@ def test_results_and_gradients(variant):
         want = run(lambda *x: by_document(*x, reset, mask, silu), [x.double() for x in floats])
         flags = variant.put(reset) if resets else None, variant.put(mask) if real < 1 else None
         got = run(
-            lambda *x: _dispatch.conv(ConvInputs(*x, *flags, silu), variant.name),
+            lambda *x: CONV(ConvInputs(*x, *flags, silu), variant.name),
             [variant.put(x) for x in floats],
         )
         for pair in zip(got, want, strict=True):

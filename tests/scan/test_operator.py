@@ -6,11 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.scan.checks import assert_near, leaves
-from vortex_rs import _native
-from vortex_rs.torch import VortexSSM, _tensors, selective_scan
-from vortex_rs.torch._ops import operator as _ops
-from vortex_rs.torch._ops.scan.cases import draw
+from tests.scan.checks import assert_near, assert_parity, leaves
+from vortex_rs.torch import VortexSSM, _ops, selective_scan
+from vortex_rs.torch._ops.scan.cases import draw, with_padding
 
 
 def output_and_gradients(model, layer, x):
@@ -32,9 +30,9 @@ def test_opcheck(kernel, options):
     optional = [x["D"], x["z"], x["delta_bias"], x["initial_state"], ~flags, flags]
     optional = optional if options else [None] * 6
     required = [x[name] for name in ("u", "delta", "A", "B", "C")]
-    torch.library.opcheck(_ops.scan, (kernel.name, True, *required, *optional, True, options))
+    torch.library.opcheck(_ops.SCAN.op, (kernel.name, True, *required, *optional, True, options))
     taps = kernel.put(torch.ones(4, 4)).requires_grad_()
-    torch.library.opcheck(_ops.conv, (kernel.name, x["u"], taps, *optional[2:], options))
+    torch.library.opcheck(_ops.CONV.op, (kernel.name, x["u"], taps, *optional[2:], options))
 
 
 def test_one_compilation_serves_every_length(kernel):
@@ -96,28 +94,24 @@ def test_the_meta_device(backend):
     assert (y.shape, state.shape, layer.D.grad.shape) == ((2, 5, 4096), (2, 8192, 16), (8192,))
 
 
-def test_higher_and_forward_derivatives_raise(kernel):
-    arguments = kernel.put(draw((1, 4, 2), 2))
-
-    def total(A):
-        return kernel.scan(**arguments | {"A": A})[0].sum()
-
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.functional.hessian(total, arguments["A"])
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(total, (arguments["A"],), (arguments["A"],))
-    with pytest.raises((NotImplementedError, RuntimeError)):
-        torch.func.hessian(total)(arguments["A"])
-
-
-def test_no_more_than_u_is_kept_for_backward(kernel):
-    arguments, saved = kernel.put(draw((1, 128, 8))), []
+@pytest.mark.parametrize(("n", "length"), [(16, 128), (64, 128), (128, 128), (128, 131)])
+def test_no_more_than_u_is_kept_for_backward(kernel, n, length):
+    arguments, saved = kernel.put(draw((1, length, 8), n)), []
     inputs = {tensor.data_ptr() for tensor in leaves(arguments)}
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         kernel.scan(**arguments)
     extra = sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in inputs)
-    assert 0 < extra <= arguments["u"].nbytes
-    assert _tensors.CHUNK == _native.CHUNK
+    assert len(saved) > len(inputs)
+    assert extra <= arguments["u"].nbytes
+
+
+@pytest.mark.parametrize(("n", "length"), [(65, 128), (65, 300), (130, 193), (200, 70)])
+@pytest.mark.parametrize("kernel", ["rust"], indirect=True)
+def test_gradients_where_checkpoints_are_several_chunks_apart(kernel, n, length):
+    arguments, generator = draw((2, length, 19), n), torch.Generator().manual_seed(0)
+    reset, mask = torch.rand(2, 2, length, generator=generator)
+    arguments = with_padding(arguments, mask < 0.9) | {"reset": reset < 0.004}
+    assert_parity(kernel, arguments)
 
 
 def test_devices_must_agree():

@@ -10,7 +10,7 @@ import vortex_rs as vx
 from vortex_rs.cli import main
 from vortex_rs.testing import check_parity
 from vortex_rs.torch import _backends, selective_scan
-from vortex_rs.torch._backends import rust
+from vortex_rs.torch._ops.scan import rust
 
 SERIES = ("u", "delta", "B", "C", "z", "reset", "mask")
 
@@ -104,8 +104,11 @@ def test_the_command(monkeypatch):
     backends = json.loads(result.stdout)["backends"]
     assert (result.exit_code, tuple(backends)) == (0, _backends.NAMES)
     assert 0 < backends["rust"]["errors"]["bare"]["y"] < 5e-5
+    operators = backends["rust"]["operators"]
+    assert list(operators) == ["selective_scan", "scan_step", "conv", "conv_step"]
+    assert all(operator["passed"] and operator["errors"] for operator in operators.values())
     assert all(each["available"] or each["reason"] for each in backends.values())
-    monkeypatch.setattr(rust, "scan_forward", lambda x, y, state, _: y.zero_())
+    monkeypatch.setattr(rust, "forward", lambda x, results, _: results.y.zero_())
     result = CliRunner().invoke(main, ["parity"])
     assert result.exit_code == 1
     assert "bare: y has error 1," in result.stdout

@@ -33,7 +33,7 @@ def test_every_kernel_compiles_without_spills(kernel, arch):
     )
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({row["kernel"] for row in rows}) == 5
+    assert len({row["kernel"] for row in rows}) == 7
     assert [row for row in rows if row["spilled_bytes"]] == []
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
+from vortex_rs._memory import check_storage, overlaps_itself
 from vortex_rs._threads import Threads
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
@@ -67,6 +68,7 @@ def _checked_out(out: Any, x: Array) -> Array:
     if getattr(out, "requires_grad", False):
         raise ValueError("out requires a gradient, which it would not get; pass out.detach()")
     if _arrays.is_tensor(out) and out.is_neg():
+        check_storage("out", out)
         out = out.new_empty(0).set_(
             out.untyped_storage(), out.storage_offset(), out.shape, out.stride()
         )
@@ -77,7 +79,7 @@ def _checked_out(out: Any, x: Array) -> Array:
         raise ValueError(f"out has shape {array.shape}; expected that of x, {x.shape}")
     if not array.flags.writeable:
         raise ValueError("out is read-only")
-    if _overlaps_itself(array):
+    if overlaps_itself(array.shape, array.strides, array.itemsize):
         raise ValueError("out has elements that share memory, as an expanded view does")
     if _layout(array) != _layout(x) and np.shares_memory(array, x):
         raise ValueError("out overlaps x without being x itself")
@@ -91,12 +93,3 @@ def _axes(array: Array) -> list[tuple[int, int]]:
 
 def _layout(array: Array) -> tuple[object, ...]:
     return array.ctypes.data, array.dtype, _axes(array)
-
-
-def _overlaps_itself(array: Array) -> bool:
-    span = array.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in _axes(array)):
-        if stride < span:
-            return array.size > 0
-        span += stride * (size - 1)
-    return False

@@ -12,24 +12,42 @@ from vortex_rs.cli._common import echo_json, json_option, progress
 @click.command()
 @json_option
 def parity(as_json: bool) -> None:
-    """Check every available scan backend against float64. Exits with 1 on a failure."""
-    from vortex_rs.testing import check_parity
+    """Check each available backend's operators against float64. Exits with 1 on a failure."""
+    from vortex_rs import testing
     from vortex_rs.torch import _backends
+    from vortex_rs.torch._ops.parity import subjects
 
     obstacles = _backends.obstacles()
-    usable = [name for name, reason in obstacles.items() if reason is None]
-    reports = {name: check_parity(name) for name in progress(usable, len(usable), "Checking")}
-    passed = all(reports.values())
+    work = [
+        (backend, name, subject)
+        for name, subject in subjects().items()
+        for backend in subject.operator.backends
+        if obstacles[backend] is None
+    ]
+    reports: dict[str, dict[str, testing.ParityReport]] = {backend: {} for backend in obstacles}
+    for backend, name, subject in progress(work, len(work), "Checking"):
+        reports[backend][name] = testing._check(subject, backend)
+    passed = all(all(each.values()) for each in reports.values())
     if as_json:
-        backends: dict[str, Any] = {
-            name: {"available": reason is None, "reason": reason}
-            for name, reason in obstacles.items()
-        }
-        for name, report in reports.items():
-            backends[name] |= {"passed": report.passed, **dataclasses.asdict(report)}
+        backends = {name: _describe(reason, reports[name]) for name, reason in obstacles.items()}
         echo_json({"passed": passed, "backends": backends})
     else:
-        for name, reason in obstacles.items():
-            text = f"not available: {reason}" if reason else str(reports[name])
-            click.echo(f"{name}\n{textwrap.indent(text, '  ')}")
+        for backend, reason in obstacles.items():
+            tables = (f"{name}\n{_indented(each)}" for name, each in reports[backend].items())
+            text = f"not available: {reason}" if reason else "\n".join(tables)
+            click.echo(f"{backend}\n{_indented(text)}")
     click.get_current_context().exit(0 if passed else 1)
+
+
+def _describe(obstacle: str | None, reports: dict[str, Any]) -> dict[str, Any]:
+    """The selective scan's report is also at the top, where programs look for it."""
+    found: dict[str, Any] = {"available": obstacle is None, "reason": obstacle}
+    if obstacle is not None:
+        return found
+    each = {name: {"passed": x.passed, **dataclasses.asdict(x)} for name, x in reports.items()}
+    summary = {"passed": all(reports.values()), "operators": each}
+    return found | each.get("selective_scan", {}) | summary
+
+
+def _indented(text: object) -> str:
+    return textwrap.indent(str(text), "  ")

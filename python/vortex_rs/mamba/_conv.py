@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from vortex_rs._scan_shapes import expect_axes, expect_shape
-from vortex_rs.torch import _dispatch
-from vortex_rs.torch._ops.slots import Slots, check_integers
-from vortex_rs.torch._tensors import ConvInputs, check_tensors
+from vortex_rs.torch._ops import (
+    CONV,
+    CONV_STEP,
+    ConvInputs,
+    ConvStepInputs,
+    check_integers,
+    check_tensors,
+)
 
 
 def causal_conv1d_fn(
@@ -49,8 +54,10 @@ def causal_conv1d_fn(
         # The two may be one tensor, and the backward pass needs its old values.
         initial_states = initial_states.clone()
 
-    inputs = ConvInputs(x.mT, weight, bias, initial_states, reset, mask, _is_silu(activation))
-    y, final = _dispatch.conv(inputs, "auto")
+    silu = _is_silu(activation)
+    y, final = CONV(
+        ConvInputs(x.mT, weight, bias, initial_states, reset=reset, mask=mask, silu=silu)
+    )
     if not return_final_states:
         return y.mT
     return y.mT, final if final_states_out is None else final_states_out.copy_(final)
@@ -83,25 +90,25 @@ def causal_conv1d_update(
     """
     check_tensors({"x": x, "conv_state": conv_state, "weight": weight}, bias=bias)
     series = x[..., None] if x.ndim == 2 else x
-    batch, dim, length, width = _sizes(series, weight, bias)
+    batch, dim, _, width = _sizes(series, weight, bias)
     expect_axes("conv_state", conv_state, "batch dim state_len")
     rows, kept = batch if conv_state_indices is None else len(conv_state), conv_state.shape[2]
     expect_shape("conv_state", conv_state, "batch dim state_len", rows, dim, kept)
     if kept < width - 1:
         raise ValueError(f"conv_state has state_len={kept}; expected at least width-1={width - 1}")
     check_integers("cache_seqlens", cache_seqlens, x, "batch", batch)
-    slots = Slots(conv_state, "conv_state_indices", conv_state_indices, batch)
-
-    state, ring = slots.read(), None
-    if cache_seqlens is not None and kept:
-        ring = (cache_seqlens[:, None, None] + torch.arange(kept, device=x.device)).expand_as(state)
-        state = state.gather(2, ring % kept)
-    history, silu = state[..., kept - width + 1 :], _is_silu(activation)
-    inputs = ConvInputs(series.mT, weight, bias, history, None, slots.mask(length), silu)
-    y = _dispatch.conv(inputs, "auto")[0].mT
-    state = torch.cat([state, series.to(state)], -1)[..., length:]
-    slots.write(state if ring is None else state.scatter(2, (ring + length) % kept, state))
-    return y[..., 0] if x.ndim == 2 else y
+    check_integers("conv_state_indices", conv_state_indices, x, "batch", batch)
+    inputs = ConvStepInputs(
+        series.mT,
+        conv_state,
+        weight,
+        bias,
+        cache_seqlens=cache_seqlens,
+        conv_state_indices=conv_state_indices,
+        silu=_is_silu(activation),
+    )
+    y = CONV_STEP(inputs)
+    return y[:, 0] if x.ndim == 2 else y.mT
 
 
 def _sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int, int]:

@@ -1,15 +1,24 @@
 """The selective scan, in the layouts of `mamba_ssm`."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import check_n, expect_axes, expect_shape
-from vortex_rs.torch._ops.slots import Slots
-from vortex_rs.torch._scan import selective_scan
-from vortex_rs.torch._tensors import check_tensors, state_dtype
+from vortex_rs._scan_shapes import check_groups, check_n, expect_axes, expect_shape
+from vortex_rs.torch._ops import (
+    SCAN,
+    SCAN_AS_MAMBA,
+    SCAN_STEP,
+    ScanInputs,
+    ScanStepInputs,
+    check_integers,
+    check_tensors,
+    in_mamba_layout,
+    state_dtype,
+)
 
 
 def selective_scan_fn(
@@ -33,7 +42,8 @@ def selective_scan_fn(
         D, delta_bias: (dim,).
 
     Returns:
-        y, like `u`, or `(y, last_state)`. The state is (batch, dim, n), in float32 or wider.
+        y, in the shape and dtype of `u` and with the strides that mamba_ssm gives it, or
+        `(y, last_state)`. The state is (batch, dim, n), in float32 or wider.
     """
     if isinstance(A, Tensor) and A.is_complex():
         raise TypeError(f"A has dtype {A.dtype}, and complex A is not supported")
@@ -49,11 +59,18 @@ def selective_scan_fn(
         expect_shape(name, vector, "dim", dim)
     B, C = (_time_first(name, each, batch, dim, length, n) for name, each in (("B", B), ("C", C)))
 
-    scan = _scan_with_constants if 2 in (B.ndim, C.ndim) else selective_scan
-    gate = None if z is None else z.mT
-    y, state = scan(
-        u.mT, delta.mT, A, B, C, D, z=gate, delta_bias=delta_bias, delta_softplus=delta_softplus
+    inputs = ScanInputs(
+        u.mT,
+        delta.mT,
+        A,
+        B,
+        C,
+        D=D,
+        z=None if z is None else z.mT,
+        delta_bias=delta_bias,
+        delta_softplus=bool(delta_softplus),
     )
+    y, state = (_scan_with_constants if 2 in (B.ndim, C.ndim) else SCAN_AS_MAMBA)(inputs)
     return (y.mT, state) if return_last_state else y.mT
 
 
@@ -61,41 +78,31 @@ def _time_first(name: str, matrix: Tensor, batch: int, dim: int, length: int, n:
     if matrix.ndim == 2:
         expect_shape(name, matrix, "dim n", dim, n)
         return matrix
-    if matrix.ndim == 4:
-        expect_shape(name, matrix, "batch groups n length", batch, matrix.shape[1], n, length)
-    else:
+    if matrix.ndim != 4:
         expect_shape(name, matrix, "batch n length", batch, n, length)
+        return matrix.mT.unsqueeze(2)
+    expect_shape(name, matrix, "batch groups n length", batch, matrix.shape[1], n, length)
+    check_groups(name, matrix.shape[1], dim)
     return matrix.movedim(-1, 1)
 
 
-def _scan_with_constants(
-    u: Tensor,
-    delta: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    *,
-    z: Tensor | None,
-    delta_bias: Tensor | None,
-    delta_softplus: bool,
-) -> tuple[Tensor, Tensor]:
+def _scan_with_constants(x: ScanInputs) -> tuple[Tensor, Tensor]:
     """The kernels share B and C among channels. A constant one differs by channel, but scales each
     state's share of y by a fixed factor, so the states are scanned one at a time.
     """
-    wide, delta = u.to(state_dtype(u)), delta.to(state_dtype(u))
-    delta = delta if delta_bias is None else delta + delta_bias.to(delta)
-    delta = functional.softplus(delta, threshold=40) if delta_softplus else delta
-    ones, states = wide.new_ones(*u.shape[:2], 1), []
-    y = torch.zeros_like(wide) if D is None else wide * D.to(wide)
-    for k in range(A.shape[1]):
-        varying = (ones if each.ndim == 2 else each[..., k, None] for each in (B, C))
-        b, c = (each[:, k].to(wide) if each.ndim == 2 else ones.new_ones(1) for each in (B, C))
-        share, state = selective_scan(wide, delta, A[:, k, None], *varying)
+    wide, delta = x.u.to(state_dtype(x.u)), x.delta.to(state_dtype(x.u))
+    delta = delta if x.delta_bias is None else delta + x.delta_bias.to(delta)
+    delta = functional.softplus(delta, threshold=40) if x.delta_softplus else delta
+    ones, states = wide.new_ones(*wide.shape[:2], 1, 1), []
+    y = torch.zeros_like(wide) if x.D is None else wide * x.D.to(wide)
+    for k in range(x.A.shape[1]):
+        B, C = (ones if each.ndim == 2 else each[..., k, None] for each in (x.B, x.C))
+        b, c = (each[:, k].to(wide) if each.ndim == 2 else ones.new_ones(1) for each in (x.B, x.C))
+        share, state = SCAN(ScanInputs(wide, delta, x.A[:, k, None], B, C))
         y = torch.addcmul(y, share, b * c)
         states.append(state * b[:, None])
-    y = y if z is None else y * functional.silu(z.to(wide))
-    return y.to(u.dtype), torch.cat(states, -1)
+    y = y if x.z is None else y * functional.silu(x.z.to(wide))
+    return in_mamba_layout(y.to(x.u.dtype), x), torch.cat(states, -1)
 
 
 @torch.no_grad()
@@ -144,20 +151,25 @@ def selective_state_update(
     for name, matrix in (("B", B), ("C", C)):
         groups = matrix.shape[1:2] if matrix.ndim == 3 else ()
         expect_shape(name, matrix, "batch groups n" if groups else "batch n", batch, *groups, n)
-    slots = Slots(state, "state_batch_indices", state_batch_indices, batch)
+        check_groups(name, groups[0] if groups else 1, math.prod(inner))
+    check_n(n)
+    check_integers("state_batch_indices", state_batch_indices, x, "batch", batch)
 
-    y, after = selective_scan(
-        x.flatten(1)[:, None],
-        dt.flatten(1)[:, None],
-        A.flatten(0, -2),
-        B[:, None],
-        C[:, None],
-        None if D is None else D.flatten(),
-        z=None if z is None else z.flatten(1)[:, None],
-        delta_bias=None if dt_bias is None else dt_bias.flatten(),
-        delta_softplus=dt_softplus,
-        initial_state=slots.read().flatten(1, -2),
-        mask=slots.mask(1),
+    def with_heads(tensor: Tensor | None, axis: int) -> Any:
+        return tensor if tensor is None or state.ndim == 4 else tensor.unsqueeze(axis)
+
+    inputs = ScanStepInputs(
+        x=with_heads(x, 1),
+        state=with_heads(state, 1),
+        dt=with_heads(dt, 1),
+        A=with_heads(A, 0),
+        B=B if B.ndim == 3 else B.unsqueeze(1),
+        C=C if C.ndim == 3 else C.unsqueeze(1),
+        D=with_heads(D, 0),
+        z=with_heads(z, 1),
+        dt_bias=with_heads(dt_bias, 0),
+        state_batch_indices=state_batch_indices,
+        dt_softplus=bool(dt_softplus),
     )
-    slots.write(after.view(batch, *inner, n))
-    return y.reshape(x.shape)
+    y = SCAN_STEP(inputs)
+    return y if state.ndim == 4 else y.squeeze(1)

@@ -3,8 +3,9 @@
 from vortex_rs._extras import needs as _needs
 
 with _needs("torch"):
+    from vortex_rs.torch._backends import use_backend
     from vortex_rs.torch._layer import VortexSSM
     from vortex_rs.torch._scan import selective_scan
     from vortex_rs.torch._state import SSMState
 
-__all__ = ["SSMState", "VortexSSM", "selective_scan"]
+__all__ = ["SSMState", "VortexSSM", "selective_scan", "use_backend"]

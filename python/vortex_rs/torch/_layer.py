@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
-from vortex_rs.torch import _backends, _dispatch
+from vortex_rs.torch import _backends
+from vortex_rs.torch._ops import CONV, SCAN, ConvInputs, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
-from vortex_rs.torch._tensors import ConvInputs, ScanInputs, check_tensors, state_dtype
 
 State = SSMState | Tensor | None
 
@@ -133,15 +133,28 @@ class VortexSSM(nn.Module):
         batch, length = steps[0], steps[1] if len(steps) == 2 else 1
         x, z = self.in_proj(x).reshape(batch, length, 2, self.d_inner).unbind(2)
         taps = self.conv1d.weight.squeeze(1)
-        conv = ConvInputs(x, taps, None, history, reset, mask, False)
-        u, history = _dispatch.conv(conv, self.backend)
+        conv = ConvInputs(x, taps, initial_state=history, reset=reset, mask=mask)
+        u, history = CONV(conv, self.backend)
         mixed = self.x_proj(u.view(*steps, self.d_inner))
         mixed = mixed.reshape(batch, length, 1, self.dt_rank + 2 * n)
         low_rank, B, C = mixed.split_with_sizes((self.dt_rank, n, n), -1)
         delta = self.dt_proj(low_rank.view(*steps, self.dt_rank)).view_as(u)
         A = -self.log_neg_A.to(state_dtype(u)).exp() if self.stable else self.A_log
-        inputs = ScanInputs(u, delta, A, B, C, self.D, z, None, scan, reset, mask, True, False)
-        y, scan = _dispatch.scan(inputs, self.backend)
+        inputs = ScanInputs(
+            u,
+            delta,
+            A,
+            B,
+            C,
+            D=self.D,
+            z=z,
+            initial_state=scan,
+            reset=reset,
+            mask=mask,
+            delta_softplus=True,
+            scale_input=False,
+        )
+        y, scan = SCAN(inputs, self.backend)
         return self.out_proj(y.view(*steps, self.d_inner)), SSMState(scan, history)
 
     def _unpack(self, state: State, x: Tensor) -> tuple[Tensor | None, Tensor | None]:

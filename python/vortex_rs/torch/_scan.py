@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from vortex_rs._scan_shapes import check_shapes
-from vortex_rs.torch import _dispatch
-from vortex_rs.torch._tensors import ScanInputs, check_tensors
+from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors
 
 
 def selective_scan(
@@ -35,7 +34,7 @@ def selective_scan(
         reset: bool (batch, length). True zeroes the state before that step.
         mask: bool (batch, length). False skips the step: the state stays and y is 0.
         backend: "rust" (CPU), "triton" (CUDA), "reference" (plain torch, on any device, and the
-            only one with second and forward-mode derivatives), or "auto" for the fastest.
+            only one with second derivatives), or "auto": the fastest, or as `use_backend` says.
 
     Returns:
         y, (batch, length, dim) in the dtype of `u`, and the final state, (batch, dim, n) in
@@ -50,8 +49,22 @@ def selective_scan(
         reset=reset,
         mask=mask,
     )
-    rest = (D, z, delta_bias, initial_state, reset, mask)
-    check_shapes(u, delta, A, B, C, *rest)
+    inputs = ScanInputs(
+        u,
+        delta,
+        A,
+        B,
+        C,
+        D=D,
+        z=z,
+        delta_bias=delta_bias,
+        initial_state=initial_state,
+        reset=reset,
+        mask=mask,
+        delta_softplus=bool(delta_softplus),
+        scale_input=bool(scale_input),
+    )
+    check_shapes(inputs)
     B, C = (each.unsqueeze(2) if each.ndim == 3 else each for each in (B, C))
-    inputs = ScanInputs(u, delta, A, B, C, *rest, bool(delta_softplus), bool(scale_input))
-    return _dispatch.scan(inputs, backend)
+    y, final_state = SCAN(inputs._replace(B=B, C=C), backend)
+    return y, final_state

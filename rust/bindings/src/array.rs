@@ -1,18 +1,46 @@
-//! NumPy arrays and torch tensors as strided views of their own memory.
-//!
-//! rust-numpy's typed borrows do not fit here: `out` may be `x`, and arrays may be unaligned.
-//! Tensors are read through their own attributes, because converting each to NumPy first would cost
-//! more than a one-token kernel does.
+//! The kinds of array that kernels take, and structs of them that are filled by name.
 
-use numpy::npyffi::NPY_ARRAY_WRITEABLE;
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
+use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use vortex_core::array::{DType, MAX_AXES, Output, View};
+use pyo3::types::PyString;
+use vortex_core::Steps;
+use vortex_core::array::{Output, View};
 
-/// A float array or CPU tensor. NumPy's bfloat16 arrives as uint16.
+use crate::memory::{Element, Memory};
+
+/// Defines a struct whose fields come from the attributes of the same names. Unlike PyO3's derive,
+/// it keeps an error's type and message, and adds the name.
+macro_rules! by_name {
+    ($(#[$doc:meta])* struct $name:ident { $($field:ident: $kind:ty,)* }) => {
+        $(#[$doc])*
+        #[allow(non_snake_case)]
+        pub struct $name { $($field: $kind,)* }
+
+        impl<'py> FromPyObject<'_, 'py> for $name {
+            type Error = PyErr;
+
+            fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+                Ok($name { $($field: $crate::array::field(
+                    &object,
+                    pyo3::intern!(object.py(), stringify!($field)),
+                )?,)* })
+            }
+        }
+    };
+}
+pub(crate) use by_name;
+
+pub fn field<'py, T>(object: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<T>
+where
+    T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
+{
+    object.getattr(name)?.extract().map_err(|error: PyErr| {
+        let py = object.py();
+        PyErr::from_type(error.get_type(py), format!("{name} cannot be read: {}", error.value(py)))
+    })
+}
+
+/// Floats, used where they lie.
 pub struct Array {
     /// Keeps the memory alive. The view is lent out only for as long as this is borrowed.
     _owner: Py<PyAny>,
@@ -24,57 +52,14 @@ impl<'py> FromPyObject<'_, 'py> for Array {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (view, writable) = match object.cast::<PyUntypedArray>() {
-            Ok(array) => from_numpy(&array)?,
-            Err(_) => (from_torch(&object)?, true),
+        let Memory { owner, data, element, shape, strides, writable } = Memory::of(&object)?;
+        let Element::Float(dtype) = element else {
+            return Err(PyTypeError::new_err("expected floats"));
         };
-        Ok(Array { _owner: object.to_owned().unbind(), view, writable })
+        // SAFETY: the promise of `Memory`, whose owner is kept.
+        let view = unsafe { View::from_raw(data, dtype, &shape, &strides) };
+        Ok(Array { _owner: owner, view, writable })
     }
-}
-
-fn from_numpy(array: &Bound<PyUntypedArray>) -> PyResult<(View<'static>, bool)> {
-    let descriptor = array.dtype();
-    let native = descriptor.is_native_byteorder() != Some(false) && array.ndim() <= MAX_AXES;
-    let dtype = match (descriptor.kind(), descriptor.itemsize(), native) {
-        (b'f', 2, true) => DType::F16,
-        (b'u', 2, true) => DType::BF16,
-        (b'f', 4, true) => DType::F32,
-        (b'f', 8, true) => DType::F64,
-        _ => return Err(PyTypeError::new_err(format!("unsupported array of {descriptor}"))),
-    };
-    // SAFETY: the pointer is a live array's, whose shape and strides stay within its memory.
-    unsafe {
-        let raw = &*array.as_array_ptr();
-        let view = View::from_raw(raw.data.cast(), dtype, array.shape(), array.strides());
-        Ok((view, raw.flags & NPY_ARRAY_WRITEABLE != 0))
-    }
-}
-
-fn from_torch(tensor: &Bound<PyAny>) -> PyResult<View<'static>> {
-    static DTYPES: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
-    let py = tensor.py();
-    let dtypes = DTYPES.get_or_try_init(py, || {
-        let torch = py.import("torch")?;
-        let names = ["float32", "bfloat16", "float16", "float64"].into_iter();
-        let pairs = names.zip([DType::F32, DType::BF16, DType::F16, DType::F64]);
-        pairs
-            .map(|(name, dtype)| Ok((torch.getattr(name)?.unbind(), dtype)))
-            .collect::<PyResult<_>>()
-    })?;
-    let given = tensor.getattr(intern!(py, "dtype"))?;
-    let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-    let mut strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
-    let data: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-    // A tensor whose storage was freed, as sharded training does, keeps its shape.
-    let readable = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-        && shape.len() <= MAX_AXES
-        && (data != 0 || shape.contains(&0));
-    let Some(&(_, dtype)) = dtypes.iter().find(|(known, _)| readable && given.is(known)) else {
-        return Err(PyTypeError::new_err("expected a float tensor with its data on the CPU"));
-    };
-    strides.iter_mut().for_each(|stride| *stride *= dtype.size() as isize);
-    // SAFETY: these describe a live CPU tensor, which stays within its storage.
-    Ok(unsafe { View::from_raw(data as *mut u8, dtype, &shape, &strides) })
 }
 
 impl Array {
@@ -97,4 +82,63 @@ pub fn view(array: &Option<Array>) -> Option<View<'_>> {
 
 pub fn output(array: &Option<Array>) -> PyResult<Option<Output<'_>>> {
     array.as_ref().map(Array::output).transpose()
+}
+
+/// A copy of `(batch, length)` booleans, in C order.
+pub struct Flags(Vec<u8>);
+
+impl<'py> FromPyObject<'_, 'py> for Flags {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let memory = Memory::of(&object)?;
+        match memory.element {
+            Element::Bool => copy::<u8, u8>(&memory).map(Flags),
+            _ => Err(PyTypeError::new_err("expected booleans")),
+        }
+    }
+}
+
+pub fn steps<'a>(reset: &'a Option<Flags>, mask: &'a Option<Flags>) -> Steps<'a> {
+    let [reset, mask] = [reset, mask].map(|flags| flags.as_ref().map(|flags| &flags.0[..]));
+    Steps { reset, mask }
+}
+
+/// A copy of one integer for each sequence.
+pub struct Integers(Vec<i64>);
+
+impl<'py> FromPyObject<'_, 'py> for Integers {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let memory = Memory::of(&object)?;
+        match memory.element {
+            Element::Int32 => copy::<i32, i64>(&memory).map(Integers),
+            Element::Int64 => copy::<i64, i64>(&memory).map(Integers),
+            _ => Err(PyTypeError::new_err("expected int32 or int64")),
+        }
+    }
+}
+
+pub fn integers(given: &Option<Integers>) -> Option<&[i64]> {
+    given.as_ref().map(|integers| &integers.0[..])
+}
+
+/// The values of an array of up to two axes. `T` is an integer of the elements' size.
+fn copy<T: Copy, U: From<T>>(memory: &Memory) -> PyResult<Vec<U>> {
+    assert_eq!(size_of::<T>(), memory.element.size());
+    let ([rows, columns, 1, 1], [down, across, ..]) = (memory.shape, memory.strides) else {
+        return Err(PyValueError::new_err("it has more than 2 axes"));
+    };
+    let (mut values, count) = (Vec::new(), rows.saturating_mul(columns));
+    values.try_reserve_exact(count).map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+    for i in 0..rows.min(count) as isize {
+        values.extend((0..columns as isize).map(|j| {
+            // SAFETY: the element exists, by the promise of `Memory`, and any bits make an integer.
+            U::from(unsafe {
+                memory.data.offset(i * down + j * across).cast::<T>().read_unaligned()
+            })
+        }));
+    }
+    Ok(values)
 }

@@ -1,61 +1,98 @@
 //! The causal convolution. Python allocates the results.
 
 use pyo3::prelude::*;
-use vortex_core::conv::{self, Backward, Conv};
+use vortex_core::conv::{self, Backward, Conv, Step};
 
-use crate::array::{Array, output, view};
+use crate::array::{Array, Flags, Integers, by_name, integers, output, steps, view};
 use crate::runtime::run;
-use crate::scan::{Flags, steps};
 use crate::threads::Threads;
 
-/// x, weight, bias, initial_state, reset, mask and silu.
-#[derive(FromPyObject)]
-pub struct Inputs<'py>(Array, Array, Option<Array>, Option<Array>, Flags<'py>, Flags<'py>, bool);
+by_name! {
+    /// The float inputs, or their gradients.
+    struct Floats {
+        x: Array,
+        weight: Array,
+        bias: Option<Array>,
+        initial_state: Option<Array>,
+    }
+}
 
-impl Inputs<'_> {
-    fn conv(&self) -> PyResult<Conv<'_>> {
-        let Inputs(x, weight, bias, initial_state, reset, mask, silu) = self;
-        Ok(Conv {
-            x: x.view(),
-            weight: weight.view(),
-            bias: view(bias),
-            initial_state: view(initial_state),
-            silu: *silu,
-            steps: steps(reset, mask)?,
-        })
+by_name! {
+    struct Options {
+        reset: Option<Flags>,
+        mask: Option<Flags>,
+        silu: bool,
+    }
+}
+
+fn borrow<'a>(floats: &'a Floats, options: &'a Options) -> Conv<'a> {
+    Conv {
+        x: floats.x.view(),
+        weight: floats.weight.view(),
+        bias: view(&floats.bias),
+        initial_state: view(&floats.initial_state),
+        silu: options.silu,
+        steps: steps(&options.reset, &options.mask),
     }
 }
 
 #[pyfunction]
 pub fn conv_forward(
-    py: Python,
-    inputs: Inputs,
+    inputs: &Bound<PyAny>,
     y: Array,
     final_state: Array,
     threads: Threads,
 ) -> PyResult<()> {
-    let (conv, y, final_state) = (inputs.conv()?, y.output()?, final_state.output()?);
-    run(py, threads, true, |workers| conv::forward(workers, &conv, &y, &final_state))
+    let (floats, options) = (inputs.extract()?, inputs.extract()?);
+    let (conv, y, final_state) = (borrow(&floats, &options), y.output()?, final_state.output()?);
+    run(inputs.py(), threads, true, |workers| conv::forward(workers, &conv, &y, &final_state))
 }
 
-/// `gradients` are those of x, weight, bias and initial_state.
 #[pyfunction]
 pub fn conv_backward(
-    py: Python,
-    inputs: Inputs,
+    inputs: &Bound<PyAny>,
     grad_y: Array,
     grad_final_state: Option<Array>,
-    gradients: (Array, Array, Option<Array>, Option<Array>),
+    gradients: Floats,
     threads: Threads,
 ) -> PyResult<()> {
-    let (conv, (x, weight, bias, initial_state)) = (inputs.conv()?, &gradients);
-    let grads = Backward {
+    let (floats, options) = (inputs.extract()?, inputs.extract()?);
+    let conv = borrow(&floats, &options);
+    let arrays = Backward {
         grad_y: grad_y.view(),
         grad_final_state: view(&grad_final_state),
-        grad_x: x.output()?,
-        grad_weight: weight.output()?,
-        grad_bias: output(bias)?,
-        grad_initial_state: output(initial_state)?,
+        grad_x: gradients.x.output()?,
+        grad_weight: gradients.weight.output()?,
+        grad_bias: output(&gradients.bias)?,
+        grad_initial_state: output(&gradients.initial_state)?,
     };
-    run(py, threads, true, |workers| conv::backward(workers, &conv, &grads))
+    run(inputs.py(), threads, true, |workers| conv::backward(workers, &conv, &arrays))
+}
+
+by_name! {
+    struct StepInputs {
+        x: Array,
+        conv_state: Array,
+        weight: Array,
+        bias: Option<Array>,
+        cache_seqlens: Option<Integers>,
+        conv_state_indices: Option<Integers>,
+        silu: bool,
+    }
+}
+
+/// Ctrl-C waits for it, so that no state is left half updated.
+#[pyfunction]
+pub fn conv_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
+    let step = Step {
+        x: inputs.x.view(),
+        state: inputs.conv_state.output()?,
+        weight: inputs.weight.view(),
+        bias: view(&inputs.bias),
+        silu: inputs.silu,
+        cache_seqlens: integers(&inputs.cache_seqlens),
+        conv_state_indices: integers(&inputs.conv_state_indices),
+    };
+    let y = y.output()?;
+    run(py, threads, false, |workers| conv::step(workers, &step, &y))
 }

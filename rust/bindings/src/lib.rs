@@ -1,5 +1,5 @@
-//! `vortex_rs._native`: converts arguments and errors, and releases the GIL. It is private, and
-//! trusts the Python layer to have validated shapes.
+//! `vortex_rs._native`: converts arguments and errors, and releases the GIL. It is private.
+//! It checks that each array's memory exists, and leaves it to the Python layer to match shapes.
 
 #![deny(clippy::undocumented_unsafe_blocks)]
 
@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 mod array;
 mod atlas;
 mod conv;
+mod memory;
 mod runtime;
 mod scan;
 mod threads;
@@ -20,11 +21,11 @@ mod _native {
         solve_symmetric,
     };
     #[pymodule_export]
-    use super::conv::{conv_backward, conv_forward};
+    use super::conv::{conv_backward, conv_forward, conv_step};
     #[pymodule_export]
     use super::runtime::{available_isas, isa};
     #[pymodule_export]
-    use super::scan::{scan_backward, scan_forward};
+    use super::scan::{scan_backward, scan_forward, scan_step};
     #[pymodule_export]
     use super::threads::available_cpus;
 

@@ -1,104 +1,146 @@
 //! The selective scan. Python allocates the results.
 
-use numpy::PyReadonlyArray2;
 use pyo3::prelude::*;
-use vortex_core::Steps;
-use vortex_core::scan::{self, Backward, Forward, Scan};
+use vortex_core::scan::{self, Backward, Checkpoints, Forward, Scan, Step};
 
-use crate::array::{Array, output, view};
+use crate::array::{Array, Flags, Integers, by_name, integers, output, steps, view};
 use crate::runtime::run;
 use crate::threads::Threads;
 
-/// A contiguous `(batch, length)` array of booleans, seen as bytes.
-pub type Flags<'py> = Option<PyReadonlyArray2<'py, u8>>;
-
-pub fn steps<'a>(reset: &'a Flags, mask: &'a Flags) -> PyResult<Steps<'a>> {
-    Ok(Steps {
-        reset: reset.as_ref().map(|flags| flags.as_slice()).transpose()?,
-        mask: mask.as_ref().map(|flags| flags.as_slice()).transpose()?,
-    })
+by_name! {
+    /// The float inputs, or their gradients.
+    struct Floats {
+        u: Array,
+        delta: Array,
+        A: Array,
+        B: Array,
+        C: Array,
+        D: Option<Array>,
+        z: Option<Array>,
+        delta_bias: Option<Array>,
+        initial_state: Option<Array>,
+    }
 }
 
-/// u, delta, A, B, C, D, z, delta_bias and initial_state, or their gradients.
-#[derive(FromPyObject)]
-pub struct Floats(
-    Array,
-    Array,
-    Array,
-    Array,
-    Array,
-    Option<Array>,
-    Option<Array>,
-    Option<Array>,
-    Option<Array>,
-);
+by_name! {
+    struct Options {
+        reset: Option<Flags>,
+        mask: Option<Flags>,
+        delta_softplus: bool,
+        scale_input: bool,
+    }
+}
 
-/// The float arrays, then reset, mask, delta_softplus and scale_input.
-#[derive(FromPyObject)]
-pub struct Inputs<'py>(Floats, Flags<'py>, Flags<'py>, bool, bool);
+fn borrow<'a>(floats: &'a Floats, options: &'a Options) -> Scan<'a> {
+    Scan {
+        u: floats.u.view(),
+        delta: floats.delta.view(),
+        z: view(&floats.z),
+        a: floats.A.view(),
+        b: floats.B.view(),
+        c: floats.C.view(),
+        d: view(&floats.D),
+        delta_bias: view(&floats.delta_bias),
+        initial_state: view(&floats.initial_state),
+        delta_softplus: options.delta_softplus,
+        scale_input: options.scale_input,
+        steps: steps(&options.reset, &options.mask),
+    }
+}
 
-impl Inputs<'_> {
-    fn scan(&self) -> PyResult<Scan<'_>> {
-        let Inputs(Floats(u, delta, a, b, c, d, z, bias, _), reset, mask, softplus, scale) = self;
-        Ok(Scan {
-            u: u.view(),
-            delta: delta.view(),
-            z: view(z),
-            a: a.view(),
-            b: b.view(),
-            c: c.view(),
-            d: view(d),
-            delta_bias: view(bias),
-            delta_softplus: *softplus,
-            scale_input: *scale,
-            steps: steps(reset, mask)?,
-        })
+by_name! {
+    struct Saved {
+        states: Array,
+        interval: usize,
     }
 }
 
 #[pyfunction]
 pub fn scan_forward(
-    py: Python,
-    inputs: Inputs,
+    inputs: &Bound<PyAny>,
     y: Array,
     final_state: Array,
-    checkpoints: Option<Array>,
+    checkpoints: Option<Saved>,
     threads: Threads,
 ) -> PyResult<()> {
-    let scan = inputs.scan()?;
+    let (floats, options) = (inputs.extract()?, inputs.extract()?);
+    let scan = borrow(&floats, &options);
     let arrays = Forward {
-        initial_state: view(&inputs.0.8),
         final_state: final_state.output()?,
         y: y.output()?,
-        checkpoints: output(&checkpoints)?,
+        checkpoints: match &checkpoints {
+            Some(saved) => {
+                Some(Checkpoints { states: saved.states.output()?, interval: saved.interval })
+            }
+            None => None,
+        },
     };
-    run(py, threads, true, |workers| scan::forward(workers, &scan, &arrays))
+    run(inputs.py(), threads, true, |workers| scan::forward(workers, &scan, &arrays))
 }
 
 #[pyfunction]
 pub fn scan_backward(
-    py: Python,
-    inputs: Inputs,
-    checkpoints: Array,
+    inputs: &Bound<PyAny>,
+    checkpoints: Saved,
     grad_y: Array,
     grad_final_state: Option<Array>,
     gradients: Floats,
     threads: Threads,
 ) -> PyResult<()> {
-    let (scan, Floats(u, delta, a, b, c, d, z, bias, initial_state)) = (inputs.scan()?, &gradients);
-    let grads = Backward {
-        checkpoints: checkpoints.view(),
+    let (floats, options) = (inputs.extract()?, inputs.extract()?);
+    let scan = borrow(&floats, &options);
+    let arrays = Backward {
+        checkpoints: Checkpoints {
+            states: checkpoints.states.view(),
+            interval: checkpoints.interval,
+        },
         grad_y: grad_y.view(),
         grad_final_state: view(&grad_final_state),
-        grad_u: u.output()?,
-        grad_delta: delta.output()?,
-        grad_a: a.output()?,
-        grad_b: b.output()?,
-        grad_c: c.output()?,
-        grad_d: output(d)?,
-        grad_z: output(z)?,
-        grad_delta_bias: output(bias)?,
-        grad_initial_state: output(initial_state)?,
+        grad_u: gradients.u.output()?,
+        grad_delta: gradients.delta.output()?,
+        grad_a: gradients.A.output()?,
+        grad_b: gradients.B.output()?,
+        grad_c: gradients.C.output()?,
+        grad_d: output(&gradients.D)?,
+        grad_z: output(&gradients.z)?,
+        grad_delta_bias: output(&gradients.delta_bias)?,
+        grad_initial_state: output(&gradients.initial_state)?,
     };
-    run(py, threads, true, |workers| scan::backward(workers, &scan, &grads))
+    run(inputs.py(), threads, true, |workers| scan::backward(workers, &scan, &arrays))
+}
+
+by_name! {
+    struct StepInputs {
+        x: Array,
+        state: Array,
+        dt: Array,
+        A: Array,
+        B: Array,
+        C: Array,
+        D: Option<Array>,
+        z: Option<Array>,
+        dt_bias: Option<Array>,
+        state_batch_indices: Option<Integers>,
+        dt_softplus: bool,
+    }
+}
+
+/// Ctrl-C waits for it, so that no state is left half updated.
+#[pyfunction]
+pub fn scan_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
+    let step = Step {
+        state: inputs.state.output()?,
+        x: inputs.x.view(),
+        dt: inputs.dt.view(),
+        z: view(&inputs.z),
+        a: inputs.A.view(),
+        b: inputs.B.view(),
+        c: inputs.C.view(),
+        d: view(&inputs.D),
+        dt_bias: view(&inputs.dt_bias),
+        dt_softplus: inputs.dt_softplus,
+        state_batch_indices: integers(&inputs.state_batch_indices),
+    };
+    let y = y.output()?;
+    run(py, threads, false, |workers| scan::step(workers, &step, &y))
 }

@@ -18,5 +18,6 @@ pub mod pool;
 pub mod scan;
 #[allow(unsafe_code)]
 pub mod simd;
+mod slots;
 
 pub use plan::{CHUNK, Steps};

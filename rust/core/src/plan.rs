@@ -5,8 +5,10 @@ use std::ops::Range;
 use crate::array::{Lookahead, Output, STRIP, View};
 use crate::simd::{MAX_LANES, Real, Vector};
 
-/// The steps in a chunk, and so between two checkpoints.
+/// The steps in a chunk.
 pub const CHUNK: usize = STRIP;
+/// Wider blocks share each page and each copy of B and C among more strips.
+pub const WIDEST_BLOCK: usize = 256;
 
 /// One value for each step of a chunk.
 pub type Strip<V> = [V; CHUNK];
@@ -53,9 +55,6 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// Wider blocks share each page and each copy of B and C among more strips.
-    const WIDEST: usize = 256;
-
     /// For work in which a channel's result does not depend on its block.
     pub fn for_threads(u: &View, per_group: usize, threads: usize) -> Self {
         Self::new(u, per_group, if threads == 1 { 1 } else { 4 * threads })
@@ -69,7 +68,9 @@ impl Blocks {
     /// Makes at least `wanted` blocks if it can do so without leaving lanes empty.
     fn new(u: &View, per_group: usize, wanted: usize) -> Self {
         let [batch, _, dim, _] = u.shape();
-        let width = (batch * dim / wanted).clamp(MAX_LANES, Self::WIDEST);
+        // An empty batch can have any number of channels, too many to list.
+        let dim = if batch == 0 { 0 } else { dim };
+        let width = (batch * dim / wanted).clamp(MAX_LANES, WIDEST_BLOCK);
         let per_group = per_group.max(1);
         let even = per_group.div_ceil(per_group.div_ceil(width));
         let groups = pieces(0..dim, per_group);
@@ -137,6 +138,7 @@ pub fn clear_masked<V: Vector>(runs: &[Run], strip: &mut [V]) {
 }
 
 /// `count` vectors for each strip of a block: parameters, states or their gradients.
+#[derive(Clone)]
 pub struct PerStrip<V> {
     vectors: Vec<V>,
     count: usize,
@@ -146,14 +148,20 @@ impl<V: Vector> PerStrip<V> {
     /// Reads the block's rows of a `(dim, count)` matrix, or zeros if there is none.
     #[inline(always)]
     pub fn load(matrix: Option<View>, block: &Block, count: usize) -> Self {
-        let strips = pieces(block.channels.clone(), V::LANES);
-        let mut all = PerStrip { vectors: vec![V::zero(); strips.len() * count], count };
-        if let Some(matrix) = matrix.map(View::transposed) {
-            for (strip, channels) in strips.enumerate() {
-                matrix.load(0, &channels, &mut all[strip]);
-            }
+        let strips = block.channels.len().div_ceil(V::LANES);
+        let mut all = PerStrip { vectors: vec![V::zero(); strips * count], count };
+        if matrix.is_some() {
+            all.reload(matrix, block);
         }
         all
+    }
+
+    #[inline(always)]
+    pub fn reload(&mut self, matrix: Option<View>, block: &Block) {
+        let Some(matrix) = matrix else { return self.vectors.fill(V::zero()) };
+        for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+            matrix.transposed().load(0, &channels, &mut self[strip]);
+        }
     }
 
     /// Writes the block's rows of a `(dim, count)` matrix.

@@ -1,19 +1,47 @@
-"""The backends, and the choice among them.
+"""The backends, and the choice among them. Each operator has its own code for some of them."""
 
-`reference` is plain torch, differentiated by autograd. The others are kernels behind the operators
-in `_ops`: each is a module with `scan_forward`, `scan_backward`, `conv_forward` and
-`conv_backward`, which fill tensors that the operators allocate.
-"""
-
+import contextlib
+import functools
 import importlib.util
 import os
+import threading
+from collections.abc import Iterator
 
 import torch
+
+from vortex_rs._warn import warn
 
 NAMES = ("reference", "rust", "triton")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when it is imported, and accepts the same words.
 _INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_NO_TRITON = "Triton is not installed; it comes with torch's CUDA builds for Linux"
+
+
+class _Setting(threading.local):
+    def __init__(self) -> None:
+        self.backend = "auto"
+
+
+_setting = _Setting()
+
+
+@contextlib.contextmanager
+def use_backend(backend: str) -> Iterator[None]:
+    """Sets what `backend="auto"` means, for this thread, in every function and layer. That includes
+    `vortex_rs.mamba` and accelerated models, which have no such argument.
+
+        with use_backend("reference"):
+            penalty = gradient_penalty(model, x)
+
+    Args:
+        backend: A backend's name, or "auto" for the usual choice.
+    """
+    before, _setting.backend = _setting.backend, check_name(backend)
+    try:
+        yield
+    finally:
+        _setting.backend = before
 
 
 def check_name(backend: object) -> str:
@@ -28,7 +56,7 @@ def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
         return f"it runs on the CPU, and the tensors are on {device}"
     if backend == "triton":
         if not _HAS_TRITON:
-            return "Triton is not installed; it comes with torch's CUDA builds for Linux"
+            return _NO_TRITON
         if dtype == torch.float64:
             return "it has no float64"
         if device not in ("cuda", "meta") and not (device == "cpu" and _INTERPRETED):
@@ -53,10 +81,42 @@ def require(backend: str, device: str, dtype: torch.dtype) -> str:
     return backend
 
 
-def choose(backend: str, tensor: torch.Tensor) -> str:
-    if backend == "auto":
-        if tensor.is_cpu or tensor.is_meta:
-            return "rust"
-        usable = tensor.is_cuda and obstacle("triton", "cuda", tensor.dtype) is None
-        return "triton" if usable else "reference"
-    return require(backend, tensor.device.type, tensor.dtype)
+def choose(backend: str, tensor: torch.Tensor, offered: tuple[str, ...] = NAMES) -> str:
+    """Which of the backends that an operator offers is to run on `tensor`."""
+    if backend == "auto" and _setting.backend in offered:
+        backend = _setting.backend
+    if backend != "auto":
+        if check_name(backend) not in offered:
+            raise ValueError(f"backend is {backend!r}; expected 'auto' or one of {offered}")
+        return require(backend, tensor.device.type, tensor.dtype)
+    if (tensor.is_cpu or tensor.is_meta) and "rust" in offered:
+        return "rust"
+    if tensor.is_cuda and "triton" in offered and tensor.dtype != torch.float64:
+        # A trace can neither warn nor launch.
+        is_traced = torch.compiler.is_compiling()
+        if _why_not_triton() is None if is_traced else _triton_works(tensor.device):
+            return "triton"
+    return "reference"
+
+
+def _why_not_triton() -> str | None:
+    if not _HAS_TRITON:
+        return _NO_TRITON
+    return None if torch.version.hip is None else "its Triton kernels are not tested on ROCm"
+
+
+@functools.cache
+def _triton_works(device: torch.device) -> bool:
+    reason = _why_not_triton()
+    if reason is None:
+        try:
+            importlib.import_module("vortex_rs.torch._backends.triton.probe").run(device)
+        except Exception as error:  # A missing compiler or header surfaces in many ways.
+            found = f"{type(error).__name__}: {error}"
+            reason = f"Triton, which needs a C compiler and Python.h, cannot start ({found})"
+    if reason is not None:
+        _warn_once(f"vortex-rs is using its slow reference backend on the GPU, because {reason}")
+    return reason is None
+
+
+_warn_once = functools.cache(warn)

@@ -1,0 +1,33 @@
+"""The operators, and all that the rest of the package needs to call them.
+
+    y, final_state = SCAN(ScanInputs(u=u, delta=delta, A=A, B=B, C=C), backend="auto")
+
+Callers check their users' arguments first, so that errors use the users' own names and layouts.
+"""
+
+from vortex_rs.torch._ops import released
+from vortex_rs.torch._ops.checks import check_integers, check_tensors, state_dtype
+from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
+from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
+from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
+
+__all__ = [
+    "CONV",
+    "CONV_STEP",
+    "SCAN",
+    "SCAN_AS_MAMBA",
+    "SCAN_STEP",
+    "ConvInputs",
+    "ConvStepInputs",
+    "ScanInputs",
+    "ScanStepInputs",
+    "check_integers",
+    "check_tensors",
+    "in_mamba_layout",
+    "state_dtype",
+]
+
+OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP)
+
+released.define_backward(SCAN)
+released.define_backward(CONV)

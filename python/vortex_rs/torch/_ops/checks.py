@@ -1,56 +1,14 @@
-"""The arguments of the operators, and the checks that every backend shares."""
-
-from typing import NamedTuple
+"""The checks of tensors that every function and backend shares."""
 
 import torch
 from torch import Tensor
 
-# Steps between two saved states. The Rust kernel has the same constant.
-CHUNK = 64
-_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-# The inputs whose last axis is n.
-PER_STATE = ("A", "B", "C", "initial_state")
+from vortex_rs._memory import check_storage
+from vortex_rs._scan_shapes import expect_shape
 
-# One for each float input, in their order.
-Gradients = tuple[Tensor | None, ...]
-
-
-class ScanInputs(NamedTuple):
-    u: Tensor
-    delta: Tensor
-    A: Tensor
-    # (batch, length, groups, n), as is C.
-    B: Tensor
-    C: Tensor
-    D: Tensor | None
-    z: Tensor | None
-    delta_bias: Tensor | None
-    initial_state: Tensor | None
-    reset: Tensor | None
-    mask: Tensor | None
-    delta_softplus: bool
-    scale_input: bool
-
-    def with_states(self, some: slice) -> "ScanInputs":
-        """States do not interact, so each slice of them is a scan of its own, and the ys add up.
-        Only the first slice has the skip term.
-        """
-        A, B, C, initial = (None if x is None else x[..., some] for x in (*self[2:5], self[8]))
-        D = None if some.start else self.D
-        return ScanInputs._make((*self[:2], A, B, C, D, *self[6:8], initial, *self[9:]))
-
-
-class ConvInputs(NamedTuple):
-    # (batch, length, dim)
-    x: Tensor
-    # (dim, width)
-    weight: Tensor
-    bias: Tensor | None
-    # (batch, dim, width - 1)
-    initial_state: Tensor | None
-    reset: Tensor | None
-    mask: Tensor | None
-    silu: bool
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+INTEGERS = frozenset({torch.int32, torch.int64})
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def state_dtype(tensor: Tensor) -> torch.dtype:
@@ -70,10 +28,28 @@ def check_tensors(required: dict[str, Tensor], **optional: Tensor | None) -> Non
         if name in ("mask", "reset"):
             if tensor.dtype != torch.bool:
                 raise TypeError(f"{name} has dtype {tensor.dtype}; expected bool")
-        elif tensor.dtype not in _FLOATS:
+        elif tensor.dtype not in FLOATS:
             expected = "float16, bfloat16, float32 or float64"
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected {expected}")
         if device is None:
             device = tensor.device
         elif tensor.device != device:
             raise ValueError(f"{name} is on device {tensor.device}, but {first} is on {device}")
+        check_memory(name, tensor)
+
+
+def check_integers(name: str, tensor: Tensor | None, like: Tensor, axes: str, *sizes: int) -> None:
+    if tensor is None:
+        return
+    if not isinstance(tensor, Tensor) or tensor.dtype not in INTEGERS:
+        raise TypeError(f"{name} is not a tensor of int32 or int64")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but x is on {like.device}")
+    expect_shape(name, tensor, axes, *sizes)
+    check_memory(name, tensor)
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """A traced tensor or a subclass may have no memory. The kernels check what it stands for."""
+    if not torch.compiler.is_compiling() and type(tensor) in PLAIN:
+        check_storage(name, torch.func.debug_unwrap(tensor))

@@ -1,168 +1,126 @@
-"""The kernels as torch operators, so that autograd, the compiler and the exporter can see them.
+"""An operator over whole sequences, with gradients.
 
-They are made with `define` and `impl`, which cost about half as much per call as `custom_op`.
+A module of kernels has these, which fill tensors that are allocated here:
+
+    forward(x, results, checkpoints)
+    backward(x, checkpoints, grad_results, gradients)
+    checkpoint_shape(x)    only if the operator has checkpoints, which are otherwise None
+
+`grad_results` has the type of the results, with None for any but the first that was not used.
+`gradients` has the type of `x`, with an empty tensor for each float input that was given.
 """
 
-import functools
-import importlib
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, NoReturn
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._tensors import CHUNK, ConvInputs, Gradients, ScanInputs, state_dtype
-
-_SCAN = (
-    "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-    "Tensor? delta_bias, Tensor? initial_state, Tensor? reset, Tensor? mask, "
-    "bool delta_softplus, bool scale_input"
-)
-_CONV = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? reset, Tensor? mask, "
-    "bool silu"
-)
-# How many of the leading arguments are floats, and how many are tensors.
-_SCAN_FLOATS, _SCAN_TENSORS = 9, 11
-_CONV_FLOATS, _CONV_TENSORS = 4, 6
-
-# The function behind each operator, by name. It takes a backend's kernels in place of its name.
-direct: dict[str, Callable[..., Any]] = {}
+from vortex_rs.torch import _backends
+from vortex_rs.torch._ops import autograd, modes, vmap
+from vortex_rs.torch._ops.base import Base, Inputs, Results, define
+from vortex_rs.torch._ops.checks import state_dtype
 
 
-@functools.cache
-def kernels_of(backend: str) -> ModuleType:
-    return importlib.import_module(f"vortex_rs.torch._backends.{backend}")
+class Operator(Base[Inputs, Results]):
+    """It is two torch operators. Only if it has checkpoints are the parts in brackets there.
 
+        name(backend, [keep], *inputs) -> *results, [checkpoints]
+        name_grad(backend, [checkpoints], *grad_results, *inputs) -> a gradient for each float input
 
-def _operator(signature: str) -> Callable[[Callable[..., Any]], Any]:
-    """Defines an operator from a function that allocates its results and then, if it is given a
-    backend's kernels, fills them. Without kernels it serves for tracing and the meta device.
+    The checkpoints are empty unless `keep`. They are flat, with room for at least two values, or
+    the compiler would specialise on how many there are. The gradient of an absent input is empty,
+    since `vmap` has no place for None.
+
+    Args:
+        checkpoint_axes: The axes of what the forward pass keeps for the backward pass, if anything.
     """
 
-    def define(function: Callable[..., Any]) -> Any:
-        direct[function.__name__] = function
-        name = f"vortex_rs::{function.__name__}"
-        torch.library.define(name, signature, tags=[torch.Tag.pt2_compliant_tag])
-        torch.library.impl(name, "default", lambda backend, *x: function(kernels_of(backend), *x))
-        torch.library.register_fake(name, lambda backend, *x: function(None, *x))
-        return getattr(torch.ops.vortex_rs, function.__name__).default
+    def __init__(self, *args: Any, checkpoint_axes: str = "", **options: Any) -> None:
+        self.checkpoint_axes = tuple(checkpoint_axes.split())
+        super().__init__(*args, **options)
 
-    return define
+    def __call__(self, x: Inputs, backend: str = "auto") -> Results:
+        backend = _backends.choose(backend, x[0], self.backends)
+        if backend in self.plain:
+            return self.plain[backend](x)
+        tensors = self.inputs.present(x)
+        if modes.is_unobserved(tensors):
+            results = self.allocate(x)
+            self.kernels(backend).forward(x, results, None)
+            return results
+        if modes.may_have_tangents(tensors):
+            return self.plain["reference"](x)
+        if modes.is_differentiated_by_transform(tensors):
+            outputs = self.function.apply(backend, *x)
+        else:
+            keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+            outputs = self.op(*self.leading(backend, keep), *x)
+        found: Results = self.results.type(*outputs[: len(self.results.tensors)])
+        return found
 
+    def leading(self, backend: str, for_checkpoints: Any) -> tuple[Any, ...]:
+        """The first arguments of either torch operator."""
+        return (backend, for_checkpoints) if self.checkpoint_axes else (backend,)
 
-def _checkpoint_shape(x: ScanInputs) -> tuple[int, int, int, int]:
-    batch, length, dim = x.u.shape
-    return batch, (length + CHUNK - 1) // CHUNK, x.A.shape[1], dim
+    def parse(self, arguments: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...], Inputs]:
+        """The arguments of either torch operator: the backend, `keep` or the checkpoints (or None),
+        the gradients of the results (if any), and the inputs.
+        """
+        first, count = 2 if self.checkpoint_axes else 1, len(self.inputs.type._fields)
+        for_checkpoints = arguments[1] if self.checkpoint_axes else None
+        x = self.inputs.type(*arguments[-count:])
+        return arguments[0], for_checkpoints, arguments[first:-count], x
 
+    def unflatten(self, checkpoints: Tensor, backend: str, x: Inputs) -> Tensor:
+        shape = self.kernels(backend).checkpoint_shape(x)
+        return torch.unflatten(checkpoints[..., : math.prod(shape)], -1, shape)
 
-def _empty_gradients(floats: Sequence[Tensor | None]) -> Gradients:
-    return tuple(None if tensor is None else torch.empty_like(tensor) for tensor in floats)
-
-
-def _present(gradients: Gradients) -> list[Tensor]:
-    return [gradient for gradient in gradients if gradient is not None]
-
-
-@_operator(f"(str backend, bool keep, {_SCAN}) -> (Tensor, Tensor, Tensor)")
-def scan(kernels: Any, keep: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives y, the final state and, if `keep`, the checkpoints.
-
-    Those are flat, or the compiler would specialise on whether there is just one chunk.
-    """
-    x = ScanInputs(*inputs)
-    shape = batch, chunks, n, dim = _checkpoint_shape(x)
-    y = torch.empty_like(x.u)
-    state = x.u.new_empty((batch, dim, n), dtype=state_dtype(x.u))
-    checkpoints = state.new_empty(batch * chunks * n * dim if keep else 0)
-    if kernels is not None:
-        kernels.scan_forward(x, y, state, checkpoints.view(shape) if keep else None)
-    return y, state, checkpoints
-
-
-@_operator(f"(str backend, Tensor checkpoints, Tensor of_y, Tensor? of_state, {_SCAN}) -> Tensor[]")
-def scan_backward(
-    kernels: Any, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, *inputs: Any
-) -> list[Tensor]:
-    x, gradients = ScanInputs(*inputs), _empty_gradients(inputs[:_SCAN_FLOATS])
-    if kernels is not None:
-        kernels.scan_backward(
-            x, checkpoints.view(_checkpoint_shape(x)), grad_y, grad_state, gradients
+    def _register(self) -> None:
+        keeps, inputs = bool(self.checkpoint_axes), self.inputs.schema()
+        first, *others = (field.name for field in self.results.tensors)
+        grads = ", ".join([f"Tensor grad_{first}", *(f"Tensor? grad_{name}" for name in others)])
+        results, gradients = (
+            ", ".join(["Tensor"] * count)
+            for count in (len(self.results.tensors) + keeps, len(self.inputs.floats))
         )
-    return _present(gradients)
+        self.op = define(
+            self.name,
+            f"(str backend, {'bool keep, ' * keeps}{inputs}) -> ({results})",
+            self.forward,
+        )
+        self.grad_op = define(
+            f"{self.name}_grad",
+            f"(str backend, {'Tensor checkpoints, ' * keeps}{grads}, {inputs}) -> ({gradients})",
+            self.backward,
+        )
+        self.function = autograd.register(self)
+        vmap.register(self)
 
+    def forward(self, is_real: bool, *arguments: Any) -> tuple[Tensor, ...]:
+        backend, keep, _, x = self.parse(arguments)
+        if is_real:
+            self.check(x)
+        kernels, results = self.kernels(backend), self.allocate(x)
+        if not self.checkpoint_axes:
+            if is_real:
+                kernels.forward(x, results, None)
+            return tuple(results)
+        size = torch.sym_max(math.prod(kernels.checkpoint_shape(x)), 2) if keep else 0
+        checkpoints = x[0].new_empty(size, dtype=state_dtype(x[0]))
+        if is_real:
+            kernels.forward(x, results, self.unflatten(checkpoints, backend, x) if keep else None)
+        return *results, checkpoints
 
-@_operator(f"(str backend, {_CONV}) -> (Tensor, Tensor)")
-def conv(kernels: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-    x = ConvInputs(*inputs)
-    dim, width = x.weight.shape
-    y, state = torch.empty_like(x.x), x.x.new_empty((x.x.shape[0], dim, width - 1))
-    if kernels is not None:
-        kernels.conv_forward(x, y, state)
-    return y, state
-
-
-@_operator(f"(str backend, Tensor of_y, Tensor? of_state, {_CONV}) -> Tensor[]")
-def conv_backward(
-    kernels: Any, grad_y: Tensor, grad_state: Tensor | None, *inputs: Any
-) -> list[Tensor]:
-    gradients = _empty_gradients(inputs[:_CONV_FLOATS])
-    if kernels is not None:
-        kernels.conv_backward(ConvInputs(*inputs), grad_y, grad_state, gradients)
-    return _present(gradients)
-
-
-def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.backend, ctx.keep, *rest = inputs
-    ctx.options = rest[_SCAN_TENSORS:]
-    ctx.save_for_backward(output[2], *rest[:_SCAN_TENSORS])
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate_scan(ctx: Any, grad_y: Tensor | None, grad_state: Tensor | None, _: Any) -> Any:
-    checkpoints, *tensors = ctx.saved_tensors
-    inputs = (*tensors, *ctx.options)
-    if not ctx.keep:
-        # The call was traced without gradients, and is now being trained.
-        checkpoints = scan(ctx.backend, True, *inputs)[2]
-    found = scan_backward(
-        ctx.backend, checkpoints, _or_zeros(grad_y, inputs[0]), grad_state, *inputs
-    )
-    return None, None, *_in_place(found, inputs, _SCAN_FLOATS)
-
-
-def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.backend, *rest = inputs
-    ctx.options = rest[_CONV_TENSORS:]
-    ctx.save_for_backward(*rest[:_CONV_TENSORS])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate_conv(ctx: Any, grad_y: Tensor | None, grad_state: Tensor | None) -> Any:
-    inputs = (*ctx.saved_tensors, *ctx.options)
-    found = conv_backward(ctx.backend, _or_zeros(grad_y, inputs[0]), grad_state, *inputs)
-    return None, *_in_place(found, inputs, _CONV_FLOATS)
-
-
-def _or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
-    return like.new_zeros(()).expand_as(like) if gradient is None else gradient
-
-
-def _in_place(found: list[Tensor], inputs: tuple[Any, ...], floats: int) -> Gradients:
-    """One gradient for each input, with None for those that are absent or not floats."""
-    rest = iter(found)
-    return tuple(next(rest) if i < floats and x is not None else None for i, x in enumerate(inputs))
-
-
-def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "the vortex-rs kernels have no second derivative; use backend='reference'"
-    )
-
-
-torch.library.register_autograd(scan, _differentiate_scan, setup_context=_save_scan)
-torch.library.register_autograd(conv, _differentiate_conv, setup_context=_save_conv)
-torch.library.register_autograd(scan_backward, _refuse_second_derivative)
-torch.library.register_autograd(conv_backward, _refuse_second_derivative)
+    def backward(self, is_real: bool, *arguments: Any) -> tuple[Tensor, ...]:
+        backend, checkpoints, grad_results, x = self.parse(arguments)
+        floats = {field.name: getattr(x, field.name) for field in self.inputs.floats}
+        found = {name: torch.empty_like(each) for name, each in floats.items() if each is not None}
+        if is_real:
+            self.check(x, grad_results)
+            if checkpoints is not None:
+                checkpoints = self.unflatten(checkpoints, backend, x)
+            self.kernels(backend).backward(
+                x, checkpoints, self.results.type(*grad_results), self.inputs.type(**found)
+            )
+        return tuple(found[name] if name in found else x[0].new_empty(0) for name in floats)

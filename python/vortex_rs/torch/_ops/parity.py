@@ -1,31 +1,80 @@
-"""Runs a scan beside the float64 reference, and measures the difference."""
+"""Runs an operator beside its float64 reference, and measures the difference."""
 
 import functools
+import importlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vortex_rs import _arrays
-from vortex_rs.torch import selective_scan
-from vortex_rs.torch._ops.scan.cases import Arguments
-from vortex_rs.torch._tensors import state_dtype
+from vortex_rs.torch._ops import OPERATORS
+from vortex_rs.torch._ops.base import Base
+from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.step import StepOperator
 
-Scan = Callable[..., Any]
+Arguments = dict[str, Any]
+Cases = Callable[[], Iterator[tuple[str, Arguments]]]
 
 LIMITS = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-# Where a tensor's channels are. The other gradients are sums, and are measured as a whole.
-_CHANNEL_AXES = {
-    "y": 2,
-    "final_state": 1,
-    "grad u": 2,
-    "grad delta": 2,
-    "grad z": 2,
-    "grad initial_state": 1,
-}
+# Neither a whole number of chunks nor of vectors.
+SHAPE = (2, 131, 19)
+
+
+class Subject(NamedTuple):
+    """What to check. Each operator's folder has a module `cases`, with these in `SUBJECTS`."""
+
+    operator: Base[Any, Any]
+    # Takes the required tensors in order, then the rest and `backend` by name. Gives the results.
+    function: Callable[..., Any]
+    cases: Cases
+
+    @classmethod
+    def of(cls, operator: Any, cases: Cases) -> "Subject":
+        """For an operator with no public function of that form."""
+
+        def function(*required: Tensor, backend: str, **rest: Any) -> Any:
+            x = operator.inputs.type(*required, **rest)
+            if not isinstance(operator, StepOperator):
+                return operator(x, backend)
+            state = getattr(x, operator.state).clone()
+            with torch.no_grad():
+                return operator(x._replace(**{operator.state: state}), backend), state
+
+        return cls(operator, function, cases)
+
+    @property
+    def has_gradients(self) -> bool:
+        return not isinstance(self.operator, StepOperator)
+
+
+def subjects() -> dict[str, Subject]:
+    modules = (importlib.import_module(f"{operator.package}.cases") for operator in OPERATORS)
+    return {name: subject for module in modules for name, subject in module.SUBJECTS.items()}
+
+
+def flags() -> tuple[Tensor, Tensor]:
+    """A reset and a mask for `SHAPE`, with changes at the ends of chunks and within them."""
+    reset = torch.zeros(SHAPE[:2], dtype=torch.bool, device="cpu")
+    mask = ~reset
+    reset[0, [37, 64, 100]], reset[1, [0, 70, 71, 127]] = True, True
+    mask[0, :5], mask[0, 60:67], mask[1, 90], mask[1, 120:] = False, False, False, False
+    return reset, mask
+
+
+def reversed_axes(arguments: Arguments) -> Arguments:
+    """The same values, with the first axis of each tensor adjacent in memory."""
+
+    def flip(tensor: Tensor) -> Tensor:
+        return tensor.permute(*range(tensor.ndim)[::-1])
+
+    return {
+        name: flip(flip(value).contiguous()) if isinstance(value, Tensor) else value
+        for name, value in arguments.items()
+    }
 
 
 def relative_error(got: Tensor, want: Tensor, channel_axis: int | None = None) -> float:
@@ -41,29 +90,37 @@ def relative_error(got: Tensor, want: Tensor, channel_axis: int | None = None) -
 
 
 def compare(
-    scan: Scan,
+    subject: Subject,
+    function: Callable[..., Any],
     arguments: Arguments,
     device: torch.device | str = "cpu",
     gradients: bool = True,
     by_channel: bool = True,
 ) -> dict[str, tuple[float, float]]:
-    """The error and the limit for each result and gradient of `scan`."""
-    reference = functools.partial(selective_scan, backend="reference")
-    u, n = arguments["u"], arguments["A"].shape[1]
-    generator = torch.Generator().manual_seed(1)
+    """The error and the limit for each result and gradient of `function`."""
+    operator, generator = subject.operator, torch.Generator().manual_seed(1)
+    x = operator.inputs.type(**arguments)
     weights = {
-        "y": torch.randn(u.shape, generator=generator).to(u.dtype),
-        "final_state": torch.randn(len(u), u.shape[2], n, generator=generator).to(state_dtype(u)),
+        name: torch.randn(result.shape, generator=generator).to(result.dtype)
+        for name, result in operator.allocate(x)._asdict().items()
     }
-    got = _evaluate(scan, arguments, weights, gradients, lambda x: x.to(device, copy=True))
-    want = _evaluate(
-        reference, arguments, weights, gradients, lambda x: x.double() if _is_float(x) else x
+    evaluate = functools.partial(
+        _evaluate, operator, arguments, weights, gradients and subject.has_gradients
     )
+    got = evaluate(function, lambda each: each.to(device, copy=True))
+    want = evaluate(
+        functools.partial(subject.function, backend="reference"),
+        lambda each: each.double() if _is_float(each) else each,
+    )
+    axes = {field.name: field.axes for field in operator.results.tensors}
+    axes |= {f"grad {field.name}": field.axes for field in operator.inputs.floats}
     errors = {}
     for name, tensor in got.items():
-        axis = _CHANNEL_AXES.get(name) if by_channel else None
-        # Arithmetic follows u, so a float64 argument beside a narrower u has float32 accuracy.
-        limit = max(LIMITS[tensor.dtype], LIMITS[state_dtype(u)])
+        # The gradient of a parameter is a sum, and is measured as a whole.
+        has_channels = by_channel and {"batch", "dim"} <= set(axes[name])
+        axis = axes[name].index("dim") if has_channels else None
+        # Arithmetic follows the first input, so a wider one beside it has float32 accuracy.
+        limit = max(LIMITS[tensor.dtype], LIMITS[state_dtype(x[0])])
         errors[name] = relative_error(tensor, want[name], axis), limit
     return errors
 
@@ -74,10 +131,11 @@ def _is_float(value: object) -> bool:
 
 @torch.enable_grad()
 def _evaluate(
-    scan: Scan,
+    operator: Base[Any, Any],
     arguments: Arguments,
     weights: dict[str, Tensor],
     gradients: bool,
+    function: Callable[..., Any],
     convert: Callable[[Tensor], Tensor],
 ) -> dict[str, Tensor]:
     """The results, and the gradients of their sum with `weights`, which are shaped like them."""
@@ -86,12 +144,12 @@ def _evaluate(
         for name, value in arguments.items()
     }
     floats = {name: x.requires_grad_(gradients) for name, x in given.items() if _is_float(x)}
-    leading = ("u", "delta", "A", "B", "C")
+    leading = [field.name for field in operator.inputs.tensors if not field.is_optional]
     options = {name: value for name, value in given.items() if name not in leading}
-    y, state = scan(*(given[name] for name in leading), **options)
+    outputs = function(*(given[name] for name in leading), **options)
     results = {
         name: _arrays.to_tensor(value) if isinstance(value, np.ndarray) else value
-        for name, value in (("y", y), ("final_state", state))
+        for name, value in zip(weights, outputs, strict=True)
     }
     weights = {name: convert(weight) for name, weight in weights.items()}
     for name, result in results.items():

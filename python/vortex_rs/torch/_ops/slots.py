@@ -3,29 +3,20 @@
 import torch
 from torch import Tensor
 
-from vortex_rs._scan_shapes import expect_shape
 
-
-def check_integers(name: str, tensor: Tensor | None, like: Tensor, axes: str, *sizes: int) -> None:
-    if tensor is None:
-        return
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} is not a tensor of int32 or int64")
-    if tensor.device != like.device:
-        raise ValueError(f"{name} is on device {tensor.device}, but x is on {like.device}")
-    expect_shape(name, tensor, axes, *sizes)
+def count_slots(pool: Tensor, name: str, indices: Tensor | None) -> int:
+    """Refuses an index past them, except on a GPU, where that would wait for the device."""
+    slots = pool.shape[0]
+    if indices is not None and indices.is_cpu and (indices >= slots).any():
+        raise ValueError(f"{name} reaches {int(indices.max())}, but there are {slots} states")
+    return slots
 
 
 class Slots:
     """The rows of `pool` that `indices` name, or all of them. A negative index marks padding."""
 
-    def __init__(self, pool: Tensor, name: str, indices: Tensor | None, batch: int) -> None:
-        check_integers(name, indices, pool, "batch", batch)
-        # On a GPU this check would wait for the device, and torch's own indexing asserts.
-        if indices is not None and indices.is_cpu and (indices >= len(pool)).any():
-            raise ValueError(
-                f"{name} reaches {int(indices.max())}, but there are {len(pool)} states"
-            )
+    def __init__(self, pool: Tensor, name: str, indices: Tensor | None) -> None:
+        count_slots(pool, name, indices)
         self._pool = pool
         self._indices = None if indices is None else indices.clamp(min=0).long()
         # (batch,): false for padding.

@@ -2,10 +2,12 @@
 
 mod backward;
 mod forward;
+mod step;
 mod tape;
 
 pub use backward::{Backward, backward};
 pub use forward::forward;
+pub use step::{Step, step};
 
 use crate::array::View;
 use crate::plan::{Block, Steps};

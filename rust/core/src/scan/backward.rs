@@ -1,12 +1,12 @@
-//! The backward pass. It takes chunks last to first, and recomputes each from its checkpoint.
+//! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
 
 use std::f64::consts::LN_2;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::Scan;
-use super::forward::FLUSH_EVERY;
+use super::forward::{FLUSH_EVERY, advance_all};
 use super::inputs::Inputs;
+use super::{Checkpoints, Scan};
 use crate::array::{DType, Lookahead, Output, View};
 use crate::error::Result;
 use crate::plan::{Block, Blocks, CHUNK, PerStrip, Strip, Sums, clear_masked, pieces};
@@ -19,7 +19,7 @@ const TOGETHER: usize = 2;
 /// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
-    pub checkpoints: View<'a>,
+    pub checkpoints: Checkpoints<View<'a>>,
     pub grad_y: View<'a>,
     pub grad_final_state: Option<View<'a>>,
 
@@ -35,6 +35,7 @@ pub struct Backward<'a> {
 }
 
 pub fn backward(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
+    assert!(arrays.checkpoints.interval.is_multiple_of(CHUNK));
     [arrays.grad_u, arrays.grad_delta]
         .iter()
         .chain(&arrays.grad_z)
@@ -125,7 +126,10 @@ struct Gradients<V> {
 
 /// What the recomputation of a strip starts from and leaves behind.
 struct Replay<V> {
-    checkpoint: Vec<V>,
+    /// The states before each chunk of the interval that is being retraced.
+    starts: Vec<PerStrip<V>>,
+    /// Which of those chunks is the current one.
+    chunk: usize,
     /// Before the gate.
     y: Strip<V>,
     /// For each step, the decay and the state that it acted on.
@@ -152,21 +156,25 @@ impl Task<'_> {
             dt: zeros,
         };
         let history = [[(V::zero(), V::zero()); TOGETHER]; CHUNK];
-        let mut replay = Replay { checkpoint: vec![V::zero(); n], y: zeros, history };
+        let interval = arrays.checkpoints.interval;
+        let starts = vec![grad.a.clone(); interval.min(length).div_ceil(CHUNK)];
+        let mut replay = Replay { starts, chunk: 0, y: zeros, history };
         let mut per_step = [Sums::zeros(n, length), Sums::zeros(n, length)];
         let written = [Some(arrays.grad_u), Some(arrays.grad_delta), arrays.grad_z]
             .map(|o| o.map(|o| o.view()));
         let mut ahead =
             inputs.lookaheads(&[Some(arrays.grad_y), written[0], written[1], written[2]]);
 
-        for (chunk, steps) in pieces(0..length, CHUNK).enumerate().rev() {
+        for steps in pieces(0..length, CHUNK).rev() {
             stop.check()?;
+            if steps.end == length || steps.end % interval == 0 {
+                self.find_starts(steps.start, &mut inputs, &mut replay, &ahead)?;
+            }
+            replay.chunk = steps.start % interval / CHUNK;
             inputs.load_chunk(steps.clone());
-            let checkpoint = arrays.checkpoints.at(0, block.sequence).at(0, chunk);
             for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
                 block.aim(&mut ahead, &channels, steps.start, steps.start.saturating_sub(CHUNK));
                 inputs.load_strip(strip, &channels, &mut replay.y);
-                checkpoint.load(0, &channels, &mut replay.checkpoint);
                 self.enter_strip(&inputs, &channels, &mut grad);
                 let mut k = 0;
                 while k < n {
@@ -194,6 +202,35 @@ impl Task<'_> {
         }
         let per_channel = [grad.a.sums(block), grad.d.sums(block), grad.bias.sums(block)];
         Ok(PartialSums { per_channel, per_step })
+    }
+
+    /// Runs from the last checkpoint, or the initial state, to the chunk at step `last`.
+    #[inline(always)]
+    fn find_starts<V: Vector>(
+        &self,
+        last: usize,
+        inputs: &mut Inputs<V>,
+        replay: &mut Replay<V>,
+        ahead: &[Lookahead],
+    ) -> Result<()> {
+        let Task { scan, arrays, block, stop } = self;
+        let Checkpoints { states, interval } = arrays.checkpoints;
+        let saved = match last / interval {
+            0 => scan.initial_state.map(|state| state.at(0, block.sequence)),
+            past => Some(states.at(0, block.sequence).at(0, past - 1).transposed()),
+        };
+        replay.starts[0].reload(saved, block);
+        for (chunk, steps) in pieces(last - last % interval..last, CHUNK).enumerate() {
+            stop.check()?;
+            inputs.load_chunk(steps);
+            let (before, after) = replay.starts.split_at_mut(chunk + 1);
+            for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                after[0][strip].copy_from_slice(&before[chunk][strip]);
+                inputs.load_strip(strip, &channels, &mut replay.y);
+                advance_all(inputs, strip, &mut after[0][strip], &mut replay.y, ahead);
+            }
+        }
+        Ok(())
     }
 
     /// Takes the gradient of y back through the gate.
@@ -275,7 +312,7 @@ impl<V: Vector> Gradients<V> {
         let (grad_b, grad_c) = (&mut self.b[first..][..K], &mut self.c[first..][..K]);
         let [mut a, mut h, mut grad_h, mut grad_a] = [[V::zero(); K]; 4];
         a.copy_from_slice(&inputs.a[strip][first..][..K]);
-        h.copy_from_slice(&replay.checkpoint[first..][..K]);
+        h.copy_from_slice(&replay.starts[replay.chunk][strip][first..][..K]);
         for run in &inputs.runs {
             if run.reset {
                 h = [V::zero(); K];

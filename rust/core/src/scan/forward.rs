@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::Scan;
 use super::inputs::{GROUP, Inputs};
-use crate::array::{DType, Lookahead, Output, View};
+use super::{Checkpoints, Scan};
+use crate::array::{DType, Lookahead, Output};
 use crate::error::Result;
 use crate::plan::{Block, Blocks, CHUNK, PerStrip, Strip, clear_masked, pieces};
 use crate::pool::{Stop, Workers};
@@ -18,18 +18,16 @@ pub(super) const FLUSH_EVERY: usize = 16;
 /// The arrays of a forward pass, besides its inputs.
 #[derive(Clone, Copy)]
 pub struct Forward<'a> {
-    /// `(batch, dim, n)`, as is `final_state`, which may be the same array.
-    pub initial_state: Option<View<'a>>,
+    /// `(batch, dim, n)`.
     pub final_state: Output<'a>,
     /// `(batch, length, dim)`.
     pub y: Output<'a>,
-    /// The state before each chunk, `(batch, chunks, n, dim)`, for the backward pass.
-    pub checkpoints: Option<Output<'a>>,
+    pub checkpoints: Option<Checkpoints<Output<'a>>>,
 }
 
 pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
     arrays.y.prefer_huge_pages();
-    arrays.checkpoints.iter().for_each(Output::prefer_huge_pages);
+    arrays.checkpoints.inspect(|saved| saved.states.prefer_huge_pages());
     let threads = workers.threads_for(scan.work());
     let blocks = Blocks::for_threads(&scan.u, scan.channels_per_group(), threads);
     workers.for_each(blocks.len(), scan.work(), |index, stop| {
@@ -63,28 +61,18 @@ impl Task<'_> {
         let Task { scan, arrays, block, stop } = self;
         let (n, length) = (scan.n(), scan.u.shape()[1]);
         let mut inputs = Inputs::<V>::new(scan, block);
-        let initial = arrays.initial_state.map(|state| state.at(0, block.sequence));
+        let initial = scan.initial_state.map(|state| state.at(0, block.sequence));
         let mut states = PerStrip::<V>::load(initial, block, n);
         let mut ahead = inputs.lookaheads(&[Some(arrays.y.view())]);
         let mut y = [V::zero(); CHUNK];
 
-        for (chunk, steps) in pieces(0..length, CHUNK).enumerate() {
+        for steps in pieces(0..length, CHUNK) {
             stop.check()?;
             inputs.load_chunk(steps.clone());
-            if let Some(checkpoints) = arrays.checkpoints {
-                states.store(checkpoints.at(0, block.sequence).at(0, chunk).transposed(), block);
-            }
             for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
                 block.aim(&mut ahead, &channels, steps.start, steps.end);
                 inputs.load_strip(strip, &channels, &mut y);
-                let (state, mut k) = (&mut states[strip], 0);
-                while k < n {
-                    let ahead = &ahead[k / TOGETHER % ahead.len()];
-                    k += match k + TOGETHER <= n {
-                        true => advance::<V, TOGETHER>(&inputs, strip, k, state, &mut y, ahead),
-                        false => advance::<V, 1>(&inputs, strip, k, state, &mut y, ahead),
-                    };
-                }
+                advance_all(&inputs, strip, &mut states[strip], &mut y, &ahead);
                 if scan.z.is_some() {
                     let groups =
                         y.as_chunks_mut::<GROUP>().0.iter_mut().zip(inputs.z.as_chunks().0);
@@ -96,9 +84,35 @@ impl Task<'_> {
                 clear_masked(&inputs.runs, y);
                 arrays.y.at(0, block.sequence).store(steps.start, &channels, y);
             }
+            if let Some(Checkpoints { states: saved, interval }) = arrays.checkpoints
+                && (steps.end % interval == 0 || steps.end == length)
+                && steps.start / interval < saved.view().shape()[1]
+            {
+                let checkpoint = saved.at(0, block.sequence).at(0, steps.start / interval);
+                states.store(checkpoint.transposed(), block);
+            }
         }
         states.store(arrays.final_state.at(0, block.sequence), block);
         Ok(())
+    }
+}
+
+/// Takes a strip's states through the chunk, adding to `y`.
+#[inline(always)]
+pub(super) fn advance_all<V: Vector>(
+    inputs: &Inputs<V>,
+    strip: usize,
+    state: &mut [V],
+    y: &mut Strip<V>,
+    ahead: &[Lookahead],
+) {
+    let mut k = 0;
+    while k < state.len() {
+        let ahead = &ahead[k / TOGETHER % ahead.len()];
+        k += match k + TOGETHER <= state.len() {
+            true => advance::<V, TOGETHER>(inputs, strip, k, state, y, ahead),
+            false => advance::<V, 1>(inputs, strip, k, state, y, ahead),
+        };
     }
 }
 

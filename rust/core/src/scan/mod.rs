@@ -7,12 +7,23 @@
 mod backward;
 mod forward;
 mod inputs;
+mod step;
 
 pub use backward::{Backward, backward};
 pub use forward::{Forward, forward};
+pub use step::{Step, step};
 
 use crate::array::View;
 use crate::plan::Steps;
+
+/// The state after each `interval` of steps, from which the backward pass recomputes.
+#[derive(Clone, Copy)]
+pub struct Checkpoints<Array> {
+    /// `(batch, intervals, n, dim)`. The last interval need not have one.
+    pub states: Array,
+    /// A multiple of [`crate::CHUNK`].
+    pub interval: usize,
+}
 
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
@@ -29,6 +40,8 @@ pub struct Scan<'a> {
     /// `(dim)`, as is `delta_bias`.
     pub d: Option<View<'a>>,
     pub delta_bias: Option<View<'a>>,
+    /// `(batch, dim, n)`.
+    pub initial_state: Option<View<'a>>,
     pub delta_softplus: bool,
     pub scale_input: bool,
     pub steps: Steps<'a>,
@@ -45,13 +58,16 @@ impl Scan<'_> {
         (batch * length.max(1) * dim).saturating_mul(self.n().max(1))
     }
 
-    /// Runs of this many channels share both their group of B and their group of C.
     fn channels_per_group(&self) -> usize {
-        let dim = self.u.shape()[2];
-        let (mut a, mut b) = (dim / self.b.shape()[2], dim / self.c.shape()[2]);
-        while b > 0 {
-            (a, b) = (b, a % b);
-        }
-        a
+        channels_per_group(self.u.shape()[2], self.b.shape()[2], self.c.shape()[2])
     }
+}
+
+/// Runs of this many channels share both their group of B and their group of C.
+fn channels_per_group(dim: usize, groups_of_b: usize, groups_of_c: usize) -> usize {
+    let (mut a, mut b) = (dim / groups_of_b, dim / groups_of_c);
+    while b > 0 {
+        (a, b) = (b, a % b);
+    }
+    a
 }

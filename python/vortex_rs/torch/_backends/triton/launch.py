@@ -9,6 +9,8 @@ from torch import Tensor
 # Triton is about to stop fusing multiplications and additions by default. With no register limit
 # given, ptxas spills a few values to reach a round number of warps.
 COMPILER = {"enable_fp_fusion": True, "maxnreg": 255}
+if torch.version.hip is not None:
+    del COMPILER["maxnreg"]
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -82,3 +82,16 @@ def softplus(x: tl.tensor) -> tl.tensor:
     p = ((0.00521883001 * e - 0.0294774549) * e + 0.0782410126) * e - 0.136716493
     p = (((p * e + 0.191149112) * e - 0.248472968) * e + 0.333201123) * e - 0.499995962
     return tl.maximum(x, 0.0) + e * (p * e + 1.0)
+
+
+@triton.jit
+def slot(indices: tl.tuple, sequence: tl.tensor, slots: int) -> tl.tuple:
+    """The sequence's row in a pool of states, and whether there is such a row."""
+    row = sequence if indices is None else tl.load(indices[0] + sequence * indices[1]).to(tl.int64)
+    return row, (row >= 0) & (row < slots)
+
+
+@triton.jit
+def unless_absent(y: tl.tensor, row: tl.tensor, slots: int) -> tl.tensor:
+    """0 for padding. A row past the pool gives NaN, since raising would wait for the device."""
+    return tl.where(row < 0, 0.0, tl.where(row < slots, y, float("nan")))

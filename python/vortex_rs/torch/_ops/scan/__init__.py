@@ -1,0 +1,40 @@
+"""The selective scan, over sequences and for one step."""
+
+import functools
+
+from vortex_rs.torch._ops.operator import Operator
+from vortex_rs.torch._ops.scan import inputs, reference
+from vortex_rs.torch._ops.scan.inputs import (
+    ScanInputs,
+    ScanResults,
+    ScanStepInputs,
+    ScanStepResults,
+)
+from vortex_rs.torch._ops.step import StepOperator
+
+__all__ = ["SCAN", "SCAN_AS_MAMBA", "SCAN_STEP", "ScanInputs", "ScanStepInputs"]
+
+_KERNELS = ("rust", "triton")
+_scan = functools.partial(
+    Operator[ScanInputs, ScanResults],
+    inputs=ScanInputs,
+    results=ScanResults,
+    check=inputs.check,
+    kernels=_KERNELS,
+    checkpoint_axes="batch checkpoints n dim",
+)
+
+SCAN = _scan("scan", allocate=inputs.allocate, plain={"reference": reference.scan})
+# The same, with y laid out as mamba_ssm's is. The kernels write it so, and need no copy.
+SCAN_AS_MAMBA = _scan(
+    "scan_as_mamba", allocate=inputs.allocate_as_mamba, plain={"reference": reference.scan_as_mamba}
+)
+SCAN_STEP = StepOperator(
+    "scan_step",
+    ScanStepInputs,
+    ScanStepResults,
+    allocate=inputs.allocate_step,
+    check=inputs.check,
+    plain={"reference": reference.step},
+    kernels=_KERNELS,
+)

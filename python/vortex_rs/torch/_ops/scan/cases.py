@@ -5,14 +5,13 @@ tolerance. Here every term is of order 1, and half-lives run from under a step t
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.nn.functional import softplus
 
-Arguments = dict[str, Any]
-# Neither a whole number of chunks nor of vectors.
-SHAPE = (2, 131, 19)
+from vortex_rs.torch import selective_scan
+from vortex_rs.torch._ops.parity import SHAPE, Arguments, Subject, flags, reversed_axes
+from vortex_rs.torch._ops.scan import SCAN, SCAN_STEP
 
 
 def draw(
@@ -50,23 +49,59 @@ def with_padding(arguments: Arguments, mask: torch.Tensor) -> Arguments:
 
 
 def cases() -> Iterator[tuple[str, Arguments]]:
-    full = draw()
-    reset, mask = torch.zeros(SHAPE[:2], dtype=torch.bool), torch.ones(SHAPE[:2], dtype=torch.bool)
-    reset[0, [37, 64, 100]], reset[1, [0, 70, 71, 127]] = True, True
-    mask[0, :5], mask[0, 60:67], mask[1, 90], mask[1, 120:] = False, False, False, False
+    full, (reset, mask) = draw(), flags()
     bare = {name: full[name] for name in ("u", "A", "B", "C")}
-    reversed_axes = {
-        name: value.permute(*range(value.ndim)[::-1]).contiguous().permute(*range(value.ndim)[::-1])
-        for name, value in full.items()
-        if isinstance(value, torch.Tensor)
-    }
-
     yield "bare", bare | {"delta": softplus(full["delta"])}
     yield "all options", full
     yield "unscaled input", full | {"scale_input": False}
     yield "reset", full | {"reset": reset}
     yield "mask and reset", with_padding(full, mask) | {"reset": reset}
     yield "groups", draw((2, 67, 18), n=5, groups=3)
-    yield "strides", full | reversed_axes
+    yield "strides", reversed_axes(full)
     yield "float16", draw(dtype=torch.float16)
     yield "bfloat16", draw(dtype=torch.bfloat16)
+
+
+def draw_step(
+    shape: tuple[int, int, int] = (3, 2, 19),
+    n: int = 16,
+    groups: int = 1,
+    slots: int = 3,
+    dtype: torch.dtype = torch.float32,
+) -> Arguments:
+    """`shape` is (batch, heads, dim)."""
+    batch, heads, dim = shape
+    x = draw((batch, 1, heads * dim), n, groups, dtype)
+    return {
+        "x": x["u"].view(shape),
+        "state": draw((slots, 1, heads * dim), n, 1, dtype)["initial_state"].view(
+            slots, heads, dim, n
+        ),
+        "dt": x["delta"].view(shape),
+        "A": x["A"].view(heads, dim, n),
+        "B": x["B"][:, 0],
+        "C": x["C"][:, 0],
+        "D": x["D"].view(heads, dim),
+        "z": x["z"].view(shape),
+        "dt_bias": x["delta_bias"].view(heads, dim),
+        "dt_softplus": True,
+    }
+
+
+def step_cases() -> Iterator[tuple[str, Arguments]]:
+    # A channel has one y for each sequence. With many, no channel's are all near 0.
+    many = (9, 2, 19)
+    full, indices = draw_step(many, slots=9), torch.arange(9, device="cpu").flip(0) * 2 - 1
+    bare = {name: full[name] for name in ("x", "state", "A", "B", "C")}
+    yield "bare", bare | {"dt": softplus(full["dt"])}
+    yield "groups, strides", reversed_axes(draw_step((9, 2, 18), n=37, groups=3, slots=9))
+    yield (
+        "slots",
+        draw_step(many, slots=17, dtype=torch.bfloat16) | {"state_batch_indices": indices},
+    )
+
+
+SUBJECTS = {
+    "selective_scan": Subject(SCAN, selective_scan, cases),
+    "scan_step": Subject.of(SCAN_STEP, step_cases),
+}

@@ -1,4 +1,4 @@
-"""Launches the convolution's kernels. Nothing here waits for the device."""
+"""Launches the kernels over sequences."""
 
 from typing import Any
 
@@ -8,29 +8,28 @@ from torch import Tensor
 
 from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._ops.conv.inputs import ConvInputs, ConvResults
 from vortex_rs.torch._ops.conv.triton import kernels
-from vortex_rs.torch._tensors import ConvInputs, Gradients
 
 # The steps and channels of a tile.
 _STEPS, _CHANNELS = 32, 64
 
 
-def conv_forward(x: ConvInputs, y: Tensor, state: Tensor) -> None:
+def forward(x: ConvInputs, results: ConvResults, checkpoints: None) -> None:
     length = x.x.shape[1]
     steps = 4 if length <= 4 else _STEPS
     tiles = max(1, triton.cdiv(length, steps))
-    _launch(kernels.forward, x, steps, tiles, strided(y), strided(state))
+    _launch(kernels.forward, x, steps, tiles, strided(results.y), strided(results.final_state))
 
 
-def conv_backward(x: ConvInputs, grad_y: Tensor, grad_state: Tensor | None, out: Gradients) -> None:
-    grad_x, grad_weight, grad_bias, grad_initial_state = out
+def backward(x: ConvInputs, checkpoints: None, grad: ConvResults, out: ConvInputs) -> None:
     (batch, length, dim), width = x.x.shape, x.weight.shape[1]
     tiles = triton.cdiv(width - 1, _STEPS) + triton.cdiv(length, _STEPS)
     sums = x.x.new_empty((batch * tiles, width + 1, dim), dtype=torch.float32)
-    tensors = map(strided, (grad_y, grad_state, grad_x, grad_initial_state))
+    tensors = map(strided, (grad.y, grad.final_state, out.x, out.initial_state))
     _launch(kernels.backward, x, _STEPS, tiles, *tensors, sums)
     total = sums.sum(0)
-    for gradient, values in ((grad_weight, total[:width].T), (grad_bias, total[width])):
+    for gradient, values in ((out.weight, total[:width].T), (out.bias, total[width])):
         if gradient is not None:
             gradient.copy_(values)
 

@@ -1,4 +1,4 @@
-"""Plans and launches the scan's kernels. Nothing here waits for the device."""
+"""Plans and launches the kernels over sequences, for as many states as fit in registers."""
 
 import math
 import os
@@ -10,17 +10,17 @@ from torch import Tensor
 
 from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton.launch import strided
-from vortex_rs.torch._ops.scan.triton import steps
-from vortex_rs.torch._ops.scan.triton.backward_kernel import Gradients as Outputs
-from vortex_rs.torch._ops.scan.triton.backward_kernel import backward
-from vortex_rs.torch._ops.scan.triton.forward_kernels import forward, summarise
-from vortex_rs.torch._tensors import CHUNK, PER_STATE, Gradients, ScanInputs
+from vortex_rs.torch._ops.scan.inputs import ScanInputs
+from vortex_rs.torch._ops.scan.triton import backward_kernel, forward_kernels, steps
 
+# Steps between two checkpoints.
+CHUNK = 64
+# The most states of a channel that each pass holds in registers.
+FORWARD_STATES, BACKWARD_STATES = 32, 16
 _CHANNELS = steps.CHANNELS.value
 # Steps in a tile. The backward pass holds all their states in registers. With 4 steps it would
 # move half as much scratch memory, but spills on sm_80, and on sm_90 too with Triton 3.6.
 _FORWARD_TILE, _BACKWARD_TILE = 8, 2
-_BACKWARD_STATES = 16
 # Programs for each multiprocessor. Below the first count time is split, aiming at the second.
 # Splitting nearly doubles the exps, so it pays only when most schedulers would otherwise idle.
 _TOO_FEW, _ENOUGH = 3, 16
@@ -84,7 +84,7 @@ class _Plan:
             return None
         found = strided(self.floats(2 * self.batch * self.segments, self.n, self.dim).mT)
         sources = self.inputs.u if grad_y is None else strided(grad_y)
-        self.launch(summarise, self.programs, sources, grad_y is not None, found)
+        self.launch(forward_kernels.summarise, self.programs, sources, grad_y is not None, found)
         return found
 
 
@@ -101,72 +101,52 @@ def _span(programs: int, length: int, on: torch.device) -> int:
     return max(1, triton.cdiv(length, segments * CHUNK))
 
 
-def scan_forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | None) -> None:
+def forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | None) -> None:
     if state.numel() == 0:
         return
     plan = _Plan(x, _FORWARD_TILE)
     saved = None if checkpoints is None else checkpoints.flatten(0, 1).mT
     outputs = map(strided, (y, state, saved))
-    plan.launch(forward, plan.programs, strided(x.initial_state), plan.summaries(None), *outputs)
+    plan.launch(
+        forward_kernels.forward,
+        plan.programs,
+        strided(x.initial_state),
+        plan.summaries(None),
+        *outputs,
+    )
 
 
-def scan_backward(
-    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: Gradients
+def backward(
+    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: ScanInputs
 ) -> None:
-    u, delta, A, B, C, D, z, delta_bias, initial_state = out
     if x.u.shape[0] * x.u.shape[2] == 0:
-        for gradient in filter(torch.is_tensor, out):
-            gradient.zero_()
-        return
-    if x.A.shape[1] > _BACKWARD_STATES:
-        _backward_in_halves(x, checkpoints, grad_y, grad_state, out)
+        for gradient in out:
+            if isinstance(gradient, Tensor):
+                gradient.zero_()
         return
     plan = _Plan(x, _BACKWARD_TILE)
-    totals = A, D, delta_bias
+    totals = out.A, out.D, out.delta_bias
     parts = [
         None if each is None else plan.per_segment(each.numel() // plan.dim) for each in totals
     ]
     by_block = plan.floats(plan.batch, plan.blocks, x.u.shape[1], 2, plan.states)
     if x.mask is not None:
         by_block.zero_()
+    series = out.u, out.delta, out.z, out.initial_state, *parts
     arguments = (
         *map(strided, (checkpoints.flatten(0, 1).mT, grad_y, grad_state)),
         plan.summaries(grad_y),
-        Outputs._make([*map(strided, (u, delta, z, initial_state, *parts)), by_block, None]),
+        backward_kernel.Gradients._make([*map(strided, series), by_block, None]),
         plan.floats(min(plan.programs, _WAVE), CHUNK // plan.tile, plan.states, _CHANNELS),
     )
     for first in range(0, plan.programs, _WAVE):
         programs = min(_WAVE, plan.programs - first)
-        plan.launch(backward, programs, *arguments, first, plan.blocks)
+        plan.launch(backward_kernel.backward, programs, *arguments, first, plan.blocks)
 
     for total, part in zip(totals, parts, strict=True):
         if total is not None and part is not None:
             total.copy_(part.sum(0).view_as(total))
     sums = by_block.unflatten(1, (plan.dim // plan.per_group, -1)).sum(2)
-    for which, total in enumerate((B, C)):
-        assert total is not None
+    for which, total in enumerate((out.B, out.C)):
         by_group = sums[..., which, : plan.n].unflatten(1, (total.shape[2], -1))
         total.copy_(by_group.sum(2).transpose(1, 2))
-
-
-def _backward_in_halves(
-    x: ScanInputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None, out: Gradients
-) -> None:
-    """Each half of the states has its own gradients, and a share of those of the other inputs."""
-    shares = []
-    for half in (slice(_BACKWARD_STATES), slice(_BACKWARD_STATES, None)):
-        inputs = x.with_states(half)
-        results: list[Tensor | None] = []
-        for name, given, whole in zip(x._fields, inputs, out, strict=False):
-            if whole is None or given is None:
-                results.append(None)
-            elif name in PER_STATE:
-                results.append(whole[..., half])
-            else:
-                results.append(torch.empty_like(whole, dtype=torch.float32))
-        grad_half = None if grad_state is None else grad_state[..., half]
-        scan_backward(inputs, checkpoints[:, :, half], grad_y, grad_half, tuple(results))
-        shares.append(results)
-    for name, whole, first, second in zip(x._fields, out, *shares, strict=False):
-        if whole is not None and first is not None and name not in PER_STATE:
-            whole.copy_(first if second is None else first.add_(second))

@@ -1,0 +1,64 @@
+"""What else in torch is watching a call. Every private name of torch's that we use is here.
+
+A release of torch may drop one. The answer is then the cautious one: something may be watching.
+"""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from vortex_rs.torch._ops.checks import PLAIN
+
+
+def is_unobserved(tensors: list[Tensor]) -> bool:
+    """Whether no gradient, tracer, mode or subclass needs to see this call. It can then skip
+    torch's dispatcher, which costs more than a one-token kernel.
+    """
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or tensors[0].is_meta:
+        return False
+    for tensor in tensors:
+        if type(tensor) not in PLAIN or tensor.is_neg():
+            return False
+    try:
+        return not (
+            forward_ad._current_level >= 0
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._get_tracing_state()
+        )
+    except AttributeError:
+        return False
+
+
+def may_have_tangents(tensors: list[Tensor]) -> bool:
+    """torch drops a tangent that enters a custom operator, which reads as a derivative of 0."""
+    if getattr(forward_ad, "_current_level", 0) < 0:
+        return False
+    # A tangent under another transform's wrapper cannot be seen.
+    return is_transformed(tensors) or any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
+
+
+def is_transformed(tensors: list[Tensor]) -> bool:
+    """Whether `torch.func` has wrapped any of them."""
+    is_active = getattr(torch._C, "_are_functorch_transforms_active", None)
+    if torch.compiler.is_compiling():
+        return is_active is not None and is_active()
+    if is_active is not None and not is_active():
+        return False
+    return any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors)
+
+
+def is_differentiated_by_transform(tensors: list[Tensor]) -> bool:
+    """Whether `torch.func.grad` or one of its kin is following any of them."""
+    # The compiler would trace an `autograd.Function` into one whose second derivative is silently
+    # 0. Given the bare operator, it gives up on the transform, which then runs uncompiled.
+    if torch.compiler.is_compiling() or not is_transformed(tensors):
+        return False
+    for tensor in tensors:
+        while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+            if tensor.requires_grad:
+                return True
+            tensor = inner
+    return False

@@ -1,0 +1,104 @@
+"""One step of decoding, in place and in one launch."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vortex_rs.torch._backends.triton import launch as device
+from vortex_rs.torch._backends.triton import tiles
+from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._ops.scan.inputs import ScanStepInputs
+from vortex_rs.torch._ops.scan.triton.sequence import FORWARD_STATES
+from vortex_rs.torch._ops.slots import count_slots
+
+_CHANNELS = 32
+
+
+class Inputs(NamedTuple):
+    # Strided, or None if absent. D and dt_bias have a first axis of size 1.
+    x: tl.tuple
+    state: tl.tuple
+    dt: tl.tuple
+    A: tl.tuple
+    B: tl.tuple
+    C: tl.tuple
+    D: tl.tuple
+    z: tl.tuple
+    dt_bias: tl.tuple
+    indices: tl.tuple
+    end: object = None
+
+
+def step(x: ScanStepInputs, y: Tensor) -> None:
+    (batch, heads, dim), n = x.x.shape, x.A.shape[2]
+    D, dt_bias = (None if each is None else each[None] for each in (x.D, x.dt_bias))
+    tensors = (x.x, x.state, x.dt, x.A, x.B, x.C, D, x.z, dt_bias, x.state_batch_indices)
+    device.launch(
+        advance,
+        batch * heads * triton.cdiv(dim, _CHANNELS),
+        x.x.device,
+        Inputs(*map(strided, tensors)),
+        strided(y),
+        count_slots(x.state, "state_batch_indices", x.state_batch_indices),
+        heads,
+        dim,
+        n,
+        heads * dim // x.B.shape[1],
+        heads * dim // x.C.shape[1],
+        SOFTPLUS=x.dt_softplus,
+        STATES=min(triton.next_power_of_2(n), FORWARD_STATES),
+        D=_CHANNELS,
+        num_warps=4,
+    )
+
+
+@triton.jit(do_not_specialize=["slots", "heads"])
+def advance(
+    x: Inputs,
+    y: tl.tuple,
+    slots: int,
+    heads: int,
+    dim: int,
+    n: int,
+    per_b: int,
+    per_c: int,
+    SOFTPLUS: tl.constexpr,
+    STATES: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """y is added up a slice of states at a time, in the order of the forward pass."""
+    task, blocks = tl.program_id(0).to(tl.int64), (dim + D - 1) // D
+    sequence, head = task // blocks // heads, task // blocks % heads
+    d = task % blocks * D + tl.arange(0, D)[None, :]
+    slot, exists = tiles.slot(x.indices, sequence, slots)
+    live = (d < dim) & exists
+
+    u = tiles.load(x.x, sequence, head, d, live).to(tl.float32)
+    z = tiles.load(x.z, sequence, head, d, live).to(tl.float32)
+    skip = tiles.load(x.D, 0, head, d, live).to(tl.float32)
+    dt = tiles.load(x.dt, sequence, head, d, live).to(tl.float32)
+    dt += tiles.load(x.dt_bias, 0, head, d, live).to(tl.float32)
+    if SOFTPLUS:
+        dt = tiles.softplus(dt)
+
+    state = (x.state[0] + slot * x.state[1],) + x.state[2:]
+    total = tl.full(d.shape, 0.0, tl.float32)
+    for first in range(0, n, STATES):
+        k = (first + tl.arange(0, STATES)[:, None]).to(tl.int64)
+        both = live & (k < n)
+        a = tiles.load(x.A, head, d, k, both).to(tl.float32) * tiles.LOG2_E
+        b = tiles.load(x.B, sequence, (head * dim + d) // per_b, k, both).to(tl.float32)
+        c = tiles.load(x.C, sequence, (head * dim + d) // per_c, k, both).to(tl.float32)
+        h = tl.exp2(dt * a) * tiles.load(state, head, d, k, both).to(tl.float32) + b * (dt * u)
+        # Several threads may have loaded one value, and only one of them stores it.
+        tl.debug_barrier()
+        tiles.store(state, head, d, k, h, both)
+        out = tl.sum(tl.where(both, c * h, 0.0), 0)[None, :]
+        if x.D is not None:
+            out += tl.where(first == 0, skip * u, 0.0)
+        if x.z is not None:
+            out *= z * tiles.sigmoid(z)
+        total += out
+    tiles.store(y, sequence, head, d, tiles.unless_absent(total, slot, slots), d < dim)
