@@ -22,12 +22,14 @@ from vortex_rs.torch._ops.conv import reference as conv_reference
 from vortex_rs.torch._ops.scan import cases as scan_cases
 from vortex_rs.torch._ops.scan import reference as scan_reference
 
-FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 # The operator, a function that draws its arguments, and the name of its indices.
 STEPS = {
     "scan": (SCAN_STEP, scan_cases.draw_step, "state_batch_indices"),
     "conv": (CONV_STEP, conv_cases.draw_step, "conv_state_indices"),
 }
+each_kernel = pytest.mark.parametrize(
+    "variant", [*(f"rust-{isa}" for isa in vx._native.available_isas()), "triton-whole"], indirect=True
+)
 each_step = pytest.mark.parametrize(("operator", "draw", "indices"), STEPS.values(), ids=STEPS)
 
 
@@ -37,24 +39,33 @@ def _without_gradients():
         yield
 
 
+def dtypes_of_x_and_state(backend):
+    # Triton's interpreter truncates to bfloat16, where torch and a card round.
+    narrow = [torch.float32, torch.float16] + [torch.bfloat16] * (not backend.interpreted)
+    every = st.sampled_from([*narrow, torch.float64])
+    return st.tuples(st.sampled_from(narrow) if backend.name == "triton" else every, every)
+
+
 def assert_same_bits(operator, x, backend, through_sequences):
     """`through_sequences` is the definition of the step, run on the backend's sequence kernels."""
     want = through_sequences(x._replace(**{operator.state: getattr(x, operator.state).clone()}))
     y = operator(x, backend.name)
-    # A card adds up in an order that depends on the layout that its compiler chose.
-    check = assert_near if backend.device == "cuda" else lambda a, b: a.equal(b) or pytest.fail()
-    check(y, want[0])
-    check(getattr(x, operator.state), want[1])
+    for pair in zip((y, getattr(x, operator.state)), want, strict=True):
+        if backend.device == "cuda":
+            # A card adds up in an order that depends on the layout that its compiler chose.
+            assert_near(*pair)
+        else:
+            assert torch.equal(*pair)
 
 
 @pytest.mark.parametrize("name", ["scan_step", "conv", "conv_step"])
-def test_parity(variant, name):
-    assert testing._check(parity.subjects()[name], variant.name).failures == []
+def test_parity(kernel, name):
+    assert testing._check(parity.subjects()[name], kernel.name).failures == []
 
 
+@each_kernel
 def test_a_scan_step_has_the_bits_of_the_scan(variant, monkeypatch):
-    if variant.name != "reference":
-        monkeypatch.setattr(scan_reference, "scan", lambda x: SCAN(x, variant.name))
+    monkeypatch.setattr(scan_reference, "scan", lambda x: SCAN(x, variant.name))
 
     @variant.examples(40)
     @given(
@@ -62,15 +73,14 @@ def test_a_scan_step_has_the_bits_of_the_scan(variant, monkeypatch):
         dim=st.sampled_from([3, 16, 33, 48]),
         n=st.sampled_from([1, 5, 16, 40]),
         groups=st.sampled_from([1, 3]),
-        dtypes=st.tuples(FLOATS, FLOATS),
+        dtypes=dtypes_of_x_and_state(variant),
         absent=st.sets(st.sampled_from(["D", "z", "dt_bias"])),
         slots=st.none() | st.permutations([-1, 0, 3]),
         as_mamba_2=st.booleans(),
     )
     def check(heads, dim, n, groups, dtypes, absent, slots, as_mamba_2):
-        dtype = torch.float32 if variant.name == "triton" and dtypes[0].itemsize == 8 else dtypes[0]
         groups = 1 if heads * dim % groups else groups
-        x = scan_cases.draw_step((3, heads, dim), n, groups, 3 if slots is None else 4, dtype)
+        x = scan_cases.draw_step((3, heads, dim), n, groups, 3 if slots is None else 4, dtypes[0])
         x |= dict.fromkeys(absent) | {"state": x["state"].to(dtypes[1]), "C": x["C"][:, :1]}
         if slots is not None:
             x["state_batch_indices"] = torch.tensor(slots, dtype=torch.int32)
@@ -82,23 +92,22 @@ def test_a_scan_step_has_the_bits_of_the_scan(variant, monkeypatch):
     check()
 
 
+@each_kernel
 def test_a_convolution_step_has_the_bits_of_the_convolution(variant, monkeypatch):
-    if variant.name != "reference":
-        monkeypatch.setattr(conv_reference, "conv", lambda x: CONV(x, variant.name))
+    monkeypatch.setattr(conv_reference, "conv", lambda x: CONV(x, variant.name))
 
     @variant.examples(60)
     @given(
-        length=st.sampled_from([0, 1, 1, 2, 5, 70]),
+        length=st.sampled_from([0, 1, 1, 2, 5, 9 if variant.interpreted else 70]),
         dim=st.sampled_from([1, 32, 35]),
         width=st.integers(1, 4),
         spare=st.sampled_from([0, 1, 1, 17]),
-        dtypes=st.tuples(FLOATS, FLOATS),
+        dtypes=dtypes_of_x_and_state(variant),
         starts=st.none() | st.lists(st.integers(-9, 99), min_size=3, max_size=3),
         slots=st.none() | st.permutations([-1, 0, 3]),
     )
     def check(length, dim, width, spare, dtypes, starts, slots):
-        dtype = torch.float32 if variant.name == "triton" and dtypes[0].itemsize == 8 else dtypes[0]
-        x = conv_cases.draw((3, length, dim), width, dtype)
+        x = conv_cases.draw((3, length, dim), width, dtypes[0])
         del x["initial_state"]
         shape = (3 if slots is None else 4, dim, width - 1 + spare)
         x["conv_state"] = torch.randn(shape, dtype=dtypes[1])

@@ -1,4 +1,4 @@
-"""What else in torch is watching a call. Every private name of torch's that we use is here.
+"""What else in torch is watching a call. Every private name of torch's on a call's path is here.
 
 A release of torch may drop one. The answer is then the cautious one: something may be watching.
 """

@@ -85,10 +85,9 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slot(indices: tl.tuple, sequence: tl.tensor, slots: int) -> tl.tuple:
-    """The sequence's row in a pool of states, and whether there is such a row."""
-    row = sequence if indices is None else tl.load(indices[0] + sequence * indices[1]).to(tl.int64)
-    return row, (row >= 0) & (row < slots)
+def slot(indices: tl.tuple, sequence: tl.tensor) -> tl.tensor:
+    """The sequence's row in a pool of states. It is negative for padding."""
+    return sequence if indices is None else tl.load(indices[0] + sequence * indices[1]).to(tl.int64)
 
 
 @triton.jit

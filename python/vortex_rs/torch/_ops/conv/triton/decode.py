@@ -68,8 +68,10 @@ def advance(
 ) -> None:
     task, blocks = tl.program_id(0).to(tl.int64), (dim + D - 1) // D
     sequence, d = task // blocks, task % blocks * D + tl.arange(0, D)
-    slot, exists = tiles.slot(x.indices, sequence, slots)
-    live, zero = (d < dim) & exists, sequence * 0
+    # Triton's interpreter cannot broadcast the result of comparing two scalars.
+    zero = d * 0
+    slot = tiles.slot(x.indices, sequence) + zero
+    live = (d < dim) & (slot >= 0) & (slot < slots)
     oldest = zero
     if x.cache_seqlens is not None:
         # Triton's remainder has the sign of the dividend.

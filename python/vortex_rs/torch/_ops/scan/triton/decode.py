@@ -72,8 +72,10 @@ def advance(
     task, blocks = tl.program_id(0).to(tl.int64), (dim + D - 1) // D
     sequence, head = task // blocks // heads, task // blocks % heads
     d = task % blocks * D + tl.arange(0, D)[None, :]
-    slot, exists = tiles.slot(x.indices, sequence, slots)
-    live = (d < dim) & exists
+    slot = tiles.slot(x.indices, sequence)
+    # Triton's interpreter cannot broadcast the result of comparing two scalars.
+    row = slot + d * 0
+    live = (d < dim) & (row >= 0) & (row < slots)
 
     u = tiles.load(x.x, sequence, head, d, live).to(tl.float32)
     z = tiles.load(x.z, sequence, head, d, live).to(tl.float32)
@@ -97,8 +99,8 @@ def advance(
         tiles.store(state, head, d, k, h, both)
         out = tl.sum(tl.where(both, c * h, 0.0), 0)[None, :]
         if x.D is not None:
-            out += tl.where(first == 0, skip * u, 0.0)
+            out += tl.where(first + d * 0 == 0, skip * u, 0.0)
         if x.z is not None:
             out *= z * tiles.sigmoid(z)
         total += out
-    tiles.store(y, sequence, head, d, tiles.unless_absent(total, slot, slots), d < dim)
+    tiles.store(y, sequence, head, d, tiles.unless_absent(total, row, slots), d < dim)
