@@ -57,4 +57,6 @@ def test_public_names_have_docstrings(name):
             public,
             *(x for x in members if inspect.isfunction(x) or isinstance(x, property)),
         ]:
-            assert inspect.getdoc(each), each
+            # A dataclass or named tuple with no docstring is given its signature for one.
+            text = each.__doc__ if each is public else inspect.getdoc(each)
+            assert text and not text.startswith(f"{public.__name__}("), each

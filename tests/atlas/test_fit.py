@@ -71,7 +71,9 @@ def test_singular_designs_stay_exact(rng, context, harmonics):
     atlas = vx.fit_atlas(x, config=config)
     clean = atlas.transform(x)
     assert atlas.design_rank_deficient or atlas.n_design <= context
-    assert 0 <= atlas.variance_absorbed <= 1
+    # No dim gains variance, and no function of position removes more than each position's mean.
+    left, most, least = (rows(a).var(0) for a in (clean, x, x - x.mean(0)))
+    assert (left <= most * (1 + 1e-9)).all() and (left >= least * (1 - 1e-9)).all()
     assert atlas.variance_absorbed == pytest.approx(share(x, clean), abs=1e-6)
     assert vx.fit_atlas(clean, config=config).variance_absorbed < 1e-6
     z = vx.nuisance_design(np.tile(np.arange(context), 4), config=config)
