@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.scan.checks import assert_near, assert_parity, leaves
-from vortex_rs.torch import VortexSSM, _ops, selective_scan
+from vortex_rs.torch import SSMState, VortexSSM, _ops, selective_scan
 from vortex_rs.torch._ops.scan.cases import draw, with_padding
 
 
@@ -139,3 +139,46 @@ def test_forked_loader_workers():
         timeout=60,
     )
     assert [torch.equal(state, want) for state in loader] == [True, True]
+
+
+def test_an_export_with_its_state_saves_loads_and_streams(kernel, tmp_path):
+    layer, x = kernel.layer(6, 3), kernel.put(torch.randn(2, 12, 6))
+    with torch.no_grad():
+        want, (first, state) = layer(x), layer(x[:, :4], return_state=True)
+    program = torch.export.export(layer, (x[:, 4:8].clone(), state, True))
+    torch.export.save(program, tmp_path / "layer.pt2")
+    loaded, ys = torch.export.load(tmp_path / "layer.pt2").module(), [first]
+    for part in x[:, 4:].split(4, 1):
+        y, state = loaded(part, state, True)
+        ys.append(y)
+    assert isinstance(state, SSMState)
+    assert_near(torch.cat(ys, 1), want)
+
+
+def test_the_operators_that_exported_programs_hold():
+    scan = (
+        "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
+        "Tensor? delta_bias, Tensor? initial_state, Tensor? reset, Tensor? mask, "
+        "bool delta_softplus, bool scale_input"
+    )
+    conv = (
+        "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? reset, "
+        "Tensor? mask, bool silu"
+    )
+    grads, ops = "Tensor of_y, Tensor? of_state", torch.ops.vortex_rs
+    for name, rest in {
+        "scan": f"bool keep, {scan}) -> (Tensor, Tensor, Tensor)",
+        "scan_backward": f"Tensor checkpoints, {grads}, {scan}) -> Tensor[]",
+        "conv": f"{conv}) -> (Tensor, Tensor)",
+        "conv_backward": f"{grads}, {conv}) -> Tensor[]",
+    }.items():
+        assert str(getattr(ops, name).default._schema) == f"vortex_rs::{name}(str backend, {rest}"
+
+    arguments = draw((2, 70, 4), 3, groups=2) | {"z": None}
+    inputs, x = leaves(arguments), _ops.ScanInputs(**arguments)
+    y, _, checkpoints = ops.scan("rust", True, *x)
+    got = ops.scan_backward("rust", checkpoints, y.detach(), None, *x)
+    want = torch.autograd.grad(y, inputs, y.detach())
+    by_name = dict(zip((k for k in arguments if torch.is_tensor(arguments[k])), want, strict=True))
+    expected = [by_name[name] for name in x._fields if name in by_name]
+    assert len(got) == len(expected) and all(map(torch.equal, got, expected))

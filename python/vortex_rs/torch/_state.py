@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 
 class SSMState(NamedTuple):
@@ -38,3 +39,6 @@ class SSMState(NamedTuple):
 # Pickles name the public module, so that they outlive any move of this file.
 SSMState.__module__ = "vortex_rs.torch"
 torch.serialization.add_safe_globals([SSMState])
+# `torch.export.save` needs a name for it. torch has no public way to give one to a named tuple.
+if _register := getattr(_pytree, "_register_namedtuple", None):
+    _register(SSMState, serialized_type_name="vortex_rs.torch.SSMState")
