@@ -1,6 +1,7 @@
 """Switches one transformers model to the kernels."""
 
-from typing import TypeVar
+import sys
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -22,14 +23,24 @@ def accelerate(model: Model) -> Model:
     with needs("hf"):
         from vortex_rs.mamba._mixers import FASTER
 
-    # A subclass may compute something else, so only the classes themselves are switched.
-    mixers = [each for each in model.modules() if type(each) in (*FASTER, *FASTER.values())]
+    mixers = [(each, kind) for each in model.modules() if (kind := _faster(type(each), FASTER))]
     if not mixers:
         kinds = ", ".join(kind.__name__ for kind in FASTER)
         raise ValueError(f"model is a {type(model).__name__} with no layer to speed up ({kinds})")
-    for mixer in mixers:
-        mixer.__class__ = FASTER.get(type(mixer), type(mixer))
+    for mixer, kind in mixers:
+        mixer.__class__ = kind
         # A model loaded with a device map calls this, which is still bound to the old method.
         if "_old_forward" in vars(mixer):
             vars(mixer)["_old_forward"] = type(mixer).forward.__get__(mixer)
     return model
+
+
+def _faster(kind: type[Any], faster: dict[type[Any], type[nn.Module]]) -> type[Any] | None:
+    """A subclass may compute something else, so only the classes themselves are switched, and the
+    subclass that `fully_shard` makes of each.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None and kind.__bases__[:-1] == (fsdp.FSDPModule,):
+        base = _faster(kind.__bases__[-1], faster)
+        return base and type(kind.__name__, (fsdp.FSDPModule, base), dict(vars(kind)))
+    return kind if kind in faster.values() else faster.get(kind)

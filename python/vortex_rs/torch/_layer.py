@@ -1,6 +1,7 @@
 """The `VortexSSM` layer."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class VortexSSM(nn.Module):
         self.D.normal_(0, 0.1)
         if self.stable:
             # dt starts near ln 2, so a channel's half-lives run from 1,000 tokens down to 1.
-            self.log_neg_A.copy_(torch.linspace(math.log(1e-3), 0, self.d_state))
+            _fill_rows(self.log_neg_A, torch.linspace(math.log(1e-3), 0, self.d_state))
         else:
             self.A_log.normal_(-4, 0.5)
 
@@ -169,6 +170,14 @@ class VortexSSM(nn.Module):
         expect_shape("state", scan, "batch d_inner d_state", *sizes, self.d_state)
         expect_shape("state.conv", history, "batch d_inner d_conv-1", *sizes, self.d_conv - 1)
         return scan, history
+
+
+def _fill_rows(parameter: Tensor, row: Tensor) -> None:
+    """After `fully_shard` the parameter is a DTensor, which can be filled only from another."""
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed is not None and isinstance(parameter, distributed.DTensor):
+        row = distributed.DTensor.from_local(row, parameter.device_mesh)
+    parameter.copy_(row)
 
 
 # Pickles name the public module, so that they outlive any move of this file.
