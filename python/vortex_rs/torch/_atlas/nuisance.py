@@ -11,6 +11,7 @@ from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.torch._atlas import terms
+from vortex_rs.torch._ops import check_memory
 
 
 class Nuisance(nn.Module):
@@ -61,10 +62,12 @@ class Nuisance(nn.Module):
         if log_frequency is not None:
             if self.refuses_frequency:
                 raise ValueError("log_frequency is given, but the fit had no frequency")
-            rows["log_frequency"] = self._tensor(log_frequency)
+            rows["log_frequency"] = self._tensor("log_frequency", log_frequency)
         shape = _broadcast({name: value.shape for name, value in rows.items()})
         if covariates is not None:
-            rows["covariates"] = columns = self._covariates(self._tensor(covariates), shape)
+            rows["covariates"] = columns = self._covariates(
+                self._tensor("covariates", covariates), shape
+            )
             shape = _broadcast({"the other arguments": shape, "covariates": columns.shape[:-1]})
         if self.seen is not None:
             (low, high), places = self.seen, terms.required(rows, "positions")
@@ -78,13 +81,15 @@ class Nuisance(nn.Module):
         total = total.expand(*shape, total.shape[-1])
         return total.to(self.like.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _tensor(self, value: Any) -> Tensor:
+    def _tensor(self, name: str, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            check_memory(name, value)
+            return value.to(self.like.device)
         # Through NumPy, so that Python's floats stay float64.
-        tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
-        return tensor.to(self.like.device)
+        return torch.tensor(np.asarray(value)).to(self.like.device)
 
     def _integers(self, name: str, value: Any) -> Tensor:
-        tensor = self._tensor(value)
+        tensor = self._tensor(name, value)
         if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected integers")
         tensor = tensor.long()

@@ -52,11 +52,11 @@ class Base(Generic[Inputs, Results]):
             raise ValueError(f"backend is {backend!r}, which has no kernels for {self.name}")
         return _import(f"{self.package}.{backend}")
 
-    def check(self, x: Inputs, like_results: tuple[Any, ...] = ()) -> None:
+    def check(self, x: Inputs, grad_results: tuple[Any, ...] = ()) -> None:
         """Anyone can call `torch.ops`, and a compiled program skips the checks of our functions."""
         sizes: dict[str, int] = {}
         self.inputs.check(x, sizes, x[0].device)
-        self.results.check(like_results, sizes, x[0].device)
+        self.results.check(grad_results, sizes, x[0].device, prefix="grad_")
         self._check_sizes(sizes)
 
 

@@ -53,12 +53,14 @@ class Fields:
     def present(self, values: tuple[Any, ...]) -> list[Tensor]:
         return [tensor for tensor in values[: len(self.tensors)] if tensor is not None]
 
-    def check(self, values: tuple[Any, ...], sizes: dict[str, int], device: torch.device) -> None:
+    def check(
+        self, values: tuple[Any, ...], sizes: dict[str, int], device: torch.device, prefix: str = ""
+    ) -> None:
         """Holds real tensors to the declaration, and adds their axes to `sizes`."""
         for field, tensor in zip(self.tensors, values, strict=False):
             if tensor is None:
                 continue
-            name, axes, shape = field.name, field.axes, tensor.shape
+            name, axes, shape = prefix + field.name, field.axes, tensor.shape
             if tensor.dtype not in field.dtypes or tensor.device != device:
                 raise TypeError(f"{name} is {tensor.dtype} on {tensor.device}, and cannot be used")
             if len(shape) != len(axes):
