@@ -116,3 +116,68 @@ def test_saving_copying_and_accelerating_again(stock, tmp_path):
 def test_a_model_with_nothing_to_speed_up():
     with pytest.raises(ValueError, match="GPT2Model with no layer"):
         accelerate(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)))
+
+
+class Adapted(torch.nn.Module):
+    """As peft wraps a layer: `weight` and `bias` are those of the base."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight, self.bias = base, base.weight, base.bias
+        self.change = torch.nn.Parameter(torch.randn_like(base.weight))
+
+    def forward(self, x):
+        return self.base(x) + x @ self.change.T
+
+
+def mixers(model):
+    return [module for module in model.modules() if hasattr(module, "dt_proj")]
+
+
+def test_an_adapter_on_dt_proj_counts(stock):
+    model = faster(stock)
+    for ours, merged in zip(mixers(model), mixers(stock), strict=True):
+        ours.dt_proj = Adapted(ours.dt_proj)
+        merged.dt_proj.weight.data += ours.dt_proj.change.data
+    got, want = (each(IDS, labels=IDS, use_cache=False) for each in (model, stock))
+    assert_near(got.logits, want.logits, 1e-4)
+    (got.loss + want.loss).backward()
+    assert_near(mixers(model)[0].dt_proj.change.grad, mixers(stock)[0].dt_proj.weight.grad, 1e-3)
+
+
+def test_an_adapter_on_the_convolution_is_not_dropped_in_silence(stock):
+    model = faster(stock)
+    mixers(model)[0].conv1d = Adapted(mixers(model)[0].conv1d)
+    with pytest.warns(UserWarning, match="conv1d is a Adapted.*merge"):
+        model(IDS)
+
+
+def test_a_cached_token_takes_the_step_operators_and_keeps_its_bits(stock, monkeypatch):
+    model = faster(stock)
+    with torch.no_grad():
+        out = model(IDS[:, :-1], use_cache=True)
+        key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
+        caches = [copy.deepcopy(out[key]) for _ in range(2)]
+    want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
+    monkeypatch.delattr(_mixers, "SCAN")
+    monkeypatch.delattr(_mixers, "CONV")
+    with torch.no_grad():
+        assert torch.equal(model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits, want)
+    old, new = (vars(cache.layers[0]) for cache in caches)
+    for name in ("conv_states", "recurrent_states"):
+        assert torch.equal(old[name][0], new[name][0])
+    assert old["cumulative_length_linear"] == new["cumulative_length_linear"] == 13
+
+
+def test_per_sample_gradients(stock):
+    model = faster(stock)
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def loss(weights, ids):
+        out = torch.func.functional_call(model, weights, ids[None], {"use_cache": False})
+        return out.logits.square().mean()
+
+    got = torch.vmap(torch.func.grad(loss), (None, 0))(weights, IDS)
+    stock(IDS[1:], use_cache=False).logits.square().mean().backward()
+    for name, parameter in stock.named_parameters():
+        assert_near(got[name][1], parameter.grad, 1e-3)

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tests.scan.checks import assert_near
 from vortex_rs import mamba
+from vortex_rs.torch import use_backend
 
 BATCH, DIM, LENGTH, N = 2, 18, 21, 3
 LAYOUTS = {"constant": (DIM, N), "shared": (BATCH, N, LENGTH), "grouped": (BATCH, 2, N, LENGTH)}
@@ -166,3 +167,25 @@ def test_bad_arguments_leave_the_state_alone():
             call()
     assert torch.equal(history, before)
     assert (state == 1).all()
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_scan_has_the_strides_of_mamba_ssm(backend, constant):
+    plain = backend.put(torch.rand(2, 4, 3))
+    channels_last, dim_first = (
+        plain.mT.contiguous().mT,
+        plain.transpose(0, 1).contiguous().transpose(0, 1),
+    )
+    A, B = -plain[0, :, :2], plain[0, :, :2] if constant else plain[:, :2]
+    with use_backend(backend.name):
+        want = mamba.selective_scan_fn(plain, plain, A, B, B, z=plain)
+        for u, delta, z, like in [
+            (channels_last, channels_last, channels_last, plain),
+            (channels_last, dim_first, plain, plain),
+            (plain, plain, dim_first, dim_first),
+            (plain, dim_first, None, dim_first),
+        ]:
+            y = mamba.selective_scan_fn(u, delta, A, B, B, z=z)
+            assert y.stride() == like.stride()
+            if z is not None:
+                assert_near(y, want)

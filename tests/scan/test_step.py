@@ -28,7 +28,9 @@ STEPS = {
     "conv": (CONV_STEP, conv_cases.draw_step, "conv_state_indices"),
 }
 each_kernel = pytest.mark.parametrize(
-    "variant", [*(f"rust-{isa}" for isa in vx._native.available_isas()), "triton-whole"], indirect=True
+    "variant",
+    [*(f"rust-{isa}" for isa in vx._native.available_isas()), "triton-whole"],
+    indirect=True,
 )
 each_step = pytest.mark.parametrize(("operator", "draw", "indices"), STEPS.values(), ids=STEPS)
 

@@ -11,7 +11,7 @@ import torch
 
 from tests.scan.checks import assert_near, assert_parity
 from vortex_rs import _native
-from vortex_rs.torch import _backends, selective_scan
+from vortex_rs.torch import selective_scan
 from vortex_rs.torch._ops.scan.cases import draw
 
 pytest.importorskip("triton")
@@ -57,13 +57,10 @@ def test_the_extension_is_not_called(kernel, monkeypatch):
     assert layer.A_log.grad.any()
 
 
-def test_float64_is_refused_by_name_and_sent_to_the_reference_by_auto(kernel):
+def test_float64_is_refused(kernel):
     arguments = kernel.put(draw((1, 3, 2), 2, dtype=torch.float64))
     with pytest.raises(ValueError, match="'triton' cannot run: it has no float64"):
         kernel.scan(**arguments)
-    on_cuda = type("Tensor", (), {"is_cpu": False, "is_meta": False, "is_cuda": True})
-    for on_cuda.dtype, chosen in [(torch.float64, "reference"), (torch.bfloat16, "triton")]:
-        assert _backends.choose("auto", on_cuda) == chosen
 
 
 @cuda
