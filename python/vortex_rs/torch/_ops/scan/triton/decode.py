@@ -93,7 +93,9 @@ def advance(
         a = tiles.load(x.A, head, d, k, both).to(tl.float32) * tiles.LOG2_E
         b = tiles.load(x.B, sequence, (head * dim + d) // per_b, k, both).to(tl.float32)
         c = tiles.load(x.C, sequence, (head * dim + d) // per_c, k, both).to(tl.float32)
-        h = tl.exp2(dt * a) * tiles.load(state, head, d, k, both).to(tl.float32) + b * (dt * u)
+        h = tiles.load(state, head, d, k, both).to(tl.float32)
+        # Fused as in the forward pass, so that the state has its bits.
+        h = tl.fma(tl.exp2(dt * a), h, b * (dt * u))
         # Several threads may have loaded one value, and only one of them stores it.
         tl.debug_barrier()
         tiles.store(state, head, d, k, h, both)
