@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from vortex_rs._memory import expect_bytes, span
+from vortex_rs._memory import missing_storage, span
 
 Array = NDArray[Any]
 
@@ -71,7 +71,8 @@ def _from_tensor(name: str, tensor: Any) -> Array:
     if 0 in shape:
         return np.empty(shape, dtype)
     size = dtype.itemsize
-    expect_bytes(name, (offset + span(shape, strides)) * size, storage.size)
+    if (needed := (offset + span(shape, strides)) * size) > storage.size:
+        raise missing_storage(name, needed, storage.size)
     steps = [
         stride * size if count > 1 else 0 for count, stride in zip(shape, strides, strict=True)
     ]

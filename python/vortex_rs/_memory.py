@@ -8,19 +8,20 @@ def check_storage(name: str, tensor: Any) -> None:
     """A tensor keeps its shape when its storage is freed or shrunk, as sharded training does, and
     torch itself then crashes.
     """
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = span(tensor.shape, tensor.stride())
-    needed = (tensor.storage_offset() + count) * tensor.element_size() if count else 0
-    expect_bytes(name, needed, tensor.untyped_storage().nbytes())
-
-
-def expect_bytes(name: str, needed: int, found: int) -> None:
+    needed, found = tensor.nbytes, tensor.untyped_storage().nbytes()
+    if needed and not tensor.is_contiguous():
+        needed = span(tensor.shape, tensor.stride()) * tensor.itemsize
+    if needed and (offset := tensor.storage_offset()):
+        needed += offset * tensor.itemsize
     if needed > found:
-        raise ValueError(
-            f"{name} cannot be read: it needs {needed} bytes of storage and has {found}; "
-            "was that freed or shrunk?"
-        )
+        raise missing_storage(name, needed, found)
+
+
+def missing_storage(name: str, needed: int, found: int) -> ValueError:
+    return ValueError(
+        f"{name} cannot be read: it needs {needed} bytes of storage and has {found}; "
+        "was that freed or shrunk?"
+    )
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

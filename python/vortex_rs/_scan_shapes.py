@@ -31,11 +31,13 @@ def check_groups(name: str, groups: int, dim: int) -> None:
 def check_shapes(x: Any) -> None:
     """`x` has the scan's arguments as attributes."""
     u, A = x.u, x.A
-    expect_axes("u", u, "batch length dim")
-    expect_axes("A", A, "dim n")
-    (batch, length, dim), n = u.shape, A.shape[1]
-    hint = " For the (batch, dim, length) layout use vortex_rs.mamba."
-    expect_shape("A", A, "dim n", dim, n, hint=hint if A.shape[0] == length else "")
+    if u.ndim != 3 or A.ndim != 2:
+        expect_axes("u", u, "batch length dim")
+        expect_axes("A", A, "dim n")
+    (batch, length, dim), (rows, n) = u.shape, A.shape
+    if rows != dim:
+        hint = " For the (batch, dim, length) layout use vortex_rs.mamba."
+        expect_shape("A", A, "dim n", dim, n, hint=hint if rows == length else "")
     check_n(n)
     expect_shape("delta", x.delta, "batch length dim", batch, length, dim)
     expect_shape("z", x.z, "batch length dim", batch, length, dim)

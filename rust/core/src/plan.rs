@@ -160,7 +160,7 @@ impl<V: Vector> PerStrip<V> {
     pub fn reload(&mut self, matrix: Option<View>, block: &Block) {
         let Some(matrix) = matrix else { return self.vectors.fill(V::zero()) };
         for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-            matrix.transposed().load(0, &channels, &mut self[strip]);
+            matrix.transposed().load_all(&channels, &mut self[strip]);
         }
     }
 

@@ -52,4 +52,8 @@ def check_integers(name: str, tensor: Tensor | None, like: Tensor, axes: str, *s
 def check_memory(name: str, tensor: Tensor) -> None:
     """A traced tensor or a subclass may have no memory. The kernels check what it stands for."""
     if not torch.compiler.is_compiling() and type(tensor) in PLAIN:
-        check_storage(name, torch.func.debug_unwrap(tensor))
+        try:
+            check_storage(name, tensor)
+        except RuntimeError:
+            # A wrapper of `torch.func` has no storage. Looking for one first would slow every call.
+            check_storage(name, torch.func.debug_unwrap(tensor))

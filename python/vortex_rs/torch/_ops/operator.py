@@ -74,7 +74,9 @@ class Operator(Base[Inputs, Results]):
 
     def unflatten(self, checkpoints: Tensor, backend: str, x: Inputs) -> Tensor:
         shape = self.kernels(backend).checkpoint_shape(x)
-        return torch.unflatten(checkpoints[..., : math.prod(shape)], -1, shape)
+        if (size := math.prod(shape)) < 2:
+            checkpoints = checkpoints[..., :size]
+        return torch.unflatten(checkpoints, -1, shape)
 
     def _register(self) -> None:
         keeps, inputs = bool(self.checkpoint_axes), self.inputs.schema()
