@@ -77,8 +77,9 @@ def advance(
         # Triton's remainder has the sign of the dividend.
         oldest += tl.load(x.cache_seqlens[0] + sequence * x.cache_seqlens[1]) % kept + kept
 
-    bias = tiles.per_channel(x.bias, d, live)
-    for t in range(length):
+    # Triton 3.6's interpreter has no `range` up to an argument.
+    bias, t = tiles.per_channel(x.bias, d, live), task * 0
+    while t < length:
         total = bias
         for lag in range(WIDTH):
             step = zero + t - lag
@@ -91,15 +92,20 @@ def advance(
         if SILU:
             total *= tiles.sigmoid(total)
         tiles.store(y, sequence, zero + t, d, tiles.unless_absent(total, slot, slots), d < dim)
+        t += 1
 
     # In a ring the inputs that stay do not move.
     if x.cache_seqlens is None:
-        for rank in range(length, kept):
+        rank = task * 0 + length
+        while rank < kept:
             staying = tiles.load(x.state, slot, d, zero + rank, live)
             tl.debug_barrier()
             tiles.store(x.state, slot, d, zero + rank - length, staying, live)
+            rank += 1
     tl.debug_barrier()
-    for t in range(tl.maximum(length - kept, 0), length):
+    t = task * 0 + tl.maximum(length - kept, 0)
+    while t < length:
         arriving = tiles.load(x.x, sequence, zero + t, d, live).to(tl.float32)
         at = _place(x, oldest + length, zero + kept - length + t, kept)
         tiles.store(x.state, slot, d, at, arriving, live)
+        t += 1

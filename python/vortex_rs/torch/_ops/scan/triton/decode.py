@@ -86,9 +86,9 @@ def advance(
         dt = tiles.softplus(dt)
 
     state = (x.state[0] + slot * x.state[1],) + x.state[2:]
-    total = tl.full(d.shape, 0.0, tl.float32)
-    for first in range(0, n, STATES):
-        k = (first + tl.arange(0, STATES)[:, None]).to(tl.int64)
+    total, first = tl.full(d.shape, 0.0, tl.float32), task * 0
+    while first < n:
+        k = first + tl.arange(0, STATES)[:, None]
         both = live & (k < n)
         a = tiles.load(x.A, head, d, k, both).to(tl.float32) * tiles.LOG2_E
         b = tiles.load(x.B, sequence, (head * dim + d) // per_b, k, both).to(tl.float32)
@@ -105,4 +105,5 @@ def advance(
         if x.z is not None:
             out *= z * tiles.sigmoid(z)
         total += out
+        first += STATES
     tiles.store(y, sequence, head, d, tiles.unless_absent(total, row, slots), d < dim)
