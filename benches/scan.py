@@ -83,16 +83,18 @@ def against_itself(inputs: Inputs) -> Iterator[Result]:
     yield times("scan, 1 thread / 2 threads", took["one"], took["ours"], at_least=1.7)
 
 
-def after_a_product(inputs: Inputs) -> Result:
+def after_a_product(length: int) -> Result:
     """As a layer calls it: torch's threads are still spinning, waiting for more work."""
-    x, weight = torch.randn(LENGTH, 64), torch.randn(64, DIM)
+    inputs = scan_inputs(BATCH, length, DIM, N)
+    x, weight = torch.randn(length, 64), torch.randn(64, DIM)
     calls: dict[str, Call] = dict.fromkeys(("alone", "after"), lambda: peers.ours(inputs))
     took = race(calls, rounds=9, before={"after": lambda: x @ weight})
-    return times("scan after a product / alone", took["after"], took["alone"], at_most=1.15)
+    work = f"scan after a product / alone, length {length:,}"
+    return times(work, took["after"], took["alone"], at_most=1.15)
 
 
 def run() -> Iterator[Result]:
     inputs = scan_inputs(BATCH, LENGTH, DIM, N)
     yield from against_peers(inputs)
     yield from against_itself(inputs)
-    yield after_a_product(inputs)
+    yield from map(after_a_product, (LENGTH, LENGTH // 8))
