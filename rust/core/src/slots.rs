@@ -25,7 +25,8 @@ impl Slots {
     pub fn new(name: &str, indices: Option<&[i64]>, batch: usize, slots: usize) -> Result<Self> {
         let Some(indices) = indices else {
             if slots != batch {
-                let message = format!("without {name}, a batch of {batch} cannot use {slots} states");
+                let message =
+                    format!("without {name}, a batch of {batch} cannot use {slots} states");
                 return Err(Error::Invalid(message));
             }
             let all = (0..batch).map(|index| Sequence { index, slot: Some(index), writes: true });
