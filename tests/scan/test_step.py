@@ -152,6 +152,15 @@ def test_an_expanded_state_is_refused(kernel, operator, draw, indices):
 
 
 @each_step
+def test_a_state_that_stores_minus_its_values(operator, draw, indices):
+    x = draw()
+    view = torch.complex(x[operator.state], -x[operator.state]).conj().imag
+    y = operator(operator.inputs.type(**x | {operator.state: view}))
+    assert_near(y, operator(operator.inputs.type(**x)))
+    assert_near(view, x[operator.state])
+
+
+@each_step
 def test_autograd_notices_that_a_saved_state_changed(kernel, operator, draw, indices):
     x = kernel.put(draw())
     with torch.enable_grad():

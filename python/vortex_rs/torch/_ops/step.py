@@ -25,11 +25,16 @@ class StepOperator(Base[Inputs, Results]):
             y: Tensor = self.plain[backend](x)[0]
         elif modes.is_unobserved(tensors):
             y = self._run(backend, x)
-        elif modes.is_transformed(tensors) or modes.may_have_tangents(tensors):
+        elif self._needs_reference(x, tensors):
             y = self.plain["reference"](x)[0]
         else:
             y = self.op(backend, *x)
         return y
+
+    def _needs_reference(self, x: Inputs, tensors: list[Tensor]) -> bool:
+        # The dispatcher cannot write back to a view that stores minus its values.
+        is_negated = not torch.compiler.is_compiling() and getattr(x, self.state).is_neg()
+        return is_negated or modes.is_transformed(tensors) or modes.may_have_tangents(tensors)
 
     def _register(self) -> None:
         self.state = self.results.tensors[1].name
