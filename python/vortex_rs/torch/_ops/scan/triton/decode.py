@@ -14,6 +14,9 @@ from vortex_rs.torch._ops.scan.triton.sequence import FORWARD_STATES
 from vortex_rs.torch._ops.slots import count_slots
 
 _CHANNELS = 32
+# In the forward pass the compiler fuses the state's product, and the interpreter nothing. Here the
+# compiler would fuse the other product, so a step has to say which to keep the same bits.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Inputs(NamedTuple):
@@ -94,8 +97,8 @@ def advance(
         b = tiles.load(x.B, sequence, (head * dim + d) // per_b, k, both).to(tl.float32)
         c = tiles.load(x.C, sequence, (head * dim + d) // per_c, k, both).to(tl.float32)
         h = tiles.load(state, head, d, k, both).to(tl.float32)
-        # Fused as in the forward pass, so that the state has its bits.
-        h = tl.fma(tl.exp2(dt * a), h, b * (dt * u))
+        decay, added = tl.exp2(dt * a), b * (dt * u)
+        h = decay * h + added if _INTERPRETED else tl.fma(decay, h, added)
         # Several threads may have loaded one value, and only one of them stores it.
         tl.debug_barrier()
         tiles.store(state, head, d, k, h, both)
