@@ -123,7 +123,6 @@ def test_per_sample_gradients_whatever_varies(only_kernels, varying):
     assert_as_reference(lambda: torch.vmap(each, (None, -1, -1))(x, samples, flags))
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_per_sample_gradients_of_a_layer(auto, compiled):
     torch.compiler.reset()
@@ -144,7 +143,7 @@ def test_per_sample_gradients_of_a_layer(auto, compiled):
 def test_vmap_compiles_whole(kernel):
     torch.compiler.reset()
     layer, x = kernel.layer(4, 2), kernel.put(torch.randn(SAMPLES, 2, 5, 4))
-    compiled = torch.compile(torch.vmap(layer), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(torch.vmap(lambda x: layer(x)), backend="aot_eager", fullgraph=True)
     assert_near(compiled(x).flatten(0, 1), layer(x.flatten(0, 1)))
 
 
@@ -160,7 +159,6 @@ def test_per_sample_gradients_in_mambas_layouts(only_kernels):
     assert_as_reference(lambda: torch.vmap(func.grad(one, (0, 1)), (None, None, 0))(weight, A, x))
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo")
 def test_second_derivatives_raise_and_say_what_to_do(auto):
     x = floats(auto)
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Results = TypeVar("Results", bound=tuple[Any, ...])
 
 _import = functools.cache(importlib.import_module)
+_disabled: dict[Any, Any] = {}
 
 
 class Base(Generic[Inputs, Results]):
@@ -68,6 +70,19 @@ def define(name: str, schema: str, function: Callable[..., Any]) -> Any:
     """
     full_name = f"vortex_rs::{name}"
     torch.library.define(full_name, schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(full_name, "default", lambda *arguments: function(True, *arguments))
+
+    def run(*arguments: Any) -> Any:
+        # Where the compiler gave up on a caller, it would try the kernels' own Python instead.
+        # It is slow to import, so it is told not to only if something else has imported it.
+        is_loaded = "torch._dynamo" in sys.modules
+        return (_uncompiled(function) if is_loaded else function)(True, *arguments)
+
+    torch.library.impl(full_name, "default", run)
     torch.library.register_fake(full_name, lambda *arguments: function(False, *arguments))
     return getattr(torch.ops.vortex_rs, name).default
+
+
+def _uncompiled(function: Callable[..., Any]) -> Any:
+    if function not in _disabled:
+        _disabled[function] = torch.compiler.disable(function)
+    return _disabled[function]
