@@ -14,7 +14,7 @@ Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Results = TypeVar("Results", bound=tuple[Any, ...])
 
 _import = functools.cache(importlib.import_module)
-_disabled: dict[Any, Any] = {}
+_uncompiled = functools.cache(torch.compiler.disable)
 
 
 class Base(Generic[Inputs, Results]):
@@ -80,9 +80,3 @@ def define(name: str, schema: str, function: Callable[..., Any]) -> Any:
     torch.library.impl(full_name, "default", run)
     torch.library.register_fake(full_name, lambda *arguments: function(False, *arguments))
     return getattr(torch.ops.vortex_rs, name).default
-
-
-def _uncompiled(function: Callable[..., Any]) -> Any:
-    if function not in _disabled:
-        _disabled[function] = torch.compiler.disable(function)
-    return _disabled[function]
