@@ -34,12 +34,14 @@ macro_rules! with_dtype {
 }
 
 mod extent;
+mod matrix;
 mod row;
 mod strip;
 #[cfg(test)]
 mod tests;
 
 pub use extent::extent;
+pub(crate) use matrix::Upcoming;
 pub(crate) use row::{OutputRows, Rows};
 pub(crate) use strip::{Lookahead, STRIP};
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{DType, Output, View};
-use crate::simd::{MAX_LANES, Real, Vector, prefetch, transpose};
+use crate::simd::{MAX_LANES, Real, Vector, prefetch};
 
 /// The rows in a full strip.
 pub const STRIP: usize = 64;
@@ -30,6 +30,14 @@ impl View<'_> {
         self.check(first + strip.len(), columns.end);
         // SAFETY: checked above.
         with_dtype!(self.dtype, D => unsafe { self.load_as(D, first, columns, strip) })
+    }
+
+    /// [`View::load`] of one row.
+    #[inline(always)]
+    pub(crate) fn vector<V: Vector>(&self, row: usize, columns: &Range<usize>) -> V {
+        let mut found = [V::zero()];
+        self.load(row, columns, &mut found);
+        found[0]
     }
 
     /// [`View::load`] of every row, which is quick for a convolution's usual four taps.
@@ -79,7 +87,7 @@ impl View<'_> {
                     // SAFETY: these `LANES` rows exist and are adjacent.
                     square[j] = unsafe { V::read(from, dtype) };
                 }
-                transpose(&mut square);
+                V::transpose(&mut square);
                 strip[done..][..V::LANES].copy_from_slice(&square[..V::LANES]);
                 done += V::LANES;
             }
@@ -165,7 +173,7 @@ impl Output<'_> {
             while done + V::LANES <= strip.len() {
                 let mut square = [V::zero(); MAX_LANES];
                 square[..V::LANES].copy_from_slice(&strip[done..][..V::LANES]);
-                transpose(&mut square);
+                V::transpose(&mut square);
                 for j in 0..V::LANES {
                     // SAFETY: these `LANES` rows exist and are adjacent.
                     unsafe {

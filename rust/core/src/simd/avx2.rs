@@ -2,7 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use super::{EXPONENT_32, EXPONENT_64, Kernel, Simd, Vector, math, read_lanes, write_lanes};
+use super::{
+    EXPONENT_32, EXPONENT_64, Kernel, MAX_LANES, Simd, Vector, math, read_lanes, write_lanes,
+};
 use crate::array::DType;
 
 pub struct Avx2;
@@ -56,6 +58,9 @@ impl F32x8 {
 impl Vector for F32x8 {
     type Scalar = f32;
     const LANES: usize = 8;
+    const TILE: usize = 2;
+
+    needs_features!("avx2,fma,f16c");
 
     methods! {
         fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
@@ -77,6 +82,22 @@ impl Vector for F32x8 {
         fn zip(self, other: Self) -> (Self, Self) {
             let (a, b) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             (Self(_mm256_permute2f128_ps::<0x20>(a, b)), Self(_mm256_permute2f128_ps::<0x31>(a, b)))
+        }
+        // Moves between the halves of a vector are slow. With `zip`, every round would make them.
+        fn transpose(square: &mut [Self; MAX_LANES]) -> () {
+            for _ in 0..2 {
+                let before = *square;
+                for i in [0, 1, 4, 5] {
+                    let (a, b, to) = (before[i].0, before[i + 2].0, i + i % 2);
+                    square[to] = Self(_mm256_unpacklo_ps(a, b));
+                    square[to + 1] = Self(_mm256_unpackhi_ps(a, b));
+                }
+            }
+            for i in 0..4 {
+                let (a, b) = (square[i].0, square[i + 4].0);
+                square[i] = Self(_mm256_permute2f128_ps::<0x20>(a, b));
+                square[i + 4] = Self(_mm256_permute2f128_ps::<0x31>(a, b));
+            }
         }
     }
 
@@ -106,6 +127,9 @@ impl Vector for F32x8 {
 impl Vector for F64x4 {
     type Scalar = f64;
     const LANES: usize = 4;
+    const TILE: usize = 2;
+
+    needs_features!("avx2,fma,f16c");
 
     methods! {
         fn splat(value: f64) -> Self { Self(_mm256_set1_pd(value)) }

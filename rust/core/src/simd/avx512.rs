@@ -28,6 +28,8 @@ impl Vector for F32x16 {
     const LANES: usize = 16;
     const HEADROOM: f64 = 1.0;
 
+    needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
+
     methods! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
         fn mul_add(self, b: Self, c: Self) -> Self { Self(_mm512_fmadd_ps(self.0, b.0, c.0)) }
@@ -98,6 +100,8 @@ impl Vector for F64x8 {
     type Scalar = f64;
     const LANES: usize = 8;
     const HEADROOM: f64 = 1.0;
+
+    needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
 
     methods! {
         fn splat(value: f64) -> Self { Self(_mm512_set1_pd(value)) }

@@ -161,7 +161,7 @@ pub(crate) fn round_for<V: Vector<Scalar = f64>>(x: V, dtype: DType) -> V {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{Isa, Kernel, Simd, sum_each, transpose};
+    use crate::simd::{Isa, Kernel, Simd, sum_each};
 
     /// Gives exp2, sigmoid and softplus of one value.
     struct Evaluate<T>(T);
@@ -228,7 +228,7 @@ mod tests {
                 square[i] = V::load(&values[16 * i..]);
             }
             let sums = sum_each(&square).lanes();
-            transpose(&mut square);
+            V::transpose(&mut square);
             for i in 0..V::LANES {
                 let want: usize = (0..V::LANES).map(|j| 16 * i + j).sum();
                 assert_eq!(sums[i].to_f64(), want as f64);

@@ -5,7 +5,8 @@
 //! for every intrinsic below.
 //!
 //! Everything that a kernel calls with vectors must be `#[inline(always)]` and must not be a
-//! closure: only code inlined into the dispatcher is compiled with its target features.
+//! closure: only code inlined into the dispatcher is compiled with its target features. The way to
+//! make a real call is `outlined!`.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -43,6 +44,35 @@ macro_rules! methods {
     )*};
 }
 
+/// Defines [`Vector::outlined`] for a type that needs these target features.
+#[cfg(target_arch = "x86_64")]
+macro_rules! needs_features {
+    ($features:literal) => {
+        #[inline(always)]
+        fn outlined<R>(work: impl FnOnce() -> R) -> R {
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            fn call<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: the type is reachable only on a CPU that has its instructions.
+            unsafe { call(work) }
+        }
+    };
+}
+
+/// Compiles a body once for the vector type, however many callers it has. A large routine that is
+/// inlined at every call takes minutes to compile.
+macro_rules! outlined {
+    ($vector:ty, $body:block) => {
+        <$vector>::outlined(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use outlined;
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -51,9 +81,11 @@ mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod product;
 mod scalar;
 
 pub use isa::Isa;
+pub(crate) use product::{Matrix, Old, Part, Size};
 
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
@@ -96,6 +128,8 @@ pub trait Vector: Arithmetic {
     /// The factor that [`Vector::scale`] divides by. Where a power of two is built from exponent
     /// bits it is 2, so that results just below the largest float do not overflow early.
     const HEADROOM: f64 = 2.0;
+    /// The vectors in a row of a product's tile: 4 with 32 registers, and 2 with 16.
+    const TILE: usize = 4;
 
     fn splat(value: Self::Scalar) -> Self;
     /// `self * factor + addend`, fused where the hardware can.
@@ -111,6 +145,12 @@ pub trait Vector: Arithmetic {
     fn scale(self, token: Self) -> Self;
     /// Interleaves the lanes: the first halves, then the second halves.
     fn zip(self, other: Self) -> (Self, Self);
+
+    /// Runs an `#[inline(always)]` closure as a function of its own, with this type's instructions.
+    #[inline(never)]
+    fn outlined<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
 
     /// Reads `LANES` adjacent values of any dtype.
     ///
@@ -140,6 +180,31 @@ pub trait Vector: Arithmetic {
     #[inline(always)]
     fn zero() -> Self {
         Self::constant(0.0)
+    }
+
+    /// Transposes the square made of the first `LANES` vectors.
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LANES]) {
+        let half = Self::LANES / 2;
+        for _ in 0..Self::LANES.ilog2() {
+            let before = *square;
+            for i in 0..half {
+                (square[2 * i], square[2 * i + 1]) = before[i].zip(before[i + half]);
+            }
+        }
+    }
+
+    /// 0, 1, 2 and so on.
+    #[inline(always)]
+    fn indices() -> Self {
+        let indices: [Self::Scalar; MAX_LANES] = std::array::from_fn(|i| Real::from_f64(i as f64));
+        Self::load(&indices)
+    }
+
+    /// The sum of the lanes.
+    #[inline(always)]
+    fn sum(self) -> f64 {
+        self.lanes()[..Self::LANES].iter().map(|lane| lane.to_f64()).sum()
     }
 
     /// The first `LANES` values of a slice.
@@ -214,18 +279,6 @@ impl Exponent {
     fn split<V: Vector>(&self, x: V) -> (V, V) {
         let token = x + V::constant(self.magic);
         (x - (token - V::constant(self.magic)), token)
-    }
-}
-
-/// Transposes the square made of the first `LANES` vectors.
-#[inline(always)]
-pub fn transpose<V: Vector>(square: &mut [V; MAX_LANES]) {
-    let half = V::LANES / 2;
-    for _ in 0..V::LANES.ilog2() {
-        let before = *square;
-        for i in 0..half {
-            (square[2 * i], square[2 * i + 1]) = before[i].zip(before[i + half]);
-        }
     }
 }
 

@@ -1,0 +1,136 @@
+//! Whole rows of an array, moved to and from vectors or a [`Matrix`].
+
+use std::ops::Range;
+
+use super::{DType, Output, View};
+use crate::plan::pieces;
+use crate::simd::{MAX_LANES, Matrix, Vector, outlined, prefetch};
+
+const LINE: usize = 64;
+
+impl View<'_> {
+    /// Fills `rows` of the matrix from row `first` on, with zeros in the spare lanes.
+    #[inline(always)]
+    pub(crate) fn load_rows<V: Vector>(
+        &self,
+        first: usize,
+        matrix: &mut Matrix<V>,
+        rows: Range<usize>,
+    ) {
+        outlined!(V, {
+            let (columns, whole) = (self.shape[1], self.adjacent_vectors::<V>(first + rows.len()));
+            with_dtype!(self.dtype, D => for (i, row) in rows.clone().enumerate() {
+                let from = self.address(first + i, 0);
+                for (j, vector) in matrix[row][..whole].iter_mut().enumerate() {
+                    // SAFETY: the row exists, and these columns are adjacent.
+                    *vector = unsafe { V::read(from.add(j * V::LANES * D.size()), D) };
+                }
+            });
+            for some in pieces(whole * V::LANES..columns, V::LANES) {
+                for part in pieces(rows.clone(), MAX_LANES) {
+                    let mut strip = [V::zero(); MAX_LANES];
+                    self.load(first + part.start - rows.start, &some, &mut strip[..part.len()]);
+                    for (i, row) in part.enumerate() {
+                        matrix[row][some.start / V::LANES] = strip[i];
+                    }
+                }
+            }
+        })
+    }
+
+    /// Fills the vectors with one row, and zeros in the spare lanes.
+    #[inline(always)]
+    pub(crate) fn load_row<V: Vector>(&self, row: usize, vectors: &mut [V]) {
+        let (whole, from) = (self.adjacent_vectors::<V>(row + 1), self.address(row, 0));
+        with_dtype!(self.dtype, D => for (j, vector) in vectors[..whole].iter_mut().enumerate() {
+            // SAFETY: the row exists, and these columns are adjacent.
+            *vector = unsafe { V::read(from.add(j * V::LANES * D.size()), D) };
+        });
+        for some in pieces(whole * V::LANES..self.shape[1], V::LANES) {
+            vectors[some.start / V::LANES] = self.vector(row, &some);
+        }
+    }
+
+    /// How many vectors at the start of a row are whole and adjacent. Asserts that `rows` exist.
+    #[inline(always)]
+    fn adjacent_vectors<V: Vector>(&self, rows: usize) -> usize {
+        self.check(rows, 0);
+        if self.is_dense_along(1) { self.shape[1] / V::LANES } else { 0 }
+    }
+}
+
+impl Output<'_> {
+    /// The inverse of [`View::load_row`].
+    #[inline(always)]
+    pub(crate) fn store_row<V: Vector>(&self, row: usize, vectors: &[V]) {
+        let (whole, to) = (self.0.adjacent_vectors::<V>(row + 1), self.0.address(row, 0));
+        with_dtype!(self.0.dtype, D => for (j, vector) in vectors[..whole].iter().enumerate() {
+            // SAFETY: the row exists, and these columns are adjacent.
+            unsafe { vector.write(to.add(j * V::LANES * D.size()), D) };
+        });
+        for some in pieces(whole * V::LANES..self.0.shape[1], V::LANES) {
+            self.store(row, &some, &[vectors[some.start / V::LANES]]);
+        }
+    }
+
+    /// The inverse of [`View::load_rows`].
+    #[inline(always)]
+    pub(crate) fn store_rows<V: Vector>(
+        &self,
+        first: usize,
+        matrix: &Matrix<V>,
+        rows: Range<usize>,
+    ) {
+        outlined!(V, {
+            let (columns, whole) =
+                (self.0.shape[1], self.0.adjacent_vectors::<V>(first + rows.len()));
+            with_dtype!(self.0.dtype, D => for (i, row) in rows.clone().enumerate() {
+                let to = self.0.address(first + i, 0);
+                for (j, vector) in matrix[row][..whole].iter().enumerate() {
+                    // SAFETY: the row exists, and these columns are adjacent.
+                    unsafe { vector.write(to.add(j * V::LANES * D.size()), D) };
+                }
+            });
+            for some in pieces(whole * V::LANES..columns, V::LANES) {
+                for part in pieces(rows.clone(), MAX_LANES) {
+                    let mut strip = [V::zero(); MAX_LANES];
+                    for (i, row) in part.clone().enumerate() {
+                        strip[i] = matrix[row][some.start / V::LANES];
+                    }
+                    self.store(first + part.start - rows.start, &some, &strip[..part.len()]);
+                }
+            }
+        })
+    }
+}
+
+/// The cache lines of rows that will be needed soon. Rows are a page or more apart, which defeats
+/// the hardware prefetcher, so a product asks for a few lines after each tile.
+#[derive(Default)]
+pub struct Upcoming(Vec<*const u8>);
+
+impl Upcoming {
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// The rows need not exist.
+    pub fn add(&mut self, matrix: View, rows: Range<usize>) {
+        if matrix.is_dense_along(1) {
+            let bytes = matrix.shape[1] * matrix.dtype.size();
+            for start in rows.map(|row| matrix.address(row, 0).cast_const()) {
+                let lines = (start.addr() % LINE + bytes).div_ceil(LINE);
+                self.0.extend((0..lines).map(|line| start.wrapping_add(line * LINE)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        for _ in 0..3 {
+            if let Some(line) = self.0.pop() {
+                prefetch(line);
+            }
+        }
+    }
+}
