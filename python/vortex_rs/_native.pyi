@@ -111,6 +111,23 @@ def scan_backward(
     threads: Threads,
 ) -> None: ...
 def scan_step(inputs: object, y: _Array, threads: Threads) -> None: ...
+def ssd_forward(
+    inputs: object,
+    y: _Array,
+    final_state: _Array,
+    checkpoints: _Array | None,
+    interval: int,
+    threads: Threads,
+) -> None: ...
+def ssd_backward(
+    inputs: object,
+    checkpoints: _Array,
+    interval: int,
+    grad_y: _Array,
+    grad_final_state: _Array | None,
+    gradients: object,
+    threads: Threads,
+) -> None: ...
 def conv_forward(inputs: object, y: _Array, final_state: _Array, threads: Threads) -> None: ...
 def conv_backward(
     inputs: object,

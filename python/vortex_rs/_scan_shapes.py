@@ -18,9 +18,9 @@ def expect_axes(name: str, array: Any, axes: str) -> None:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; expected ({expected})")
 
 
-def check_n(n: int) -> None:
+def check_n(n: int, name: str = "A") -> None:
     if not 1 <= n <= MAX_N:
-        raise ValueError(f"A has n={n} states per channel; expected 1 to {MAX_N:,}")
+        raise ValueError(f"{name} has n={n} states per channel; expected 1 to {MAX_N:,}")
 
 
 def check_groups(name: str, groups: int, dim: int) -> None:

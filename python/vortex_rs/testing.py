@@ -21,8 +21,9 @@ class ParityReport:
     """The result of `check_parity`. Printing it gives a table.
 
     Attributes:
-        errors: `errors[case][tensor]` is the worst channel's max|error| / max|reference|. For the
-            gradients of A, B, C, D and delta_bias it is taken over the whole tensor.
+        errors: `errors[case][tensor]` is max|error| / max|reference| in the worst channel, or for
+            `ssd_scan` the worst head. For the gradients of A, B, C, D and the bias it is taken
+            over the whole tensor.
         limits: The largest errors that pass, arranged like `errors`.
         exceptions: The message for each case that raised, or broke a rule such as a result's dtype.
     """
@@ -61,24 +62,28 @@ class ParityReport:
 def check_parity(
     scan: str | Callable[..., Any],
     *,
+    operator: str = "selective_scan",
     device: torch.device | str | None = None,
     gradients: bool = True,
 ) -> ParityReport:
     """Compares y, the final state and every gradient with the reference, on seeded cases.
 
-    The cases have shape (2, 131, 19) with n 16, or near that. They cover every option, groups,
-    strides, float16 and bfloat16.
+    The cases have 2 sequences of 131 steps, or near that. They cover every option, groups, strides,
+    float16 and bfloat16.
 
     Args:
-        scan: A backend's name, or a callable with the signature of `selective_scan` that returns
+        scan: A backend's name, or a callable with the operator's signature that returns
             `(y, final_state)`. It is not passed `backend`.
+        operator: "selective_scan" or "ssd_scan".
         device: Where to put the inputs: by default a backend's own device, else the CPU.
         gradients: False for a scan with no backward pass.
 
     Raises:
         ValueError: If the named backend cannot run here.
     """
-    return _check(parity.subjects()["selective_scan"], scan, device, gradients)
+    if operator not in ("selective_scan", "ssd_scan"):
+        raise ValueError(f"operator is {operator!r}; expected 'selective_scan' or 'ssd_scan'")
+    return _check(parity.subjects()[operator], scan, device, gradients)
 
 
 def _check(
@@ -89,6 +94,7 @@ def _check(
 ) -> ParityReport:
     if isinstance(scan, str):
         device = device or _backends.device_for(scan)
+        _backends.check_name(scan, subject.operator.backends)
         _backends.require(scan, torch.device(device).type, torch.float32)
         scan = functools.partial(subject.function, backend=scan)
     elif not callable(scan):

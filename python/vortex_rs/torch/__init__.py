@@ -1,4 +1,4 @@
-"""The selective scan as a torch operator, and the `VortexSSM` layer on it."""
+"""The scans of Mamba and Mamba-2 as torch operators, and the `VortexSSM` layer."""
 
 from vortex_rs._extras import needs as _needs
 
@@ -6,6 +6,7 @@ with _needs("torch"):
     from vortex_rs.torch._backends import use_backend
     from vortex_rs.torch._layer import VortexSSM
     from vortex_rs.torch._scan import selective_scan
+    from vortex_rs.torch._ssd import ssd_scan
     from vortex_rs.torch._state import SSMState
 
-__all__ = ["SSMState", "VortexSSM", "selective_scan", "use_backend"]
+__all__ = ["SSMState", "VortexSSM", "selective_scan", "ssd_scan", "use_backend"]

@@ -11,6 +11,7 @@ mod conv;
 mod memory;
 mod runtime;
 mod scan;
+mod ssd;
 mod threads;
 
 #[pymodule(gil_used = true)]
@@ -26,6 +27,8 @@ mod _native {
     use super::runtime::{available_isas, isa};
     #[pymodule_export]
     use super::scan::{scan_backward, scan_forward, scan_step};
+    #[pymodule_export]
+    use super::ssd::{ssd_backward, ssd_forward};
     #[pymodule_export]
     use super::threads::available_cpus;
 

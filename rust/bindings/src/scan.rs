@@ -142,5 +142,5 @@ pub fn scan_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> 
         state_batch_indices: integers(&inputs.state_batch_indices),
     };
     let y = y.output()?;
-    run(py, threads, false, |workers| scan::step(workers, &step, &y))
+    run(py, threads, false, |workers| vortex_core::ssd::step(workers, &step, &y))
 }

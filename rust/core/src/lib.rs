@@ -19,5 +19,6 @@ pub mod scan;
 #[allow(unsafe_code)]
 pub mod simd;
 mod slots;
+pub mod ssd;
 
 pub use plan::{CHUNK, Steps};

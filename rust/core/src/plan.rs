@@ -177,7 +177,7 @@ impl<V: Vector> PerStrip<V> {
     pub fn sums(&self, block: &Block) -> Sums<V::Scalar> {
         let mut sums = Sums::zeros(block.channels.len(), self.count);
         let whole = Block { sequence: 0, channels: 0..block.channels.len() };
-        self.store(Output::new(&mut sums.values, &sums.shape), &whole);
+        self.store(sums.output(), &whole);
         sums
     }
 
@@ -218,6 +218,10 @@ impl<T: Real> Sums<T> {
 
     pub fn row(&mut self, row: usize) -> &mut [T] {
         &mut self.values[row * self.shape[1]..][..self.shape[1]]
+    }
+
+    pub fn output(&mut self) -> Output<'_> {
+        Output::new(&mut self.values, &self.shape)
     }
 
     /// Adds `part` to the rows from `first` on.

@@ -11,7 +11,7 @@ import torch
 
 from vortex_rs._warn import warn
 
-NAMES = ("reference", "rust", "triton")
+NAMES = ("reference", "rust", "triton", "chunked")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when it is imported, and accepts the same words.
 _INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -29,7 +29,8 @@ _setting = _Setting()
 @contextlib.contextmanager
 def use_backend(backend: str) -> Iterator[None]:
     """Sets what `backend="auto"` means, for this thread, in every function and layer. That includes
-    `vortex_rs.mamba` and accelerated models, which have no such argument.
+    `vortex_rs.mamba` and accelerated models, which have no such argument. An operator that lacks
+    the backend makes its usual choice.
 
         with use_backend("reference"):
             penalty = gradient_penalty(model, x)
@@ -44,9 +45,9 @@ def use_backend(backend: str) -> Iterator[None]:
         _setting.backend = before
 
 
-def check_name(backend: object) -> str:
-    if not isinstance(backend, str) or (backend != "auto" and backend not in NAMES):
-        raise ValueError(f"backend is {backend!r}; expected 'auto' or one of {NAMES}")
+def check_name(backend: object, offered: tuple[str, ...] = NAMES) -> str:
+    if not isinstance(backend, str) or (backend != "auto" and backend not in offered):
+        raise ValueError(f"backend is {backend!r}; expected 'auto' or one of {offered}")
     return backend
 
 
@@ -66,7 +67,9 @@ def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
 
 def device_for(backend: str) -> str:
     """The type of device on which to check a backend."""
-    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    if backend in ("triton", "chunked") and torch.cuda.is_available():
+        return "cuda"
+    return "mps" if backend == "chunked" and torch.backends.mps.is_available() else "cpu"
 
 
 def obstacles() -> dict[str, str | None]:
@@ -86,9 +89,7 @@ def choose(backend: str, tensor: torch.Tensor, offered: tuple[str, ...] = NAMES)
     if backend == "auto" and _setting.backend in offered:
         backend = _setting.backend
     if backend != "auto":
-        if check_name(backend) not in offered:
-            raise ValueError(f"backend is {backend!r}; expected 'auto' or one of {offered}")
-        return require(backend, tensor.device.type, tensor.dtype)
+        return require(check_name(backend, offered), tensor.device.type, tensor.dtype)
     if (tensor.is_cpu or tensor.is_meta) and "rust" in offered:
         return "rust"
     if tensor.is_cuda and "triton" in offered and tensor.dtype != torch.float64:
@@ -96,7 +97,7 @@ def choose(backend: str, tensor: torch.Tensor, offered: tuple[str, ...] = NAMES)
         is_traced = torch.compiler.is_compiling()
         if _why_not_triton() is None if is_traced else _triton_works(tensor.device):
             return "triton"
-    return "reference"
+    return "chunked" if "chunked" in offered else "reference"
 
 
 def _why_not_triton() -> str | None:

@@ -10,6 +10,8 @@ from vortex_rs.torch._ops.checks import check_integers, check_memory, check_tens
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
+from vortex_rs.torch._ops.ssd import SSD, SsdInputs
+from vortex_rs.torch._ops.ssd.inputs import check as check_ssd_sizes
 
 __all__ = [
     "CONV",
@@ -17,18 +19,21 @@ __all__ = [
     "SCAN",
     "SCAN_AS_MAMBA",
     "SCAN_STEP",
+    "SSD",
     "ConvInputs",
     "ConvStepInputs",
     "ScanInputs",
     "ScanStepInputs",
+    "SsdInputs",
     "check_integers",
     "check_memory",
+    "check_ssd_sizes",
     "check_tensors",
     "in_mamba_layout",
     "state_dtype",
 ]
 
-OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP)
+OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD)
 
 released.define_backward(SCAN)
 released.define_backward(CONV)

@@ -65,6 +65,15 @@ def flags() -> tuple[Tensor, Tensor]:
     return reset, mask
 
 
+def with_padding(arguments: Arguments, mask: Tensor) -> Arguments:
+    """Adds the mask, and puts NaN in every series of a scan wherever it is false."""
+    names = arguments.keys() & {"u", "x", "delta", "dt", "z", "B", "C"}
+    series = {name: arguments[name].clone() for name in names}
+    for tensor in series.values():
+        tensor[~mask] = torch.nan
+    return arguments | series | {"mask": mask}
+
+
 def reversed_axes(arguments: Arguments) -> Arguments:
     """The same values, with the first axis of each tensor adjacent in memory."""
 
@@ -99,7 +108,8 @@ def compare(
 ) -> dict[str, tuple[float, float]]:
     """The error and the limit for each result and gradient of `function`."""
     operator, generator = subject.operator, torch.Generator().manual_seed(1)
-    x = operator.inputs.type(**arguments)
+    declared = operator.inputs.type._fields
+    x = operator.inputs.type(**{name: arguments[name] for name in arguments if name in declared})
     weights = {
         name: torch.randn(result.shape, generator=generator).to(result.dtype)
         for name, result in operator.allocate(x)._asdict().items()
@@ -117,8 +127,9 @@ def compare(
     errors = {}
     for name, tensor in got.items():
         # The gradient of a parameter is a sum, and is measured as a whole.
-        has_channels = by_channel and {"batch", "dim"} <= set(axes[name])
-        axis = axes[name].index("dim") if has_channels else None
+        channels = "dim" if "dim" in axes[name] else "heads"
+        has_channels = by_channel and {"batch", channels} <= set(axes[name])
+        axis = axes[name].index(channels) if has_channels else None
         # Arithmetic follows the first input, so a wider one beside it has float32 accuracy.
         limit = max(LIMITS[tensor.dtype], LIMITS[state_dtype(x[0])])
         errors[name] = relative_error(tensor, want[name], axis), limit

@@ -1,7 +1,7 @@
 """An operator under `torch.vmap`. Where it can, it runs all the samples in one call.
 
-Samples can be laid side by side as more sequences, or as more channels in groups of their own.
-Either works if all that differs between samples, going in or coming out, has such an axis.
+Samples can be laid side by side as more sequences, or as more channels or heads in groups of their
+own. Either works if all that differs between samples, going in or coming out, has such an axis.
 """
 
 import functools
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vortex_rs.torch._ops.operator import Operator
 
 Axes = tuple[str, ...]
-_FOLDS = (("batch",), ("dim", "B_groups", "C_groups"))
+_FOLDS = (("batch",), ("dim", "B_groups", "C_groups"), ("heads", "groups"))
 
 
 class _Value(NamedTuple):

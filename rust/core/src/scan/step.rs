@@ -40,6 +40,50 @@ pub struct Step<'a> {
     pub state_batch_indices: Option<&'a [i64]>,
 }
 
+/// Each of these is for one vector of a head's channels.
+impl Step<'_> {
+    /// x and dt.
+    #[inline(always)]
+    pub(crate) fn inputs<V: Vector>(
+        &self,
+        index: usize,
+        head: usize,
+        channels: &Range<usize>,
+    ) -> (V, V) {
+        let mut dt = [self.dt.at(0, index).vector::<V>(head, channels)];
+        if let Some(bias) = self.dt_bias {
+            dt[0] = dt[0] + bias.vector(head, channels);
+        }
+        if self.dt_softplus {
+            dt = math::softplus_all(dt);
+        }
+        (self.x.at(0, index).vector(head, channels), dt[0])
+    }
+
+    #[inline(always)]
+    pub(crate) fn skip<V: Vector>(&self, head: usize, channels: &Range<usize>, x: V) -> V {
+        match self.d {
+            Some(d) => d.vector::<V>(head, channels) * x,
+            None => V::zero(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn gated<V: Vector>(
+        &self,
+        index: usize,
+        head: usize,
+        channels: &Range<usize>,
+        y: V,
+    ) -> V {
+        let mut y = [y];
+        if let Some(z) = self.z {
+            math::gate_all(&mut y, &[z.at(0, index).vector(head, channels)]);
+        }
+        y[0]
+    }
+}
+
 /// Some channels of one head, all in the same groups.
 struct Part {
     head: usize,
@@ -109,12 +153,7 @@ impl Task<'_> {
         let distinct = if rates.repeats_along(0) { 1 } else { n };
 
         for channels in pieces(part.channels.clone(), V::LANES) {
-            let x = vector::<V>(Some(step.x.at(0, index)), head, &channels);
-            let mut dt = vector::<V>(Some(step.dt.at(0, index)), head, &channels)
-                + vector(step.dt_bias, head, &channels);
-            if step.dt_softplus {
-                [dt] = math::softplus_all([dt]);
-            }
+            let (x, dt) = step.inputs::<V>(index, head, &channels);
             rates.load(0, &channels, &mut decays[..distinct]);
             for some in &mut decays.as_chunks_mut::<TOGETHER>().0[..distinct.div_ceil(TOGETHER)] {
                 for rate in some.iter_mut() {
@@ -122,19 +161,13 @@ impl Task<'_> {
                 }
                 *some = math::decays(dt, some);
             }
-            let (drive, mut sum) = (dt * x, [V::zero()]);
-            if step.d.is_some() {
-                sum[0] = vector::<V>(step.d, head, &channels) * x;
-            }
+            let (drive, mut sum) = (dt * x, step.skip(head, &channels, x));
             state.view().load(0, &channels, &mut h);
             for k in 0..n {
                 h[k] = decays[k.min(distinct - 1)].mul_add(h[k], V::splat(b[k]) * drive);
-                sum[0] = V::splat(c[k]).mul_add(h[k], sum[0]);
+                sum = V::splat(c[k]).mul_add(h[k], sum);
             }
-            if let Some(z) = step.z {
-                math::gate_all(&mut sum, &[vector(Some(z.at(0, index)), head, &channels)]);
-            }
-            y.store(head, &channels, &sum);
+            y.store(head, &channels, &[step.gated(index, head, &channels, sum)]);
             if writes {
                 math::flush_all(&mut h);
                 state.store(0, &channels, &h);
@@ -149,19 +182,11 @@ impl Task<'_> {
         let group = (self.part.head * dim + self.part.channels.start) / (heads * dim / groups);
         let mut values = vec![V::Scalar::default(); n + MAX_LANES];
         for some in pieces(0..n, V::LANES) {
-            vector::<V>(Some(matrix.at(0, self.sequence.index)), group, &some)
+            matrix
+                .at(0, self.sequence.index)
+                .vector::<V>(group, &some)
                 .store(&mut values[some.start..]);
         }
         values
     }
-}
-
-/// Some columns of one row, or zeros if there is no matrix.
-#[inline(always)]
-fn vector<V: Vector>(matrix: Option<View>, row: usize, columns: &Range<usize>) -> V {
-    let mut found = [V::zero()];
-    if let Some(matrix) = matrix {
-        matrix.load(row, columns, &mut found);
-    }
-    found[0]
 }

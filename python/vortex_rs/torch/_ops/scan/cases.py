@@ -10,7 +10,14 @@ import torch
 from torch.nn.functional import softplus
 
 from vortex_rs.torch import selective_scan
-from vortex_rs.torch._ops.parity import SHAPE, Arguments, Subject, flags, reversed_axes
+from vortex_rs.torch._ops.parity import (
+    SHAPE,
+    Arguments,
+    Subject,
+    flags,
+    reversed_axes,
+    with_padding,
+)
 from vortex_rs.torch._ops.scan import SCAN, SCAN_STEP
 
 
@@ -38,14 +45,6 @@ def draw(
         "initial_state": normal(batch, dim, n),
         "delta_softplus": True,
     }
-
-
-def with_padding(arguments: Arguments, mask: torch.Tensor) -> Arguments:
-    """Adds the mask, and puts NaN wherever it is false."""
-    series = {name: arguments[name].clone() for name in ("u", "delta", "z", "B", "C")}
-    for tensor in series.values():
-        tensor[~mask] = torch.nan
-    return arguments | series | {"mask": mask}
 
 
 def cases() -> Iterator[tuple[str, Arguments]]:

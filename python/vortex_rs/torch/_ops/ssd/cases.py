@@ -1,0 +1,72 @@
+"""Inputs on which a wrong Mamba-2 scan shows. Every term is of order 1, and the heads' half-lives
+run from under a step to the whole length.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from vortex_rs.torch import ssd_scan
+from vortex_rs.torch._ops.parity import (
+    SHAPE,
+    Arguments,
+    Subject,
+    flags,
+    reversed_axes,
+    with_padding,
+)
+from vortex_rs.torch._ops.ssd import SSD
+
+
+def draw(
+    shape: tuple[int, int, int, int] = (*SHAPE[:2], 4, SHAPE[2]),
+    n: int = 13,
+    groups: int = 1,
+    dtype: torch.dtype = torch.float32,
+    seed: int = 0,
+) -> Arguments:
+    """Every argument but the flags and the limit. Series are in `dtype`; the rest are no narrower
+    than float32.
+    """
+    generator, (batch, length, heads, head_dim) = torch.Generator().manual_seed(seed), shape
+    wide = torch.promote_types(dtype, torch.float32)
+
+    def normal(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=generator, dtype=wide, device="cpu")
+
+    series = {"x": normal(*shape), "dt": normal(batch, length, heads), "z": normal(*shape)}
+    series |= {
+        "B": normal(batch, length, groups, n),
+        "C": normal(batch, length, groups, n) / n**0.5,
+    }
+    return {name: tensor.to(dtype) for name, tensor in series.items()} | {
+        "A": -torch.logspace(-2.5, 0.5, heads, dtype=wide, device="cpu"),
+        "D": normal(heads),
+        "dt_bias": normal(heads) / 2,
+        "initial_state": normal(batch, heads, head_dim, n),
+        "dt_softplus": True,
+    }
+
+
+def cases() -> Iterator[tuple[str, Arguments]]:
+    full, (reset, mask) = draw(), flags()
+    # Half of these steps are negative, which the default limit makes 0.
+    yield "bare", {name: full[name] for name in ("x", "dt", "A", "B", "C")}
+    yield "all options", full
+    yield "D per channel", full | {"D": full["z"][0, 0].clone()}
+    yield "dt_limit", full | {"dt_limit": (0.3, 1.2)}
+    yield "long memory", full | {"A": full["A"] * 1e-5}
+    yield "short memory", full | {"A": full["A"] - 30, "dt": full["dt"].abs()}
+    # After these, running sums of dt are too large to tell the other steps apart.
+    sudden = full["dt"] + 1e5 * reset[..., None]
+    quiet = torch.where(reset[..., None, None], 0, full["x"])
+    yield "sudden steps", full | {"dt": sudden, "x": quiet}
+    yield "reset", full | {"reset": reset}
+    yield "mask and reset", with_padding(full, mask) | {"reset": reset}
+    yield "groups", draw((2, 131, 6, 5), n=70, groups=3)
+    yield "strides", reversed_axes(full)
+    yield "float16", draw(dtype=torch.float16)
+    yield "bfloat16", draw(dtype=torch.bfloat16)
+
+
+SUBJECTS = {"ssd_scan": Subject(SSD, ssd_scan, cases)}

@@ -1,0 +1,45 @@
+"""The inputs, results and shape rules of Mamba-2's scan."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from vortex_rs._scan_shapes import check_n
+from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.fields import FLAGS
+
+
+class SsdInputs(NamedTuple):
+    x: Annotated[Tensor, "batch length heads head_dim"]
+    dt: Annotated[Tensor, "batch length heads"]
+    A: Annotated[Tensor, "heads"]
+    B: Annotated[Tensor, "batch length groups n"]
+    C: Annotated[Tensor, "batch length groups n"]
+    D: Annotated[Tensor | None, "heads head_dim"] = None
+    z: Annotated[Tensor | None, "batch length heads head_dim"] = None
+    dt_bias: Annotated[Tensor | None, "heads"] = None
+    initial_state: Annotated[Tensor | None, "batch heads head_dim n"] = None
+    reset: Annotated[Tensor | None, "batch length", FLAGS] = None
+    mask: Annotated[Tensor | None, "batch length", FLAGS] = None
+    dt_softplus: bool = False
+    dt_min: float = 0.0
+    dt_max: float = math.inf
+
+
+class SsdResults(NamedTuple):
+    y: Annotated[Tensor, "batch length heads head_dim"]
+    final_state: Annotated[Tensor, "batch heads head_dim n"]
+
+
+def check(sizes: dict[str, int]) -> None:
+    check_n(sizes["n"], "B")
+    heads, groups = sizes["heads"], sizes["groups"]
+    if groups == 0 or heads % groups != 0:
+        raise ValueError(f"B has {groups} groups, which do not divide heads={heads}")
+
+
+def allocate(x: SsdInputs) -> SsdResults:
+    batch, _, heads, head_dim = x.x.shape
+    state = x.x.new_empty((batch, heads, head_dim, x.B.shape[3]), dtype=state_dtype(x.x))
+    return SsdResults(x.x.new_empty(x.x.shape), state)

@@ -1,0 +1,31 @@
+"""The CPU kernels of Mamba-2's scan. They read and write the tensors' own memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vortex_rs import _native
+from vortex_rs._threads import threads_for
+from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults
+
+
+def _interval(x: SsdInputs) -> int:
+    """Whole chunks, and at least n steps, so that checkpoints never hold more values than x."""
+    return (x.B.shape[3] + _native.CHUNK - 1) // _native.CHUNK * _native.CHUNK
+
+
+def checkpoint_shape(x: SsdInputs) -> tuple[Any, ...]:
+    batch, length, heads, head_dim = x.x.shape
+    return batch, torch.sym_max(length - 1, 0) // _interval(x), heads, x.B.shape[3], head_dim
+
+
+def forward(x: SsdInputs, results: SsdResults, checkpoints: Tensor | None) -> None:
+    saved = None if checkpoints is None else checkpoints.flatten(0, 1)
+    threads = threads_for(is_torch=True)
+    _native.ssd_forward(x, results.y, results.final_state, saved, _interval(x), threads)
+
+
+def backward(x: SsdInputs, checkpoints: Tensor, grad: SsdResults, gradients: SsdInputs) -> None:
+    saved, threads = checkpoints.flatten(0, 1), threads_for(is_torch=True)
+    _native.ssd_backward(x, saved, _interval(x), grad.y, grad.final_state, gradients, threads)

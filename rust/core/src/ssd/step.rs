@@ -1,0 +1,90 @@
+//! One step of decoding, in place.
+//!
+//! It is the scan's step, for an A that is the same for all of a channel's states. States are
+//! adjacent in memory, so here they take the lanes, and need no transposing on the way in and out.
+
+use std::f64::consts::LOG2_E;
+use std::marker::PhantomData;
+
+use crate::array::{DType, Output};
+use crate::error::Result;
+use crate::plan::pieces;
+use crate::pool::Workers;
+use crate::scan::{self, Step};
+use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math, sum_each};
+use crate::slots::{Sequence, Slots};
+
+/// Takes any step that is not Mamba-2's to [`scan::step`]. The state has the same bits either way.
+pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
+    let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
+    let has_whole_heads = [step.b, step.c].iter().all(|each| heads % each.shape()[1] == 0);
+    if !step.a.repeats_along(2) || !has_whole_heads || n < MAX_LANES || batch * heads * dim == 0 {
+        return scan::step(workers, step, y);
+    }
+    let slots = Slots::new("state_batch_indices", step.state_batch_indices, batch, slots)?;
+    let parts: Vec<usize> = (0..heads).collect();
+    // The states come from memory, which makes an update cost several of the scan's.
+    slots.for_each(workers, &parts, heads * dim * n * 4, |sequence, &head| {
+        let task = Task { step, y, sequence, head };
+        match step.x.dtype() {
+            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
+            _ => workers.isa.run((task, PhantomData::<f32>)),
+        }
+    })
+}
+
+struct Task<'a> {
+    step: &'a Step<'a>,
+    y: &'a Output<'a>,
+    sequence: Sequence,
+    head: usize,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) {
+        let Task { step, y, sequence: Sequence { index, slot, writes }, head } = *self;
+        let ([_, heads, dim, n], y) = (step.state.view().shape(), y.at(0, index));
+        let Some(slot) = slot else { return y.set_row(head, &vec![0f32; dim]) };
+        let state = step.state.at(0, slot).at(0, head);
+        let mut h = vec![V::zero(); n.div_ceil(V::LANES)];
+        let (mut b, mut c) = (h.clone(), h.clone());
+        for (to, from) in [(&mut b, step.b), (&mut c, step.c)] {
+            from.at(0, index).load_row(head / (heads / from.shape()[1]), to);
+        }
+        let in_last = V::constant((n - (h.len() - 1) * V::LANES) as f64);
+        for channels in pieces(0..dim, V::LANES) {
+            let (x, dt) = step.inputs::<V>(index, head, &channels);
+            let rates = step.a.at(2, 0).vector::<V>(head, &channels) * V::constant(LOG2_E);
+            let (decays, drives) = (math::exp2(dt * rates).lanes(), (dt * x).lanes());
+            let mut sums = [V::zero(); MAX_LANES];
+            for (i, channel) in channels.clone().enumerate() {
+                let (decay, drive) = (V::splat(decays[i]), V::splat(drives[i]));
+                state.view().load_row(channel, &mut h);
+                for (h, &b) in h.iter_mut().zip(&b) {
+                    *h = decay.mul_add(*h, b * drive);
+                }
+                // An infinite drive makes NaN of the spare lanes.
+                h[b.len() - 1] = V::indices().if_below(in_last, h[b.len() - 1], V::zero());
+                for (&h, &c) in h.iter().zip(&c) {
+                    sums[i] = c.mul_add(h, sums[i]);
+                }
+                if writes {
+                    math::flush_all(&mut h);
+                    state.store_row(channel, &h);
+                }
+            }
+            let sum = sum_each(&sums) + step.skip(head, &channels, x);
+            y.store(head, &channels, &[step.gated(index, head, &channels, sum)]);
+        }
+    }
+}
