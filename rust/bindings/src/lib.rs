@@ -9,6 +9,7 @@ mod array;
 mod atlas;
 mod conv;
 mod memory;
+mod norm;
 mod runtime;
 mod scan;
 mod ssd;
@@ -23,6 +24,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward, conv_step};
+    #[pymodule_export]
+    use super::norm::{norm_backward, norm_forward};
     #[pymodule_export]
     use super::runtime::{available_isas, isa};
     #[pymodule_export]

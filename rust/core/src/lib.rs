@@ -13,6 +13,7 @@ pub mod atlas;
 pub mod conv;
 pub mod error;
 pub mod memory;
+pub mod norm;
 mod plan;
 pub mod pool;
 pub mod scan;

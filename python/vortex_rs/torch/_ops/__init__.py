@@ -8,6 +8,7 @@ Callers check their users' arguments first, so that errors use the users' own na
 from vortex_rs.torch._ops import released
 from vortex_rs.torch._ops.checks import check_integers, check_memory, check_tensors, state_dtype
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
+from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
 from vortex_rs.torch._ops.ssd import SSD, SsdInputs
@@ -16,12 +17,14 @@ from vortex_rs.torch._ops.ssd.inputs import check as check_ssd_sizes
 __all__ = [
     "CONV",
     "CONV_STEP",
+    "NORM",
     "SCAN",
     "SCAN_AS_MAMBA",
     "SCAN_STEP",
     "SSD",
     "ConvInputs",
     "ConvStepInputs",
+    "NormInputs",
     "ScanInputs",
     "ScanStepInputs",
     "SsdInputs",
@@ -33,7 +36,7 @@ __all__ = [
     "state_dtype",
 ]
 
-OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD)
+OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, NORM)
 
 released.define_backward(SCAN)
 released.define_backward(CONV)
