@@ -14,6 +14,7 @@ from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
 
 from vortex_rs._warn import warn
+from vortex_rs.mamba._cache import _exchange_history
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,
@@ -95,16 +96,6 @@ def _convolve(mixer: Any, x: Tensor, cache: Any, in_place: bool) -> Tensor:
         history = None if cache is None else _exchange_history(x, taps.shape[1], cache, layer)
         u = CONV(ConvInputs(x, taps, bias, initial_state=history, silu=silu)).y
     return u if silu else mixer.act(u)
-
-
-def _exchange_history(x: Tensor, width: int, cache: Any, layer: int) -> Tensor | None:
-    """Puts `x` in the cache, and gives the inputs before it."""
-    seen = cache.update_conv_state(x.mT, layer, conv_kernel_size=width)
-    before = seen.shape[2] - x.shape[1]
-    if not before:
-        return None
-    history: Tensor = seen[..., max(0, before - width + 1) : before]
-    return functional.pad(history, (width - 1 - before, 0)) if before < width - 1 else history
 
 
 def _step(x: ScanInputs, cache: Any, layer: int) -> Tensor:
