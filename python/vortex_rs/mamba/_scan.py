@@ -12,8 +12,10 @@ from vortex_rs.torch._ops import (
     SCAN,
     SCAN_AS_MAMBA,
     SCAN_STEP,
+    SSD_STEP,
     ScanInputs,
     ScanStepInputs,
+    SsdStepInputs,
     check_integers,
     check_tensors,
     in_mamba_layout,
@@ -121,7 +123,8 @@ def selective_state_update(
 ) -> Tensor:
     """`mamba_ssm`'s function of this name: one step, in place and with no gradient.
 
-    Wherever there is `dim`, Mamba-2 layers have `heads, dim`.
+    Wherever there is `dim`, Mamba-2 layers have `heads, dim`. Their A, dt and dt_bias are best
+    given as `expand` makes them, since a quicker kernel can then run.
 
     Args:
         state: (batch, dim, n). It is updated.
@@ -171,5 +174,18 @@ def selective_state_update(
         state_batch_indices=state_batch_indices,
         dt_softplus=bool(dt_softplus),
     )
-    y = SCAN_STEP(inputs)
+    y = SSD_STEP(_per_head(inputs)) if _is_mamba2(inputs) else SCAN_STEP(inputs)
     return y if state.ndim == 4 else y.squeeze(1)
+
+
+def _is_mamba2(x: ScanStepInputs) -> bool:
+    """Whether A, dt and its bias are expanded from one value for each head, as Mamba-2 does."""
+    (_, heads, dim), groups = x.x.shape, x.B.shape[1]
+    strides = (*x.A.stride()[1:], x.dt.stride(2), 0 if x.dt_bias is None else x.dt_bias.stride(1))
+    return not any(strides) and dim > 0 and groups == x.C.shape[1] and heads % groups == 0
+
+
+def _per_head(x: ScanStepInputs) -> SsdStepInputs:
+    bias = None if x.dt_bias is None else x.dt_bias[:, 0]
+    single: dict[str, Any] = {"dt": x.dt[..., 0], "A": x.A[:, 0, 0], "dt_bias": bias}
+    return SsdStepInputs(**x._asdict() | single)

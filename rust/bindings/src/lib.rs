@@ -31,7 +31,7 @@ mod _native {
     #[pymodule_export]
     use super::scan::{scan_backward, scan_forward, scan_step};
     #[pymodule_export]
-    use super::ssd::{ssd_backward, ssd_forward};
+    use super::ssd::{ssd_backward, ssd_forward, ssd_step};
     #[pymodule_export]
     use super::threads::available_cpus;
 

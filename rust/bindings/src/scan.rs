@@ -125,22 +125,27 @@ by_name! {
     }
 }
 
+impl StepInputs {
+    pub fn borrow(&self) -> PyResult<Step<'_>> {
+        Ok(Step {
+            state: self.state.output()?,
+            x: self.x.view(),
+            dt: self.dt.view(),
+            z: view(&self.z),
+            a: self.A.view(),
+            b: self.B.view(),
+            c: self.C.view(),
+            d: view(&self.D),
+            dt_bias: view(&self.dt_bias),
+            dt_softplus: self.dt_softplus,
+            state_batch_indices: integers(&self.state_batch_indices),
+        })
+    }
+}
+
 /// Ctrl-C waits for it, so that no state is left half updated.
 #[pyfunction]
 pub fn scan_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
-    let step = Step {
-        state: inputs.state.output()?,
-        x: inputs.x.view(),
-        dt: inputs.dt.view(),
-        z: view(&inputs.z),
-        a: inputs.A.view(),
-        b: inputs.B.view(),
-        c: inputs.C.view(),
-        d: view(&inputs.D),
-        dt_bias: view(&inputs.dt_bias),
-        dt_softplus: inputs.dt_softplus,
-        state_batch_indices: integers(&inputs.state_batch_indices),
-    };
-    let y = y.output()?;
-    run(py, threads, false, |workers| vortex_core::ssd::step(workers, &step, &y))
+    let (step, y) = (inputs.borrow()?, y.output()?);
+    run(py, threads, false, |workers| scan::step(workers, &step, &y))
 }

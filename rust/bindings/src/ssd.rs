@@ -5,6 +5,7 @@ use vortex_core::ssd::{self, Backward, Checkpoints, Forward, Ssd};
 
 use crate::array::{Array, Flags, by_name, output, steps, view};
 use crate::runtime::run;
+use crate::scan::StepInputs;
 use crate::threads::Threads;
 
 by_name! {
@@ -96,4 +97,11 @@ pub fn ssd_backward(
         grad_initial_state: output(&gradients.initial_state)?,
     };
     run(inputs.py(), threads, true, |workers| ssd::backward(workers, &ssd, &arrays))
+}
+
+/// Ctrl-C waits for it, so that no state is left half updated.
+#[pyfunction]
+pub fn ssd_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
+    let (step, y) = (inputs.borrow()?, y.output()?);
+    run(py, threads, false, |workers| ssd::step(workers, &step, &y))
 }

@@ -11,7 +11,7 @@ from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInput
 from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
-from vortex_rs.torch._ops.ssd import SSD, SsdInputs
+from vortex_rs.torch._ops.ssd import SSD, SSD_STEP, SsdInputs, SsdStepInputs
 from vortex_rs.torch._ops.ssd.inputs import check as check_ssd_sizes
 
 __all__ = [
@@ -22,12 +22,14 @@ __all__ = [
     "SCAN_AS_MAMBA",
     "SCAN_STEP",
     "SSD",
+    "SSD_STEP",
     "ConvInputs",
     "ConvStepInputs",
     "NormInputs",
     "ScanInputs",
     "ScanStepInputs",
     "SsdInputs",
+    "SsdStepInputs",
     "check_integers",
     "check_memory",
     "check_ssd_sizes",
@@ -36,7 +38,7 @@ __all__ = [
     "state_dtype",
 ]
 
-OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, NORM)
+OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, SSD_STEP, NORM)
 
 released.define_backward(SCAN)
 released.define_backward(CONV)

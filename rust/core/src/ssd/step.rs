@@ -14,11 +14,12 @@ use crate::scan::{self, Step};
 use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math, sum_each};
 use crate::slots::{Sequence, Slots};
 
-/// Takes any step that is not Mamba-2's to [`scan::step`]. The state has the same bits either way.
+/// `step.a` must repeat along n, and the groups must divide the heads. The state gets the bits that
+/// [`scan::step`] gives it, and y is added up in another order.
 pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
-    let has_whole_heads = [step.b, step.c].iter().all(|each| heads % each.shape()[1] == 0);
-    if !step.a.repeats_along(2) || !has_whole_heads || n < MAX_LANES || batch * heads * dim == 0 {
+    assert!([step.b, step.c].iter().all(|each| heads % each.shape()[1] == 0));
+    if n < MAX_LANES || batch * heads * dim == 0 {
         return scan::step(workers, step, y);
     }
     let slots = Slots::new("state_batch_indices", step.state_batch_indices, batch, slots)?;

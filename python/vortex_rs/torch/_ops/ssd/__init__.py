@@ -1,10 +1,11 @@
-"""Mamba-2's scan. Its decoding step is the scan's, with A expanded."""
+"""Mamba-2's scan, over sequences and for one step."""
 
 from vortex_rs.torch._ops.operator import Operator
 from vortex_rs.torch._ops.ssd import chunked, inputs, reference
-from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults
+from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs, SsdStepResults
+from vortex_rs.torch._ops.step import StepOperator
 
-__all__ = ["SSD", "SsdInputs"]
+__all__ = ["SSD", "SSD_STEP", "SsdInputs", "SsdStepInputs"]
 
 SSD = Operator[SsdInputs, SsdResults](
     "ssd",
@@ -15,4 +16,13 @@ SSD = Operator[SsdInputs, SsdResults](
     plain={"reference": reference.scan, "chunked": chunked.scan},
     kernels=("rust",),
     checkpoint_axes="batch checkpoints heads n head_dim",
+)
+SSD_STEP = StepOperator(
+    "ssd_step",
+    SsdStepInputs,
+    SsdStepResults,
+    allocate=inputs.allocate_step,
+    check=inputs.check,
+    plain={"reference": reference.step},
+    kernels=("rust", "triton"),
 )

@@ -15,7 +15,7 @@ from vortex_rs.torch._ops.parity import (
     reversed_axes,
     with_padding,
 )
-from vortex_rs.torch._ops.ssd import SSD
+from vortex_rs.torch._ops.ssd import SSD, SSD_STEP
 
 
 def draw(
@@ -69,4 +69,30 @@ def cases() -> Iterator[tuple[str, Arguments]]:
     yield "bfloat16", draw(dtype=torch.bfloat16)
 
 
-SUBJECTS = {"ssd_scan": Subject(SSD, ssd_scan, cases)}
+def draw_step(
+    shape: tuple[int, int, int] = (3, 2, 19),
+    n: int = 37,
+    groups: int = 1,
+    slots: int = 3,
+    dtype: torch.dtype = torch.float32,
+) -> Arguments:
+    """`shape` is (batch, heads, head_dim)."""
+    x = draw((shape[0], 1, *shape[1:]), n, groups, dtype)
+    other = draw((slots, 1, *shape[1:]), n, groups, dtype, seed=1)
+    series = {name: x[name][:, 0] for name in ("x", "dt", "B", "C", "z")}
+    same = {name: x[name] for name in ("A", "dt_bias", "dt_softplus")}
+    return series | same | {"state": other["initial_state"], "D": other["x"][0, 0]}
+
+
+def step_cases() -> Iterator[tuple[str, Arguments]]:
+    full, indices = draw_step(n=32), torch.tensor([4, -1, 1], device="cpu")
+    yield "bare", {name: full[name] for name in ("x", "state", "dt", "A", "B", "C")}
+    yield "few states", draw_step(n=5)
+    yield "groups, strides", reversed_axes(draw_step((3, 6, 19), groups=3))
+    yield "slots", draw_step(slots=5, dtype=torch.bfloat16) | {"state_batch_indices": indices}
+
+
+SUBJECTS = {
+    "ssd_scan": Subject(SSD, ssd_scan, cases),
+    "ssd_step": Subject.of(SSD_STEP, step_cases),
+}

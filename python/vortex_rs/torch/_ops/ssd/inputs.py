@@ -1,13 +1,15 @@
 """The inputs, results and shape rules of Mamba-2's scan."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vortex_rs._scan_shapes import check_n
-from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.checks import INTEGERS, state_dtype
 from vortex_rs.torch._ops.fields import FLAGS
+from vortex_rs.torch._ops.scan.inputs import ScanStepInputs
 
 
 class SsdInputs(NamedTuple):
@@ -32,6 +34,38 @@ class SsdResults(NamedTuple):
     final_state: Annotated[Tensor, "batch heads head_dim n"]
 
 
+class SsdStepInputs(NamedTuple):
+    """Like mamba_ssm's step, it has no limit on dt."""
+
+    x: Annotated[Tensor, "batch heads head_dim"]
+    state: Annotated[Tensor, "slots heads head_dim n"]
+    dt: Annotated[Tensor, "batch heads"]
+    A: Annotated[Tensor, "heads"]
+    B: Annotated[Tensor, "batch groups n"]
+    C: Annotated[Tensor, "batch groups n"]
+    D: Annotated[Tensor | None, "heads head_dim"] = None
+    z: Annotated[Tensor | None, "batch heads head_dim"] = None
+    dt_bias: Annotated[Tensor | None, "heads"] = None
+    state_batch_indices: Annotated[Tensor | None, "batch", INTEGERS] = None
+    dt_softplus: bool = False
+
+
+class SsdStepResults(NamedTuple):
+    y: Annotated[Tensor, "batch heads head_dim"]
+    state: Annotated[Tensor, "slots heads head_dim n"]
+
+
+def as_scan_step(x: SsdStepInputs) -> ScanStepInputs:
+    """The same step, as one of the selective scan."""
+    shape = x.state.shape[1:]
+    expanded: dict[str, Any] = {
+        "dt": x.dt.unsqueeze(2).expand(x.x.shape),
+        "A": x.A.view(-1, 1, 1).expand(shape),
+        "dt_bias": None if x.dt_bias is None else x.dt_bias.unsqueeze(1).expand(shape[:2]),
+    }
+    return ScanStepInputs(**x._asdict() | expanded)
+
+
 def check(sizes: dict[str, int]) -> None:
     check_n(sizes["n"], "B")
     heads, groups = sizes["heads"], sizes["groups"]
@@ -43,3 +77,7 @@ def allocate(x: SsdInputs) -> SsdResults:
     batch, _, heads, head_dim = x.x.shape
     state = x.x.new_empty((batch, heads, head_dim, x.B.shape[3]), dtype=state_dtype(x.x))
     return SsdResults(x.x.new_empty(x.x.shape), state)
+
+
+def allocate_step(x: SsdStepInputs) -> SsdStepResults:
+    return SsdStepResults(torch.empty_like(x.x), x.state)

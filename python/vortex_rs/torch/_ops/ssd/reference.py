@@ -6,7 +6,14 @@ from torch.nn import functional
 
 from vortex_rs.torch._ops.checks import state_dtype
 from vortex_rs.torch._ops.padding import real_resets, unmasked
-from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults
+from vortex_rs.torch._ops.scan import reference as selective
+from vortex_rs.torch._ops.ssd.inputs import (
+    SsdInputs,
+    SsdResults,
+    SsdStepInputs,
+    SsdStepResults,
+    as_scan_step,
+)
 
 
 def scan(given: SsdInputs) -> SsdResults:
@@ -22,6 +29,10 @@ def scan(given: SsdInputs) -> SsdResults:
         ys.append((state * C_t[:, :, None]).sum(-1))
 
     return SsdResults(finish(torch.stack(ys, 1) if ys else x, x, given), state)
+
+
+def step(x: SsdStepInputs) -> SsdStepResults:
+    return SsdStepResults(*selective.step(as_scan_step(x)))
 
 
 def prepare(given: SsdInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:

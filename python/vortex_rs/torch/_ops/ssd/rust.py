@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vortex_rs import _native
 from vortex_rs._threads import threads_for
-from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults
+from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs, as_scan_step
 
 
 def _interval(x: SsdInputs) -> int:
@@ -29,3 +29,7 @@ def forward(x: SsdInputs, results: SsdResults, checkpoints: Tensor | None) -> No
 def backward(x: SsdInputs, checkpoints: Tensor, grad: SsdResults, gradients: SsdInputs) -> None:
     saved, threads = checkpoints.flatten(0, 1), threads_for(is_torch=True)
     _native.ssd_backward(x, saved, _interval(x), grad.y, grad.final_state, gradients, threads)
+
+
+def step(x: SsdStepInputs, y: Tensor) -> None:
+    _native.ssd_step(as_scan_step(x), y, threads_for(is_torch=True))

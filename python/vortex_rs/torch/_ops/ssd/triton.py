@@ -1,0 +1,10 @@
+"""On CUDA, the decoding step is the selective scan's."""
+
+from torch import Tensor
+
+from vortex_rs.torch._ops.scan import triton as scan
+from vortex_rs.torch._ops.ssd.inputs import SsdStepInputs, as_scan_step
+
+
+def step(x: SsdStepInputs, y: Tensor) -> None:
+    scan.step(as_scan_step(x), y)
