@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs.mamba._documents import flags_of
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,
@@ -43,13 +44,10 @@ def causal_conv1d_fn(
     """
     states = {"initial_states": initial_states, "final_states_out": final_states_out}
     check_tensors({"x": x, "weight": weight}, bias=bias, **states)
-    batch, dim, length, width = _sizes(x, weight, bias)
+    batch, dim, _, width = _sizes(x, weight, bias)
     for name, each in states.items():
         expect_shape(name, each, "batch dim width-1", batch, dim, width - 1)
-    check_integers("seq_idx", seq_idx, x, "batch length", batch, length)
-    reset = mask = None
-    if seq_idx is not None:
-        reset, mask = seq_idx.diff(prepend=seq_idx[:, :1]) != 0, seq_idx >= 0
+    reset, mask = flags_of(seq_idx, x.mT)
     if initial_states is not None and final_states_out is not None and torch.is_grad_enabled():
         # The two may be one tensor, and the backward pass needs its old values.
         initial_states = initial_states.clone()
