@@ -8,39 +8,75 @@ from torch import nn
 from vortex_rs._extras import needs
 
 Model = TypeVar("Model", bound=nn.Module)
+_FAMILIES = (
+    "Mamba, FalconMamba, Jamba, Zamba, Mamba2, Bamba, FalconH1, GraniteMoeHybrid, NemotronH, Zamba2"
+)
+_MAMBA2_MIXERS = (
+    "Mamba2Mixer",
+    "BambaMixer",
+    "FalconH1Mixer",
+    "GraniteMoeHybridMambaLayer",
+    "NemotronHMamba2Mixer",
+    "Zamba2MambaMixer",
+)
 
 
 def accelerate(model: Model) -> Model:
-    """Makes a Mamba, FalconMamba or Jamba model run its scans and convolutions on the kernels, for
-    prefill, cached generation and training. Returns `model`, whose parameters, config and saved
-    files are as before. No other model changes.
+    """Makes a transformers model run its scans and convolutions on the kernels, for prefill, cached
+    generation and training. Returns `model`, whose parameters, config and saved files are as
+    before. No other model changes.
+
+    It takes Mamba, FalconMamba, Jamba, Zamba, Mamba2, Bamba, FalconH1, GraniteMoeHybrid, NemotronH
+    and Zamba2.
 
     Raises:
         ValueError: If the model has no layer of those kinds.
+        RuntimeError: If transformers lacks the hooks that a Mamba-2 layer needs. Nothing changes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     with needs("hf"):
-        from vortex_rs.mamba._mixers import FASTER
+        from vortex_rs.mamba import _mixers, _norms, _packing
 
-    mixers = [(each, kind) for each in model.modules() if (kind := _faster(type(each), FASTER))]
-    if not mixers:
-        kinds = ", ".join(kind.__name__ for kind in FASTER)
-        raise ValueError(f"model is a {type(model).__name__} with no layer to speed up ({kinds})")
-    for mixer, kind in mixers:
-        mixer.__class__ = kind
-        # A model loaded with a device map calls this, which is still bound to the old method.
-        if "_old_forward" in vars(mixer):
-            vars(mixer)["_old_forward"] = type(mixer).forward.__get__(mixer)
+    modules, known = list(model.modules()), _mixers.FASTER
+    mixers = [each for each in modules if _unsharded(each) in (*known, *known.values())]
+    hooked = [each for each in modules if _is_mamba2(each)]
+    if not mixers and not hooked:
+        name = type(model).__name__
+        raise ValueError(f"model is a {name} with no layer to speed up ({_FAMILIES})")
+    if hooked:
+        with needs("hf"):
+            from vortex_rs.mamba._hooks import replace_hooks
+        replace_hooks(model, hooked)
+    for module in modules:
+        kind = _unsharded(module)
+        if faster := known.get(kind) or _norms.faster(kind, module):
+            _switch(module, faster)
+        _packing.carry_seq_idx(module)
     return model
 
 
-def _faster(kind: type[Any], faster: dict[type[Any], type[nn.Module]]) -> type[Any] | None:
-    """A subclass may compute something else, so only the classes themselves are switched, and the
-    subclass that `fully_shard` makes of each.
+def _is_mamba2(module: nn.Module) -> bool:
+    return any(
+        kind.__name__ in _MAMBA2_MIXERS and kind.__module__.startswith("transformers.")
+        for kind in type(module).__mro__
+    )
+
+
+def _unsharded(module: nn.Module) -> type[Any]:
+    """A subclass may compute something else, so only the classes themselves are switched. But the
+    subclass that `fully_shard` makes stands for its base.
     """
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is not None and kind.__bases__[:-1] == (fsdp.FSDPModule,):
-        base = _faster(kind.__bases__[-1], faster)
-        return base and type(kind.__name__, (fsdp.FSDPModule, base), dict(vars(kind)))
-    return kind if kind in faster.values() else faster.get(kind)
+    kind, fsdp = type(module), sys.modules.get("torch.distributed.fsdp")
+    is_sharded = fsdp is not None and kind.__bases__[:-1] == (fsdp.FSDPModule,)
+    return kind.__bases__[-1] if is_sharded else kind
+
+
+def _switch(module: nn.Module, faster: type[Any]) -> None:
+    kind = type(module)
+    if kind is not _unsharded(module):
+        faster = type(kind.__name__, (kind.__bases__[0], faster), dict(vars(kind)))
+    module.__class__ = faster
+    # A model loaded with a device map calls this, which is still bound to the old method.
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = faster.forward.__get__(module)

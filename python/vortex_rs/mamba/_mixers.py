@@ -1,6 +1,8 @@
-"""transformers' Mamba mixers, computed by the kernels with channels last throughout.
+"""transformers' first-generation Mamba mixers, computed by the kernels with channels last.
 
-They are subclasses, since transformers' own kernel hooks are shared by every model in a process.
+These are subclasses, because their hooks come too late or get too little. `forward` has applied
+`dt_proj`'s bare weight, and so dropped any adapter, before a hook sees the result. Zamba's hooks
+get neither the cached state nor `seq_idx`. Pickles name this module and its classes.
 """
 
 from typing import Any
@@ -12,33 +14,44 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.models.falcon_mamba import modeling_falcon_mamba
 from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
+from transformers.models.zamba import modeling_zamba
 
-from vortex_rs._warn import warn
-from vortex_rs.mamba._cache import _exchange_history
-from vortex_rs.torch._ops import (
-    CONV,
-    CONV_STEP,
-    SCAN,
-    SCAN_STEP,
-    ConvInputs,
-    ConvStepInputs,
-    ScanInputs,
-    ScanStepInputs,
-)
+from vortex_rs.mamba._cache import can_step, continue_scan, convolve
+from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._packing import flags_in, unpack
+from vortex_rs.torch._ops import SCAN, SCAN_STEP, ScanInputs, ScanStepInputs
 
 
-@force_accelerate_hooks(["conv1d", "dt_proj"])
-def _forward(
+def _mix(
     mixer: Any,
     hidden_states: Tensor,
     cache: Any = None,
     attention_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    cache = kwargs.get("cache_params", cache)
-    x, z = mixer.in_proj(_without_padding(hidden_states, attention_mask)).chunk(2, -1)
-    in_place = _can_step(mixer, x, cache)
-    u = _without_padding(_convolve(mixer, x, cache, in_place), attention_mask)
+    cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
+    attention_mask, kwargs = unpack(attention_mask, kwargs)
+    flags, is_zamba = flags_in(kwargs, hidden_states), isinstance(mixer, ZambaMambaMixer)
+    both = mixer.in_proj(_without_padding(hidden_states, attention_mask))
+    x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
+    in_place = can_step(x, flags, cache, layer)
+    u = convolve(mixer.conv1d, x, mixer.activation, flags, cache, layer)
+    inputs = (_select_by_head if is_zamba else _select)(
+        mixer, _without_padding(u, attention_mask), z
+    )
+    if in_place:
+        y = _step(inputs, cache.get_recurrent_state(layer))
+    else:
+        y = _scan(inputs, flags, mixer.A_log.shape, cache, layer)
+    return mixer.out_proj(y.to(hidden_states.dtype))
+
+
+def _without_padding(series: Tensor, mask: Tensor | None) -> Tensor:
+    """transformers zeroes padding and does not skip it. Doing the same keeps every logit alike."""
+    return series if mask is None else series * mask[..., None].to(series.dtype)
+
+
+def _select(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     n = mixer.ssm_state_size
     low_rank, B, C = mixer.x_proj(u).split([mixer.time_step_rank, n, n], -1)
     if not isinstance(mixer, MambaMixer):
@@ -48,61 +61,25 @@ def _forward(
         delta, bias = mixer.dt_proj(low_rank), None
     else:
         delta, bias = functional.linear(low_rank, mixer.dt_proj.weight), mixer.dt_proj.bias
-    A = -mixer.A_log.float().exp()
-    inputs = ScanInputs(
-        u,
-        delta,
-        A,
-        B.unsqueeze(2),
-        C.unsqueeze(2),
-        mixer.D,
-        z,
-        delta_bias=bias,
-        delta_softplus=True,
-    )
-    y = (_step if in_place else _scan)(inputs, cache, mixer.layer_idx)
-    return mixer.out_proj(y.to(hidden_states.dtype))
+    A, B, C = -mixer.A_log.float().exp(), B.unsqueeze(2), C.unsqueeze(2)
+    return ScanInputs(u, delta, A, B, C, mixer.D, z, delta_bias=bias, delta_softplus=True)
 
 
-def _without_padding(series: Tensor, mask: Tensor | None) -> Tensor:
-    """transformers zeroes padding and does not skip it. Doing the same keeps every logit alike."""
-    return series if mask is None else series * mask[..., None].to(series.dtype)
+def _select_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
+    """Each of Zamba's heads has its own projections, and so is a group of the scan."""
+    n, by_head = mixer.ssm_state_size, torch.unflatten(u, -1, mixer.D.shape)
+    projected = torch.einsum("blhd,hrd->blhr", by_head, mixer.x_proj_weight)
+    low_rank, B, C = projected.split([mixer.time_step_rank, n, n], -1)
+    delta = torch.einsum("blhr,hdr->blhd", low_rank, mixer.dt_proj_weight).flatten(2)
+    A, bias = -mixer.A_log.float().exp().flatten(0, 1), mixer.dt_proj_bias.flatten()
+    return ScanInputs(u, delta, A, B, C, mixer.D.flatten(), z, delta_bias=bias, delta_softplus=True)
 
 
-def _can_step(mixer: Any, x: Tensor, cache: Any) -> bool:
-    """Whether this is one more token, for a cache whose old states nobody will want."""
-    if cache is None or x.shape[1] != 1 or torch.is_grad_enabled():
-        return False
-    layer = mixer.layer_idx
-    if cache.is_recording_past(layer):
-        return False
-    history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
-    if history is None or state is None:
-        return False
-    fits = history.shape[:2] == x.shape[::2] and history.shape[2] >= mixer.conv_kernel_size - 1
-    return bool(fits and history.device == state.device == x.device)
-
-
-def _convolve(mixer: Any, x: Tensor, cache: Any, in_place: bool) -> Tensor:
-    if not isinstance(mixer.conv1d, nn.Conv1d):
-        kind = type(mixer.conv1d).__name__
-        warn(f"conv1d is a {kind}, of which only the weight and bias are used; merge any adapter")
-    taps, bias, layer = mixer.conv1d.weight.squeeze(1), mixer.conv1d.bias, mixer.layer_idx
-    silu = mixer.activation in ("silu", "swish")
-    if in_place:
-        u = CONV_STEP(ConvStepInputs(x, cache.get_conv_state(layer), taps, bias, silu=silu))
-        cache.increase_count(layer, state_idx=0)
-    else:
-        history = None if cache is None else _exchange_history(x, taps.shape[1], cache, layer)
-        u = CONV(ConvInputs(x, taps, bias, initial_state=history, silu=silu)).y
-    return u if silu else mixer.act(u)
-
-
-def _step(x: ScanInputs, cache: Any, layer: int) -> Tensor:
+def _step(x: ScanInputs, state: Tensor) -> Tensor:
     """The one step of the series serves as their one head."""
     inputs = ScanStepInputs(
         x=x.u,
-        state=cache.get_recurrent_state(layer).unsqueeze(1),
+        state=state.view(len(state), 1, *x.A.shape),
         dt=x.delta,
         A=x.A[None],
         B=x.B.squeeze(1),
@@ -115,26 +92,19 @@ def _step(x: ScanInputs, cache: Any, layer: int) -> Tensor:
     return SCAN_STEP(inputs)
 
 
-def _scan(x: ScanInputs, cache: Any, layer: int) -> Tensor:
-    if cache is None:
-        return SCAN(x).y
-    state, length = cache.get_recurrent_state(layer, state_idx=0), x.u.shape[1]
-    if state is not None and torch.is_grad_enabled():
-        state = state.clone()  # The cache is about to overwrite it.
-    # Assisted generation may take back the last few tokens, and so wants the state before each.
-    single = min(cache.get_recurrent_states_to_keep(layer), length)
-    if not single or length == 1:
-        y, state = SCAN(x._replace(initial_state=state))
-        cache.update_recurrent_state(state, layer)
-        return y
-    sizes, ys, states = [length - single] * (single < length) + [1] * single, [], []
-    parts = {name: getattr(x, name).split(sizes, 1) for name in ("u", "delta", "B", "C", "z")}
-    for i in range(len(sizes)):
-        y, state = SCAN(x._replace(initial_state=state, **{k: parts[k][i] for k in parts}))
-        ys.append(y)
-        states.append(state)
-    cache.update_recurrent_state(states, layer)
-    return torch.cat(ys, 1)
+def _scan(x: ScanInputs, flags: Flags, shape: torch.Size, cache: Any, layer: int) -> Tensor:
+    """`shape` is that of one sequence's state in the cache."""
+
+    def scan(steps: slice, state: Tensor | None, is_decoding: bool) -> tuple[Tensor, Tensor]:
+        series = {name: getattr(x, name)[:, steps] for name in ("u", "delta", "B", "C", "z")}
+        state = None if state is None else state.flatten(1, -2)
+        y, state = SCAN(x._replace(initial_state=state, **series, **flags.at(steps)._asdict()))
+        return y, state.view(len(state), *shape)
+
+    return continue_scan(scan, x.u.shape[1], cache, layer)
+
+
+_forward = force_accelerate_hooks(["conv1d", "dt_proj"])(_mix)
 
 
 # They keep the originals' names, by which transformers and its tools pick layers out.
@@ -150,6 +120,11 @@ class JambaMambaMixer(modeling_jamba.JambaMambaMixer):
     forward = _forward
 
 
+class ZambaMambaMixer(modeling_zamba.ZambaMambaMixer):
+    forward = force_accelerate_hooks("conv1d")(_mix)
+
+
 FASTER: dict[type[Any], type[nn.Module]] = {
-    kind.__bases__[0]: kind for kind in (MambaMixer, FalconMambaMixer, JambaMambaMixer)
+    kind.__bases__[0]: kind
+    for kind in (MambaMixer, FalconMambaMixer, JambaMambaMixer, ZambaMambaMixer)
 }

@@ -1,0 +1,88 @@
+"""The RMS norms of transformers' Mamba-2 families, as subclasses that use the kernel on a CPU.
+
+The gated ones have no hook. Pickles name this module and its classes, which are made on demand so
+that only the family in use is imported.
+"""
+
+import copy
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vortex_rs.torch._ops import NORM, NormInputs
+
+_FAMILIES = {
+    "Mamba2": "mamba2",
+    "Bamba": "bamba",
+    "FalconH1": "falcon_h1",
+    "GraniteMoeHybrid": "granitemoehybrid",
+    "NemotronH": "nemotron_h",
+    "Zamba2": "zamba2",
+}
+_MODULES = {
+    f"{family}RMSNorm{ending}": f"transformers.models.{folder}.modeling_{folder}"
+    for family, folder in _FAMILIES.items()
+    for ending in ("", "Gated")
+}
+
+
+def _normalise(norm: Any, x: Tensor, gate: Tensor | None) -> Tensor:
+    dim = x.shape[-1]
+    size = getattr(norm, "group_size", dim // getattr(norm, "n_groups", 1))
+    shape = (-1, dim // size, size)
+    inputs = NormInputs(
+        x.reshape(shape),
+        norm.weight.view(shape[1:]),
+        z=None if gate is None else gate.reshape(shape),
+        eps=norm.variance_epsilon,
+        norm_before_gate=getattr(norm, "norm_before_gate", False),
+    )
+    return NORM(inputs).y.view(x.shape)
+
+
+def _suits(norm: Any, x: Tensor, gate: Tensor | None) -> bool:
+    weight = norm.weight
+    if not (x.is_cpu and weight.is_cpu and type(weight) in (Tensor, nn.Parameter)):
+        return False
+    if gate is not None:
+        return bool(gate.is_cpu and gate.shape == x.shape and weight.shape == x.shape[-1:])
+    # A wider weight widens transformers' result. A mixer narrows that again, but others may not.
+    return bool(weight.shape == x.shape[-1:] and x.dtype in (weight.dtype, torch.float32))
+
+
+@functools.cache
+def _subclass(name: str) -> type[nn.Module]:
+    base = getattr(importlib.import_module(_MODULES[name]), name)
+
+    def forward(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+        if _suits(norm, hidden_states, gate):
+            return _normalise(norm, hidden_states, gate)
+        return base.forward(norm, hidden_states, *([] if gate is None else [gate]))
+
+    return type(name, (base,), {"forward": forward, "__module__": __name__})
+
+
+def __getattr__(name: str) -> type[nn.Module]:
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return _subclass(name)
+
+
+def faster(kind: type[Any], norm: nn.Module) -> type[nn.Module] | None:
+    """The subclass for a norm of this class, if there is one and it computes the same."""
+    if _MODULES.get(kind.__name__) != kind.__module__:
+        return None
+    probe: Any = copy.copy(norm)
+    try:
+        ramp = torch.arange(1, probe.weight.numel() + 1, dtype=torch.float32, device="cpu")
+        vars(probe)["_parameters"] = {"weight": ramp.cos()}
+        x = (ramp.sin() * ramp / len(ramp))[None, None]
+        gate = [x.flip(2) * 3] if kind.__name__.endswith("Gated") else []
+        ours = _subclass(kind.__name__)
+        agree = torch.allclose(ours.forward(probe, x, *gate), kind.forward(probe, x, *gate), 1e-4)
+    except (AttributeError, TypeError):  # Another release of transformers has changed it.
+        return None
+    return ours if agree else None
