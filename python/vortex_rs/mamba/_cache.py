@@ -23,7 +23,7 @@ def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
     history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
     if history is None or state is None:
         return False
-    return bool(len(history) == len(x) and history.device == state.device == x.device)
+    return bool(history.shape[0] == x.shape[0] and history.device == state.device == x.device)
 
 
 def convolve(

@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from vortex_rs._scan_shapes import expect_shape
 from vortex_rs._warn import warn
 from vortex_rs.mamba._cache import can_step, continue_scan, convolve
 from vortex_rs.mamba._packing import flags_in
@@ -64,11 +65,11 @@ class Scan(nn.Module):
         if _has_kernels(hidden_states, _MAMBA_SSM):
             return type(self).forward(_UNHOOKED, module, hidden_states, B, C, dt, cache, **kwargs)
         flags, layer = flags_in(kwargs, hidden_states), module.layer_idx
+        A = module.A_log.float().exp().neg()
+        if can_step(hidden_states, flags, cache, layer):
+            return _step(module, hidden_states, dt, A, B, C, cache.get_recurrent_state(layer))
         x = torch.unflatten(hidden_states, 2, (module.num_heads, module.head_dim))
         B, C = (torch.unflatten(each, 2, (module.n_groups, -1)) for each in (B, C))
-        A = -module.A_log.float().exp()
-        if can_step(x, flags, cache, layer):
-            return _step(module, x, dt, A, B, C, cache.get_recurrent_state(layer))
 
         def scan(steps: slice, state: Tensor | None, is_decoding: bool) -> tuple[Tensor, Tensor]:
             return ssd_scan(
@@ -92,14 +93,15 @@ class Scan(nn.Module):
 def _step(
     mixer: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
 ) -> Tensor:
-    (batch, _, heads, head_dim), n = x.shape, B.shape[3]
+    batch, heads, head_dim, n = x.shape[0], mixer.num_heads, mixer.head_dim, mixer.ssm_state_size
+    expect_shape("the cached state", state, "batch heads head_dim n", batch, heads, head_dim, n)
     inputs = SsdStepInputs(
-        x=x.squeeze(1),
-        state=state.view(batch, heads, head_dim, n),
-        dt=dt.squeeze(1),
+        x=x.view(batch, heads, head_dim),
+        state=state,
+        dt=dt.view(batch, heads),
         A=A,
-        B=B.squeeze(1),
-        C=C.squeeze(1),
+        B=B.view(batch, mixer.n_groups, n),
+        C=C.view(batch, mixer.n_groups, n),
         D=mixer.D.unsqueeze(1).expand(heads, head_dim),
         dt_bias=mixer.dt_bias,
         dt_softplus=True,

@@ -79,7 +79,7 @@ def _step(x: ScanInputs, state: Tensor) -> Tensor:
     """The one step of the series serves as their one head."""
     inputs = ScanStepInputs(
         x=x.u,
-        state=state.view(len(state), 1, *x.A.shape),
+        state=state.view(state.shape[0], 1, *x.A.shape),
         dt=x.delta,
         A=x.A[None],
         B=x.B.squeeze(1),
@@ -99,7 +99,7 @@ def _scan(x: ScanInputs, flags: Flags, shape: torch.Size, cache: Any, layer: int
         series = {name: getattr(x, name)[:, steps] for name in ("u", "delta", "B", "C", "z")}
         state = None if state is None else state.flatten(1, -2)
         y, state = SCAN(x._replace(initial_state=state, **series, **flags.at(steps)._asdict()))
-        return y, state.view(len(state), *shape)
+        return y, state.view(state.shape[0], *shape)
 
     return continue_scan(scan, x.u.shape[1], cache, layer)
 

@@ -31,16 +31,15 @@ _MODULES = {
 
 def _normalise(norm: Any, x: Tensor, gate: Tensor | None) -> Tensor:
     dim = x.shape[-1]
-    size = getattr(norm, "group_size", dim // getattr(norm, "n_groups", 1))
-    shape = (-1, dim // size, size)
-    inputs = NormInputs(
-        x.reshape(shape),
-        norm.weight.view(shape[1:]),
-        z=None if gate is None else gate.reshape(shape),
-        eps=norm.variance_epsilon,
-        norm_before_gate=getattr(norm, "norm_before_gate", False),
-    )
-    return NORM(inputs).y.view(x.shape)
+    options = vars(norm)
+    size = options.get("group_size") or dim // options.get("n_groups", 1)
+    shape, given = (dim // size, size), x.shape
+    # One token in one group has the right shape already, and to decoding every view counts.
+    if is_reshaped := given[1:] != shape:
+        x, gate = x.reshape(-1, *shape), None if gate is None else gate.reshape(-1, *shape)
+    gates_last = options.get("norm_before_gate", False)
+    y = NORM(NormInputs(x, norm.weight.view(shape), gate, norm.variance_epsilon, gates_last)).y
+    return y.view(given) if is_reshaped else y
 
 
 def _suits(norm: Any, x: Tensor, gate: Tensor | None) -> bool:

@@ -104,33 +104,42 @@ impl Output<'_> {
     }
 }
 
-/// The cache lines of rows that will be needed soon. Rows are a page or more apart, which defeats
-/// the hardware prefetcher, so a product asks for a few lines after each tile.
+/// Rows that will be needed soon. They are a page or more apart, which defeats the hardware
+/// prefetcher, so a product asks for one after each tile.
 #[derive(Default)]
-pub struct Upcoming(Vec<*const u8>);
+pub struct Upcoming(Vec<Stretch>);
+
+struct Stretch {
+    next: *const u8,
+    down: isize,
+    rows: usize,
+    bytes: usize,
+}
 
 impl Upcoming {
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    /// The rows need not exist.
+    /// The rows need not exist. The last to be added come first.
     pub fn add(&mut self, matrix: View, rows: Range<usize>) {
-        if matrix.is_dense_along(1) {
-            let bytes = matrix.shape[1] * matrix.dtype.size();
-            for start in rows.map(|row| matrix.address(row, 0).cast_const()) {
-                let lines = (start.addr() % LINE + bytes).div_ceil(LINE);
-                self.0.extend((0..lines).map(|line| start.wrapping_add(line * LINE)));
-            }
+        if matrix.is_dense_along(1) && !rows.is_empty() {
+            let (next, bytes) =
+                (matrix.address(rows.start, 0), matrix.shape[1] * matrix.dtype.size());
+            self.0.push(Stretch { next, down: matrix.strides[0], rows: rows.len(), bytes });
         }
     }
 
     #[inline(always)]
     pub fn fetch(&mut self) {
-        for _ in 0..3 {
-            if let Some(line) = self.0.pop() {
-                prefetch(line);
-            }
+        let Some(Stretch { next, down, rows, bytes }) = self.0.last_mut() else { return };
+        let first = next.wrapping_sub(next.addr() % LINE);
+        for line in 0..(next.addr() % LINE + *bytes).div_ceil(LINE) {
+            prefetch(first.wrapping_add(line * LINE));
+        }
+        (*next, *rows) = (next.wrapping_offset(*down), *rows - 1);
+        if *rows == 0 {
+            self.0.pop();
         }
     }
 }

@@ -176,6 +176,14 @@ impl<'a> View<'a> {
         self
     }
 
+    /// Repeats the array `size` times along `axis`, which is past its own.
+    #[inline]
+    pub fn repeated(mut self, axis: usize, size: usize) -> Self {
+        assert_eq!(self.shape[axis], 1);
+        (self.shape[axis], self.strides[axis]) = (size, 0);
+        self
+    }
+
     /// Swaps the first two axes.
     #[inline]
     pub fn transposed(mut self) -> Self {

@@ -139,7 +139,8 @@ pub fn gate_all<V: Vector, const K: usize>(y: &mut [V; K], z: &[V; K]) {
 pub fn flush_all<V: Vector>(vectors: &mut [V]) {
     let tiny = if is_single::<V>() { 1e-35 } else { 1e-305 };
     for x in vectors {
-        *x = x.abs().if_below(V::constant(tiny), V::zero(), *x);
+        // Selecting 0 instead would compile to a masked store, which is very slow on AMD's AVX2.
+        *x = *x - x.abs().if_below(V::constant(tiny), *x, V::zero());
     }
 }
 

@@ -6,7 +6,7 @@
 use std::f64::consts::LOG2_E;
 use std::marker::PhantomData;
 
-use crate::array::{DType, Output};
+use crate::array::{DType, Output, Upcoming};
 use crate::error::Result;
 use crate::plan::pieces;
 use crate::pool::Workers;
@@ -14,10 +14,19 @@ use crate::scan::{self, Step};
 use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math, sum_each};
 use crate::slots::{Sequence, Slots};
 
-/// `step.a` must repeat along n, and the groups must divide the heads. The state gets the bits that
-/// [`scan::step`] gives it, and y is added up in another order.
+/// The channels by which prefetching leads.
+const AHEAD: usize = 4;
+
+/// Here `dt`, `a` and `dt_bias` end with the axis of heads, which the groups must divide. The state
+/// gets the bits that [`scan::step`] gives it, and y is added up in another order.
 pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
+    let step = &Step {
+        dt: step.dt.repeated(2, dim),
+        a: step.a.repeated(1, dim).repeated(2, n),
+        dt_bias: step.dt_bias.map(|bias| bias.repeated(1, dim)),
+        ..*step
+    };
     assert!([step.b, step.c].iter().all(|each| heads % each.shape()[1] == 0));
     if n < MAX_LANES || batch * heads * dim == 0 {
         return scan::step(workers, step, y);
@@ -63,6 +72,8 @@ impl Task<'_> {
             from.at(0, index).load_row(head / (heads / from.shape()[1]), to);
         }
         let in_last = V::constant((n - (h.len() - 1) * V::LANES) as f64);
+        let mut ahead = Upcoming::default();
+        ahead.add(state.view(), dim.min(AHEAD)..dim);
         for channels in pieces(0..dim, V::LANES) {
             let (x, dt) = step.inputs::<V>(index, head, &channels);
             let rates = step.a.at(2, 0).vector::<V>(head, &channels) * V::constant(LOG2_E);
@@ -70,6 +81,7 @@ impl Task<'_> {
             let mut sums = [V::zero(); MAX_LANES];
             for (i, channel) in channels.clone().enumerate() {
                 let (decay, drive) = (V::splat(decays[i]), V::splat(drives[i]));
+                ahead.fetch();
                 state.view().load_row(channel, &mut h);
                 for (h, &b) in h.iter_mut().zip(&b) {
                     *h = decay.mul_add(*h, b * drive);

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vortex_rs import _native
 from vortex_rs._threads import threads_for
-from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs, as_scan_step
+from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs
 
 
 def _interval(x: SsdInputs) -> int:
@@ -32,4 +32,4 @@ def backward(x: SsdInputs, checkpoints: Tensor, grad: SsdResults, gradients: Ssd
 
 
 def step(x: SsdStepInputs, y: Tensor) -> None:
-    _native.ssd_step(as_scan_step(x), y, threads_for(is_torch=True))
+    _native.ssd_step(x, y, threads_for(is_torch=True))
