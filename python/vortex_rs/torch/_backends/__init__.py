@@ -55,6 +55,8 @@ def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
     """Why `backend` cannot run on this type of device and this dtype, or None if it can."""
     if backend == "rust" and device not in ("cpu", "meta"):
         return f"it runs on the CPU, and the tensors are on {device}"
+    if device == "mps" and dtype == torch.float64:
+        return "Apple's GPUs have no float64"
     if backend == "triton":
         if not _HAS_TRITON:
             return _NO_TRITON

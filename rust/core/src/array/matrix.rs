@@ -73,6 +73,34 @@ impl Output<'_> {
         }
     }
 
+    /// Passes each vector of a row, with its index, through an `#[inline(always)]` closure, and
+    /// keeps the results if `writes`.
+    #[inline(always)]
+    pub(crate) fn change_row<V: Vector>(
+        &self,
+        row: usize,
+        writes: bool,
+        mut change: impl FnMut(usize, V) -> V,
+    ) {
+        let (whole, start) = (self.0.adjacent_vectors::<V>(row + 1), self.0.address(row, 0));
+        with_dtype!(self.0.dtype, D => for j in 0..whole {
+            // SAFETY: the row exists, and these columns are adjacent.
+            unsafe {
+                let place = start.add(j * V::LANES * D.size());
+                let changed = change(j, V::read(place, D));
+                if writes {
+                    changed.write(place, D);
+                }
+            }
+        });
+        for some in pieces(whole * V::LANES..self.0.shape[1], V::LANES) {
+            let changed = change(some.start / V::LANES, self.0.vector(row, &some));
+            if writes {
+                self.store(row, &some, &[changed]);
+            }
+        }
+    }
+
     /// The inverse of [`View::load_rows`].
     #[inline(always)]
     pub(crate) fn store_rows<V: Vector>(

@@ -3,12 +3,15 @@
 //! A library's product would pack both operands at every call, and could not leave out half of a
 //! triangle: multiplying by its zeros instead would carry a NaN backwards in time.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use super::{MAX_LANES, Vector};
 use crate::array::Upcoming;
 
-/// Rows of vectors. Both sizes are padded to whole squares, and start as zeros.
+/// The terms in one turn of the inner loop.
+const UNROLLED: usize = 4;
+
+/// Rows of vectors. Both sizes are padded to whole squares and tiles.
 #[derive(Clone)]
 pub struct Matrix<V> {
     vectors: Vec<V>,
@@ -17,7 +20,7 @@ pub struct Matrix<V> {
     stride: usize,
 }
 
-/// The left operand, which is read a value at a time, and so either way round.
+/// The left operand, which is read a value at a time, and so either way round. One stride is 1.
 #[derive(Clone, Copy)]
 pub struct Left<'a, T> {
     values: &'a [T],
@@ -53,9 +56,9 @@ pub enum Old<V> {
 impl<V: Vector> Matrix<V> {
     #[inline(always)]
     pub fn zeros(rows: usize, columns: usize) -> Self {
-        let width = columns.div_ceil(V::LANES);
-        let vectors = vec![V::zero(); rows.next_multiple_of(MAX_LANES) * (width | 1)];
-        Matrix { vectors, width, stride: width | 1 }
+        let stride = columns.next_multiple_of(4).div_ceil(V::LANES) | 1;
+        let vectors = vec![V::zero(); rows.next_multiple_of(MAX_LANES) * stride];
+        Matrix { vectors, width: columns.div_ceil(V::LANES), stride }
     }
 
     /// Every vector, padding included.
@@ -204,15 +207,20 @@ impl<V: Vector> Tile<'_, V> {
             Part::Lower => 0..row.min(depth),
             Part::Upper => row + ROWS..depth,
         };
-        for k in whole {
-            // SAFETY: the caller's promise, with `k` below the depth.
-            unsafe { self.add(k, 0..ROWS, &mut sums) };
+        // Knowing which stride is 1, the loop needs hardly any arithmetic on addresses.
+        let left = self.left;
+        // SAFETY: the caller's promise, with terms below the depth.
+        unsafe {
+            match left.across {
+                1 => self.add_all(Left { across: 1, ..left }, whole, &mut sums),
+                _ => self.add_all(Left { down: 1, ..left }, whole, &mut sums),
+            }
         }
         for i in 0..ROWS {
             if part != Part::Whole && row + i < depth {
                 let rows = if part == Part::Lower { i..ROWS } else { 0..i + 1 };
                 // SAFETY: as above.
-                unsafe { self.add(row + i, rows, &mut sums) };
+                unsafe { self.add(left, row + i, rows, &mut sums) };
             }
         }
         for i in 0..ROWS {
@@ -230,6 +238,30 @@ impl<V: Vector> Tile<'_, V> {
         ROWS
     }
 
+    /// # Safety
+    /// As for [`Tile::add`], for each term.
+    #[inline(always)]
+    unsafe fn add_all<const ROWS: usize, const W: usize>(
+        &self,
+        left: Left<V::Scalar>,
+        terms: Range<usize>,
+        sums: &mut [[V; W]; ROWS],
+    ) {
+        let mut k = terms.start;
+        // SAFETY: the caller's promise.
+        unsafe {
+            while k + UNROLLED <= terms.end {
+                for i in 0..UNROLLED {
+                    self.add(left, k + i, 0..ROWS, sums);
+                }
+                k += UNROLLED;
+            }
+            for k in k..terms.end {
+                self.add(left, k, 0..ROWS, sums);
+            }
+        }
+    }
+
     /// Adds term `k` to some rows.
     ///
     /// # Safety
@@ -237,11 +269,12 @@ impl<V: Vector> Tile<'_, V> {
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const W: usize>(
         &self,
+        left: Left<V::Scalar>,
         k: usize,
-        rows: std::ops::Range<usize>,
+        rows: Range<usize>,
         sums: &mut [[V; W]; ROWS],
     ) {
-        let Tile { left, right, row, column, .. } = *self;
+        let Tile { right, row, column, .. } = *self;
         // SAFETY: the caller's promise.
         unsafe {
             let vectors =
@@ -256,5 +289,72 @@ impl<V: Vector> Tile<'_, V> {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::array::{Output, View};
+    use crate::simd::{Isa, Kernel, Real, Simd};
+
+    struct Products;
+
+    impl Kernel for Products {
+        type Output = ();
+
+        #[inline(always)]
+        fn run<S: Simd>(self) {
+            for rows in [1, 2, 5, 7, 14, 32] {
+                for (depth, columns) in [(rows, 3), (rows, 113), (9, 40), (32, 8)] {
+                    for part in [Part::Whole, Part::Lower, Part::Upper] {
+                        check::<S::F32>(Size { rows, depth, columns }, part, rows % 2 == 0);
+                        check::<S::F64>(Size { rows, depth, columns }, part, rows % 2 == 1);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn matrix<V: Vector>(
+        rows: usize,
+        columns: usize,
+        value: impl Fn(usize, usize) -> f64,
+    ) -> Matrix<V> {
+        let values: Vec<f64> =
+            (0..rows * columns).map(|i| value(i / columns, i % columns)).collect();
+        let mut matrix = Matrix::zeros(rows, columns);
+        View::new(&values, &[rows, columns]).load_rows(0, &mut matrix, 0..rows);
+        matrix
+    }
+
+    /// Small integers make every sum exact. Outside its part, the left operand is NaN.
+    #[inline(always)]
+    fn check<V: Vector>(size: Size, part: Part, is_transposed: bool) {
+        let Size { rows, depth, columns } = size;
+        let counts = |i, k| part == Part::Whole || i == k || (k < i) == (part == Part::Lower);
+        let value = |i: usize, j: usize| ((7 * i + 3 * j) % 11) as f64 - 5.0;
+        let stored =
+            matrix::<V>(rows, depth, |i, k| if counts(i, k) { value(k, i) } else { f64::NAN });
+        let mut flipped = Matrix::zeros(depth, rows);
+        flipped.transpose_from(&stored, rows, depth);
+        let left = if is_transposed { flipped.left().transposed() } else { stored.left() };
+        let (right, mut out) = (matrix::<V>(depth, columns, value), matrix(rows, columns, value));
+        let old = Old::Scaled(V::constant(2.0), V::constant(0.5));
+        out.multiply(old, (left, part), &right, size, &mut Upcoming::default());
+
+        let mut got = vec![V::Scalar::default(); rows * columns];
+        Output::new(&mut got, &[rows, columns]).store_rows(0, &out, 0..rows);
+        for (index, got) in got.iter().enumerate() {
+            let (i, j) = (index / columns, index % columns);
+            let terms = (0..depth).filter(|&k| counts(i, k)).map(|k| value(k, i) * value(k, j));
+            assert_eq!(got.to_f64(), 2.5 * value(i, j) + terms.sum::<f64>());
+        }
+    }
+
+    #[test]
+    fn every_size_and_part_is_the_plain_product() {
+        Isa::available().for_each(|isa| isa.run(Products));
     }
 }

@@ -66,12 +66,12 @@ impl Task<'_> {
         let ([_, heads, dim, n], y) = (step.state.view().shape(), y.at(0, index));
         let Some(slot) = slot else { return y.set_row(head, &vec![0f32; dim]) };
         let state = step.state.at(0, slot).at(0, head);
-        let mut h = vec![V::zero(); n.div_ceil(V::LANES)];
-        let (mut b, mut c) = (h.clone(), h.clone());
+        let mut b = vec![V::zero(); n.div_ceil(V::LANES)];
+        let mut c = b.clone();
         for (to, from) in [(&mut b, step.b), (&mut c, step.c)] {
             from.at(0, index).load_row(head / (heads / from.shape()[1]), to);
         }
-        let in_last = V::constant((n - (h.len() - 1) * V::LANES) as f64);
+        let in_last = V::constant((n % V::LANES) as f64);
         let mut ahead = Upcoming::default();
         ahead.add(state.view(), dim.min(AHEAD)..dim);
         for channels in pieces(0..dim, V::LANES) {
@@ -82,19 +82,23 @@ impl Task<'_> {
             for (i, channel) in channels.clone().enumerate() {
                 let (decay, drive) = (V::splat(decays[i]), V::splat(drives[i]));
                 ahead.fetch();
-                state.view().load_row(channel, &mut h);
-                for (h, &b) in h.iter_mut().zip(&b) {
-                    *h = decay.mul_add(*h, b * drive);
-                }
-                // An infinite drive makes NaN of the spare lanes.
-                h[b.len() - 1] = V::indices().if_below(in_last, h[b.len() - 1], V::zero());
-                for (&h, &c) in h.iter().zip(&c) {
-                    sums[i] = c.mul_add(h, sums[i]);
-                }
-                if writes {
-                    math::flush_all(&mut h);
-                    state.store_row(channel, &h);
-                }
+                let mut sum = V::zero();
+                state.change_row(
+                    channel,
+                    writes,
+                    #[inline(always)]
+                    |k, old: V| {
+                        let mut h = [decay.mul_add(old, b[k] * drive)];
+                        if k == n / V::LANES {
+                            // An infinite drive makes NaN of the spare lanes.
+                            h[0] = V::indices().if_below(in_last, h[0], V::zero());
+                        }
+                        sum = c[k].mul_add(h[0], sum);
+                        math::flush_all(&mut h);
+                        h[0]
+                    },
+                );
+                sums[i] = sum;
             }
             let sum = sum_each(&sums) + step.skip(head, &channels, x);
             y.store(head, &channels, &[step.gated(index, head, &channels, sum)]);

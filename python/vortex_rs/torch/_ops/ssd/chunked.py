@@ -49,11 +49,12 @@ def _scan(given: SsdInputs) -> SsdResults:
     y = _within_chunks(decays * overlaps[:, :, :, None], drive, reaches)
 
     last = drive * decays[..., -1, :].movedim(-1, 2)[..., None]
+    from_start = exponents.cumsum(-1)
     if documents is not None:
+        from_start = torch.where(documents[:, :, None, None] == 0, from_start, 0)
         reaches_end = reaches[:, :, -1, :, None, None]
         last, B = torch.where(reaches_end[..., None], last, 0), torch.where(reaches_end, B, 0)
     added = torch.einsum("bcsghp,bcsgn->bcghpn", last, B)
-    from_start = exponents.cumsum(-1)
     starts, state = _between_chunks(
         state.unflatten(1, by_group), from_start[..., -1], added, documents
     )
