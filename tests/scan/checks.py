@@ -1,7 +1,6 @@
 import torch
 
-from vortex_rs.torch._ops.parity import LIMITS, compare, relative_error
-from vortex_rs.torch._ops.scan.cases import SUBJECTS
+from vortex_rs.torch._ops.parity import LIMITS, compare, relative_error, subjects
 
 
 def assert_near(got, want, limit=None):
@@ -10,7 +9,15 @@ def assert_near(got, want, limit=None):
 
 
 def assert_parity(backend, arguments, **options):
-    errors = compare(SUBJECTS["selective_scan"], backend.scan, arguments, backend.device, **options)
+    _assert_within_limits("selective_scan", backend.scan, arguments, backend.device, **options)
+
+
+def assert_ssd_parity(backend, arguments, scan=None, **options):
+    _assert_within_limits("ssd_scan", scan or backend.ssd, arguments, backend.device, **options)
+
+
+def _assert_within_limits(operator, *args, **options):
+    errors = compare(subjects()[operator], *args, **options)
     assert {name: pair for name, pair in errors.items() if pair[0] > pair[1]} == {}
 
 
@@ -24,3 +31,14 @@ def results_and_gradients(scan, arguments):
     inputs = leaves(arguments)
     y, state = scan(**arguments)
     return [y, state, *torch.autograd.grad(y.sin().sum() + state.sin().sum(), inputs)]
+
+
+def scatter(tensor, random):
+    """The same values, with permuted axes and gaps between elements."""
+    order = random.sample(range(tensor.ndim), tensor.ndim)
+    gaps = [random.choice([1, 1, 3]) for _ in order]
+    room = tensor.new_zeros(
+        [tensor.shape[axis] * gap + 1 for axis, gap in zip(order, gaps, strict=True)]
+    )
+    view = room[tuple(slice(1, None, gap) for gap in gaps)]
+    return view.permute([order.index(axis) for axis in range(tensor.ndim)]).copy_(tensor)

@@ -7,7 +7,8 @@ import torch
 from hypothesis import settings
 
 from vortex_rs import _native
-from vortex_rs.torch import VortexSSM, _backends, selective_scan, use_backend
+from vortex_rs.torch import VortexSSM, _backends, selective_scan, ssd_scan, use_backend
+from vortex_rs.torch._ops import SCAN
 
 # Each variant is a backend, and the environment that selects one of its code paths.
 VARIANTS = {
@@ -15,7 +16,21 @@ VARIANTS = {
     **{f"rust-{isa}": ("rust", {"VORTEX_RS_ISA": isa}) for isa in _native.available_isas()},
     "triton-whole": ("triton", {"VORTEX_RS_SEGMENTS": "1"}),
     "triton-segments": ("triton", {"VORTEX_RS_SEGMENTS": "3"}),
+    "chunked": ("chunked", {}),
 }
+
+
+def _names_of_variants(operator):
+    return [name for name, (backend, _) in VARIANTS.items() if backend in operator.backends]
+
+
+def variants_of(operator):
+    """Points the `variant` fixture at another operator than the selective scan."""
+    return pytest.mark.parametrize("variant", _names_of_variants(operator), indirect=True)
+
+
+def backends_of(operator):
+    return pytest.mark.parametrize("backend", operator.backends, indirect=True)
 
 
 @dataclasses.dataclass
@@ -42,6 +57,9 @@ class Backend:
 
     def scan(self, *args, **kwargs):
         return selective_scan(*map(self.put, args), **self.put(kwargs), backend=self.name)
+
+    def ssd(self, *args, **kwargs):
+        return ssd_scan(*map(self.put, args), **self.put(kwargs), backend=self.name)
 
     def layer(self, *args, **kwargs):
         """With weights large enough that the scan matters."""
@@ -88,7 +106,7 @@ def _quicker_interpreter():
         yield
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=_names_of_variants(SCAN))
 def variant(request, monkeypatch):
     """Every code path of every backend: for tests of the numbers."""
     name, environment = VARIANTS[request.param]
@@ -97,7 +115,7 @@ def variant(request, monkeypatch):
     return _backend(name)
 
 
-@pytest.fixture(params=_backends.NAMES)
+@pytest.fixture(params=SCAN.backends)
 def backend(request):
     return _backend(request.param)
 
@@ -109,7 +127,7 @@ def auto(kernel):
         yield kernel
 
 
-@pytest.fixture(params=[name for name in _backends.NAMES if name != "reference"])
+@pytest.fixture(params=[name for name in SCAN.backends if name != "reference"])
 def kernel(request):
     """The backends that are custom operators."""
     return _backend(request.param)

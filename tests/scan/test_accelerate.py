@@ -6,66 +6,147 @@ import pickle
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 
 from tests.scan.checks import assert_near
-from vortex_rs.mamba import _mixers, accelerate
+from tests.scan.families import FAMILIES, SECOND_GENERATION, build
+from vortex_rs.mamba import _cache, _hooks, _mixers, accelerate
 
-SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "pad_token_id": 0}
-SMALL |= {"bos_token_id": None, "eos_token_id": None}
-# At the default rank of 1, FalconMamba's norm of delta would be a step function.
-MAMBA = {"state_size": 5, "time_step_rank": 4, "tie_word_embeddings": False}
-CONFIGS = {
-    "mamba": transformers.MambaConfig(**SMALL, **MAMBA),
-    "falcon": transformers.FalconMambaConfig(**SMALL, **MAMBA),
-    "jamba": transformers.JambaConfig(
-        **SMALL,
-        intermediate_size=16,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        num_experts=1,
-        attn_layer_period=2,
-        attn_layer_offset=1,
-        mamba_d_state=5,
-        mamba_dt_rank=3,
-    ),
-}
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
 
 
-@pytest.fixture(params=CONFIGS)
+@pytest.fixture(params=FAMILIES)
 def stock(request):
-    """With weights large enough that the scan matters."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(CONFIGS[request.param]))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):
-                parameter.uniform_(-4, 1)
-            elif "norm" not in name:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
-    return model.eval()
+    return build(request.param)
+
+
+def only(*families):
+    return pytest.mark.parametrize("stock", families, indirect=True)
+
+
+@pytest.fixture
+def auto(auto, request):
+    """Triton's interpreter is slow, and the families share their calls of its kernels."""
+    if auto.interpreted and request.node.callspec.params["stock"] not in (
+        "mamba",
+        "zamba",
+        "mamba2",
+    ):
+        pytest.skip("covered by another family")
+    return auto
 
 
 def faster(stock):
     return accelerate(copy.deepcopy(stock))
 
 
-@pytest.mark.parametrize("mask", [None, LEFT_PADDED])
-def test_logits_and_gradients(auto, stock, mask):
-    found, ids = [], auto.put(IDS)
-    for model in (faster(stock), stock):
-        out = model.to(auto.device).train()(
-            ids, attention_mask=auto.put(mask), labels=ids, use_cache=False
-        )
-        found.append([out.logits, *torch.autograd.grad(out.loss, list(model.parameters()))])
-    for pair in zip(*found, strict=True):
+def logits_and_gradients(model, ids=IDS, **options):
+    out = model.train()(ids, labels=ids, use_cache=False, **options)
+    model.zero_grad()
+    out.loss.backward()
+    return [out.logits, *(each.grad for each in model.parameters() if each.grad is not None)]
+
+
+def assert_all_near(got, want):
+    for pair in zip(got, want, strict=True):
         assert_near(*pair, 1e-4)
 
 
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED])
+def test_logits_and_gradients(auto, stock, mask):
+    models = (model.to(auto.device) for model in (faster(stock), stock))
+    given = auto.put({"ids": IDS, "attention_mask": mask})
+    assert_all_near(*(logits_and_gradients(model, **given) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("falcon_h1", {"mamba_rms_norm": False}),
+        ("falcon_h1", {"mamba_norm_before_gate": False, "mamba_conv_bias": False}),
+        ("mamba2", {"time_step_limit": (0.6, 0.9), "hidden_act": "gelu", "use_bias": True}),
+        ("zamba2", {"time_step_min": 0.7, "time_step_max": 1.0, "mamba_ngroups": 2}),
+    ],
+)
+def test_other_configurations(family, changes):
+    stock = build(family, **changes)
+    models = faster(stock), stock
+    assert_all_near(*map(logits_and_gradients, models))
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    assert_all_near(*(model.eval().generate(IDS, **options).logits for model in models))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(stock, reentrant):
+    model = faster(stock)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_all_near(logits_and_gradients(model), logits_and_gradients(stock))
+
+
+def packed(sizes):
+    """As transformers' `DataCollatorWithFlattening` gives them."""
+    return {
+        "seq_idx": torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[None].int(),
+        "position_ids": torch.cat([torch.arange(size) for size in sizes])[None],
+    }
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_packed_documents_give_what_each_gives_alone(stock, checkpointing):
+    model, ids, sizes = faster(stock).train(), IDS[:1], [5, 1, 7]
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    got = model(ids, use_cache=False, **packed(sizes)).logits
+    want = torch.cat([stock(part, use_cache=False).logits for part in ids.split(sizes, 1)], 1)
+    # A call in between must not change what the backward pass recomputes.
+    model(ids, use_cache=False)
+    (got.sin().sum() + want.sin().sum()).backward()
+    assert_near(got, want, 1e-4)
+    assert_all_near(*([p.grad for p in each.parameters()] for each in (model, stock)))
+
+
+@only("mamba", "mamba2")
+@torch.no_grad()
+def test_a_cache_continues_the_last_packed_document(stock):
+    model, cache = faster(stock), transformers.DynamicCache(config=stock.config)
+    mask = torch.ones(1, 12, dtype=torch.long)
+    model(IDS[:1, :12], attention_mask=mask, cache=cache, use_cache=True, **packed([11, 1]))
+    got = model(IDS[:1, 12:], cache=cache, use_cache=True).logits
+    assert_near(got, stock(IDS[:1, 11:]).logits[:, 1:], 1e-4)
+
+
+@only("mamba2", "zamba")
+def test_documents_in_another_form_are_not_run_together(stock):
+    with pytest.raises(ValueError, match=r"cu_seqlens.*pass seq_idx"):
+        faster(stock)(IDS[:1], cu_seqlens=torch.tensor([0, 5, 13]))
+    with pytest.raises(ValueError, match="seq_idx has shape"):
+        faster(stock)(IDS, **packed([5, 8]))
+
+
+@pytest.mark.parametrize("accelerate_first", [False, True])
+def test_lora(stock, accelerate_first):
+    def adapted(model):
+        torch.manual_seed(1)
+        # peft itself refuses `out_proj` in some families.
+        is_allowed = stock.config.model_type in ("bamba", "granitemoehybrid", "zamba2", "jamba")
+        targets = ["in_proj", "out_proj"][: 1 + is_allowed]
+        config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        return get_peft_model(model, config)
+
+    original = copy.deepcopy(stock)
+    model = adapted(accelerate(original)) if accelerate_first else accelerate(adapted(original))
+    want = logits_and_gradients(adapted(copy.deepcopy(stock)))
+    assert_all_near(logits_and_gradients(model), want)
+    assert not torch.allclose(want[0], stock(IDS).logits, atol=0.01)
+    alone = model(IDS[:1, 5:], use_cache=False).logits
+    assert_near(model(IDS[:1], use_cache=False, **packed([5, 8])).logits[:, 5:], alone, 1e-4)
+
+
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
-    model, want, scan = faster(stock), stock(IDS).logits, _mixers.SCAN
+    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, _hooks.ssd_scan
     monkeypatch.setattr(_mixers, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
+    monkeypatch.setattr(_hooks, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
 
@@ -81,16 +162,25 @@ def test_generation(auto, stock, options):
     assert len(got[:, 13:].unique()) > 2
 
 
-def test_generation_that_takes_tokens_back(stock):
-    ids = IDS[:1, :4].repeat(1, 3)
-    got = faster(stock).generate(ids, max_new_tokens=24, prompt_lookup_num_tokens=3)
+@pytest.mark.parametrize("helper", ["prompt", "model"])
+def test_assisted_generation(stock, helper):
+    ids, options = IDS[:1, :4].repeat(1, 3), {"prompt_lookup_num_tokens": 3}
+    if helper == "model":
+        # It is right often enough that some of its tokens are kept and some taken back.
+        options = {"assistant_model": faster(stock)}
+        options["assistant_model"].get_output_embeddings().weight.data[::3] *= 0.5
+        options["assistant_model"].generation_config.assistant_confidence_threshold = 0
+    got = faster(stock).generate(ids, max_new_tokens=24, **options)
     assert torch.equal(got, stock.generate(ids, max_new_tokens=24))
 
 
-def test_a_prefill_in_chunks_is_the_whole_pass(stock):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_prefill_in_chunks_is_the_whole_pass(stock, mode):
     model, cache, logits = faster(stock), transformers.DynamicCache(config=stock.config), []
-    for part in IDS.split([2, 6, 1, 4], 1):
-        logits.append(model(part, cache=cache, use_cache=True).logits)
+    for steps in torch.arange(13).split([2, 6, 1, 4]):
+        with mode():
+            out = model(IDS[:, steps], position_ids=steps[None], cache=cache, use_cache=True)
+        logits.append(out.logits)
     assert_near(torch.cat(logits, 1), stock(IDS).logits, 1e-4)
 
 
@@ -110,7 +200,21 @@ def test_saving_copying_and_accelerating_again(stock, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(loaded(IDS).logits, stock(IDS).logits)
-    assert torch.equal(pickle.loads(pickle.dumps(faster(stock)))(IDS).logits, model(IDS).logits)
+    want = model(IDS[:1], use_cache=False, **packed([5, 8])).logits
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(faster(stock)))):
+        assert torch.equal(twin(IDS[:1], use_cache=False, **packed([5, 8])).logits, want)
+
+
+def test_the_names_that_pickles_hold():
+    names = {
+        "_mixers": "MambaMixer FalconMambaMixer JambaMambaMixer ZambaMambaMixer",
+        "_hooks": "Convolution Scan NotFused Repository",
+        "_norms": "Mamba2RMSNormGated BambaRMSNorm",
+        "_packing": "_pack",
+    }
+    for module, each in names.items():
+        for name in each.split():
+            assert pickle.loads(f"cvortex_rs.mamba.{module}\n{name}\n.".encode()).__name__ == name
 
 
 def test_a_model_with_nothing_to_speed_up():
@@ -131,9 +235,10 @@ class Adapted(torch.nn.Module):
 
 
 def mixers(model):
-    return [module for module in model.modules() if hasattr(module, "dt_proj")]
+    return [module for module in model.modules() if hasattr(module, "conv1d")]
 
 
+@only("mamba", "falcon", "jamba")
 def test_an_adapter_on_dt_proj_counts(stock):
     model = faster(stock)
     for ours, merged in zip(mixers(model), mixers(stock), strict=True):
@@ -152,23 +257,28 @@ def test_an_adapter_on_the_convolution_is_not_dropped_in_silence(stock):
         model(IDS)
 
 
-def test_a_cached_token_takes_the_step_operators_and_keeps_its_bits(stock, monkeypatch):
+def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
     model = faster(stock)
     with torch.no_grad():
         out = model(IDS[:, :-1], use_cache=True)
         key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
         caches = [copy.deepcopy(out[key]) for _ in range(2)]
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
-    monkeypatch.delattr(_mixers, "SCAN")
-    monkeypatch.delattr(_mixers, "CONV")
+    for module, name in ((_mixers, "SCAN"), (_hooks, "ssd_scan"), (_cache, "CONV")):
+        monkeypatch.delattr(module, name)
     with torch.no_grad():
-        assert torch.equal(model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits, want)
+        got = model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits
+    # The first generation's step has the very bits of its scan.
+    is_exact = not hasattr(mixers(model)[0], "dt_bias")
     old, new = (vars(cache.layers[0]) for cache in caches)
-    for name in ("conv_states", "recurrent_states"):
-        assert torch.equal(old[name][0], new[name][0])
+    states = [(new[name][0], old[name][0]) for name in ("conv_states", "recurrent_states")]
+    for pair in [(got, want), *states]:
+        assert torch.equal(*pair) or not is_exact
+        assert_near(*pair)
     assert old["cumulative_length_linear"] == new["cumulative_length_linear"] == 13
 
 
+@only("mamba", "falcon", "jamba", "zamba", "mamba2")
 def test_per_sample_gradients(stock):
     model = faster(stock)
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
@@ -181,3 +291,17 @@ def test_per_sample_gradients(stock):
     stock(IDS[1:], use_cache=False).logits.square().mean().backward()
     for name, parameter in stock.named_parameters():
         assert_near(got[name][1], parameter.grad, 1e-3)
+
+
+@only("mamba", "mamba2")
+def test_it_compiles_whole(stock):
+    torch.compiler.reset()
+    compiled = torch.compile(faster(stock), fullgraph=True, backend="aot_eager")
+    got = compiled(IDS[:1], use_cache=False, **packed([5, 8])).logits
+    assert_near(got[:, 5:], stock(IDS[:1, 5:]).logits, 1e-4)
+
+
+@only(*SECOND_GENERATION)
+def test_every_norm_is_switched(stock):
+    norms = [type(each) for each in faster(stock).modules() if "RMSNorm" in type(each).__name__]
+    assert {kind.__module__ for kind in norms} == {"vortex_rs.mamba._norms"}

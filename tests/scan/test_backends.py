@@ -11,7 +11,7 @@ from torch.nn import functional
 from tests.scan.checks import assert_near
 from vortex_rs import mamba
 from vortex_rs.torch import VortexSSM, _backends, _ops, selective_scan, use_backend
-from vortex_rs.torch._ops import modes
+from vortex_rs.torch._ops import SCAN, SSD, modes
 from vortex_rs.torch._ops.scan.cases import draw
 
 ON_CUDA = types.SimpleNamespace(
@@ -90,7 +90,8 @@ def probe(monkeypatch):
 def test_auto_on_cuda(probe):
     assert _backends.choose("auto", ON_CUDA) == "triton"
     wide = types.SimpleNamespace(**vars(ON_CUDA) | {"dtype": torch.float64})
-    assert _backends.choose("auto", wide) == "reference"
+    assert _backends.choose("auto", wide, SCAN.backends) == "reference"
+    assert {_backends.choose("auto", x, SSD.backends) for x in (ON_CUDA, wide)} == {"chunked"}
 
 
 @pytest.mark.parametrize("cause", ["ROCm", "no C compiler", "not installed"])
@@ -106,7 +107,8 @@ def test_auto_warns_once_where_triton_cannot_run(probe, monkeypatch, cause):
         monkeypatch.setattr(probe, "run", fail)
     second = types.SimpleNamespace(**vars(ON_CUDA) | {"device": torch.device("cuda", 1)})
     with pytest.warns(UserWarning, match=f"slow reference backend.*{cause}") as caught:
-        assert {_backends.choose("auto", x) for x in (ON_CUDA, ON_CUDA, second)} == {"reference"}
+        found = {_backends.choose("auto", x, SCAN.backends) for x in (ON_CUDA, ON_CUDA, second)}
+    assert found == {"reference"}
     assert len(caught) == 1
 
 

@@ -1,5 +1,6 @@
 """The checker has teeth: it rejects scans that are wrong in plausible ways."""
 
+import functools
 import json
 
 import pytest
@@ -9,7 +10,8 @@ from click.testing import CliRunner
 import vortex_rs as vx
 from vortex_rs.cli import main
 from vortex_rs.testing import check_parity
-from vortex_rs.torch import _backends, selective_scan
+from vortex_rs.torch import _backends, selective_scan, ssd_scan
+from vortex_rs.torch._ops import parity
 from vortex_rs.torch._ops.scan import rust
 
 SERIES = ("u", "delta", "B", "C", "z", "reset", "mask")
@@ -93,6 +95,72 @@ def test_the_same_wrappers_pass_when_they_change_nothing():
     assert check_parity(in_chunks(8, lambda state: state)).passed
 
 
+def ssd_with(**changes):
+    def scan(x, dt, A, B, C, **options):
+        arguments = {"x": x, "dt": dt, "A": A, "B": B, "C": C} | options
+        changed = {k: changes[k](value) for k, value in arguments.items() if k in changes}
+        return ssd_scan(**arguments | changed)
+
+    return scan
+
+
+def ssd_with_running_sums(x, dt, A, B, C, dt_bias=None, dt_softplus=False, **options):
+    """The usual chunked form, in which each step size is a difference of long sums."""
+    dt = dt.float().nan_to_num() + (0 if dt_bias is None else dt_bias)
+    sums = (torch.nn.functional.softplus(dt) if dt_softplus else dt).cumsum(1)
+    return ssd_scan(x, sums.diff(dim=1, prepend=sums[:, :1] * 0), A, B, C, **options)
+
+
+def ssd_in_halves(carry):
+    def scan(x, dt, A, B, C, initial_state=None, **options):
+        arguments, ys, state = {"x": x, "dt": dt, "B": B, "C": C} | options, [], initial_state
+        for steps in (slice(64), slice(64, None)):
+            part = {
+                k: x[:, steps] if k in (*SERIES, "x", "dt") else x for k, x in arguments.items()
+            }
+            y, state = ssd_scan(A=A, **part, initial_state=carry(state) if ys else state)
+            ys.append(y)
+        return torch.cat(ys, 1), state
+
+    return scan
+
+
+# Each with a case that catches it.
+WRONG_SSD = {
+    "decay 0.1% off": (ssd_with(A=lambda A: A * 1.001), "all options"),
+    "slow decays dropped": (ssd_with(A=lambda A: A * (A < -1e-4)), "long memory"),
+    "quick decays capped": (ssd_with(A=lambda A: A.clamp(min=-20)), "short memory"),
+    "running sums": (ssd_with_running_sums, "sudden steps"),
+    "groups reversed": (ssd_with(C=lambda C: C.flip(2)), "groups"),
+    "D by head alone": (ssd_with(D=lambda D: D if D.ndim == 1 else D[:, 0]), "D per channel"),
+    "no upper limit": (ssd_with(dt_limit=lambda pair: (pair[0], torch.inf)), "dt_limit"),
+    "no lower limit": (ssd_with(dt_limit=lambda pair: (0.0, pair[1])), "dt_limit"),
+    "no default limit": (functools.partial(ssd_scan, dt_limit=(-9, torch.inf)), "bare"),
+    "late reset": (ssd_with(reset=lambda reset: reset.roll(1, 1)), "reset"),
+    "ignored mask": (ssd_with(mask=lambda _: None), "mask and reset"),
+    "16-bit state": (ssd_in_halves(lambda state: state.half().float()), "all options"),
+    "gradient lost between chunks": (ssd_in_halves(torch.Tensor.detach), "all options"),
+    **{
+        f"wrong gradient of {name}": (ssd_with(**{name: skewed}), "all options")
+        for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
+    },
+}
+
+
+@pytest.mark.parametrize("name", WRONG_SSD)
+def test_wrong_ssd_scans_fail(name):
+    scan, case = WRONG_SSD[name]
+    subject = parity.subjects()["ssd_scan"]
+    errors = parity.compare(subject, scan, dict(subject.cases())[case])
+    assert any(error > limit for error, limit in errors.values())
+
+
+def test_the_same_ssd_wrappers_pass_when_they_change_nothing():
+    assert check_parity(ssd_with(), operator="ssd_scan").passed
+    assert check_parity(ssd_in_halves(lambda state: state), operator="ssd_scan").passed
+    assert not check_parity(ssd_with_running_sums, operator="ssd_scan").passed
+
+
 def test_a_scan_without_gradients():
     assert check_parity(vx.selective_scan, gradients=False).passed
     assert "gradients=False" in str(check_parity(vx.selective_scan))
@@ -105,7 +173,16 @@ def test_the_command(monkeypatch):
     assert (result.exit_code, tuple(backends)) == (0, _backends.NAMES)
     assert 0 < backends["rust"]["errors"]["bare"]["y"] < 5e-5
     operators = backends["rust"]["operators"]
-    assert list(operators) == ["selective_scan", "scan_step", "conv", "conv_step"]
+    assert list(operators) == [
+        "selective_scan",
+        "scan_step",
+        "conv",
+        "conv_step",
+        "ssd_scan",
+        "ssd_step",
+        "norm",
+    ]
+    assert list(backends["chunked"]["operators"]) == ["ssd_scan"]
     assert all(operator["passed"] and operator["errors"] for operator in operators.values())
     assert all(each["available"] or each["reason"] for each in backends.values())
     monkeypatch.setattr(rust, "forward", lambda x, results, _: results.y.zero_())

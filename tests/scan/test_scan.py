@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vortex_rs as vx
-from tests.scan.checks import assert_near, assert_parity, leaves, results_and_gradients
+from tests.scan.checks import assert_near, assert_parity, leaves, results_and_gradients, scatter
 from vortex_rs.testing import check_parity
-from vortex_rs.torch._ops.scan.cases import draw, with_padding
+from vortex_rs.torch._ops.parity import with_padding
+from vortex_rs.torch._ops.scan.cases import draw
 
 
 def ones(length, **changes):
@@ -73,17 +74,6 @@ def test_growth_overflows_and_nan_spreads_only_forward(variant):
 @pytest.mark.parametrize("n", [1, 21, 32, 257, 512, 1024])
 def test_many_states(backend, n):
     assert_parity(backend, draw((1, 3, 3), n), by_channel=False)
-
-
-def scatter(tensor, random):
-    """The same values, with permuted axes and gaps between elements."""
-    order = random.sample(range(tensor.ndim), tensor.ndim)
-    gaps = [random.choice([1, 1, 3]) for _ in order]
-    room = tensor.new_zeros(
-        [tensor.shape[axis] * gap + 1 for axis, gap in zip(order, gaps, strict=True)]
-    )
-    view = room[tuple(slice(1, None, gap) for gap in gaps)]
-    return view.permute([order.index(axis) for axis in range(tensor.ndim)]).copy_(tensor)
 
 
 def test_any_shape_stride_and_mix_of_dtypes(variant):

@@ -60,7 +60,7 @@ def assert_same_bits(operator, x, backend, through_sequences):
             assert torch.equal(*pair)
 
 
-@pytest.mark.parametrize("name", ["scan_step", "conv", "conv_step"])
+@pytest.mark.parametrize("name", ["scan_step", "ssd_step", "conv", "conv_step"])
 def test_parity(kernel, name):
     assert testing._check(parity.subjects()[name], kernel.name).failures == []
 
