@@ -49,8 +49,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv maturin
 
+# ggml, a peer in the benchmarks, is to be built for this machine.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --requirements pyproject.toml --extra $*
+	$(BIN)/uv pip install --requirements pyproject.toml --extra $* --no-binary ggml-python
 	touch $@
 
 # SAELens needs an older transformers than the `hf` extra does.

@@ -21,6 +21,8 @@ CPU_SUITES = (
     "harvest",
     "cluster",
     "mamba",
+    "ssd",
+    "mamba2",
 )
 
 
