@@ -39,7 +39,8 @@ check-installs: wheel
 gpu: export PYTHONPATH := $(CURDIR)/python
 gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest tests/scan -k triton --ignore tests/scan/test_accelerate.py
+	$(PYTHON) -m pytest tests/scan -k "triton or chunked" \
+		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py
 	$(PYTHON) -m benches gpu
 
 build: $(BIN)/uv
