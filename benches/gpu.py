@@ -1,4 +1,4 @@
-"""The Triton kernels on a GPU, in bfloat16 with n 16. The time budgets are for an H100."""
+"""The scans on a GPU. The selective one is in bfloat16 with n 16, with budgets for an H100."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -9,9 +9,10 @@ from triton.testing import do_bench
 
 from benches import peers
 from benches.harness import Call, Result, times
-from benches.peers import Inputs, scan_inputs, with_backward
+from benches.peers import Inputs, scan_inputs, ssd_inputs, with_backward
 from benches.scan import SERIES, N
 from vortex_rs import mamba
+from vortex_rs.torch import ssd_scan
 
 # A shape, with its budgets in seconds for the forward pass and for both passes.
 SHAPES = [((8, 2048, 8192), 1.2e-3, 5e-3), ((1, 32768, 2048), 1.5e-3, None)]
@@ -36,6 +37,30 @@ def original(x: Inputs) -> torch.Tensor:
 
 
 def run() -> Iterator[Result]:
+    yield from selective()
+    yield from mamba2()
+
+
+def mamba2() -> Iterator[Result]:
+    """Against transformers' function, which without mamba_ssm is plain torch too."""
+    from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+
+    def ours(x: Inputs) -> torch.Tensor:
+        return ssd_scan(**x, dt_softplus=True)[0]
+
+    def theirs(x: Inputs) -> torch.Tensor:
+        given = [x[name] for name in ("x", "dt", "A", "B", "C")]
+        return mamba2_chunk_scan(*given, chunk_size=256, D=x["D"], dt_softplus=True)
+
+    for shape in [(1, 2048, 24, 64), (4, 2048, 24, 64)]:
+        x = ssd_inputs(shape, "cuda")
+        took = (seconds(partial(scan, x)) for scan in (theirs, ours))
+        yield times(f"transformers / `ssd_scan` forward, {shape}", *took)
+        took = (seconds(with_backward(scan, x)) for scan in (theirs, ours))
+        yield times(f"transformers / `ssd_scan` forward and backward, {shape}", *took)
+
+
+def selective() -> Iterator[Result]:
     for shape, forward_budget, both_budget in SHAPES:
         x = scan_inputs(*shape, N, "cuda")
         x |= {name: x[name].bfloat16() for name in SERIES}

@@ -22,6 +22,15 @@ def scan_inputs(batch: int, length: int, dim: int, n: int, device: str = "cpu") 
     return inputs | {"A": -(10 ** torch.empty(dim, n, device=device).uniform_(-3, 1))}
 
 
+def ssd_inputs(shape: tuple[int, ...], device: str = "cpu") -> Inputs:
+    """For Mamba-2's scan, with n 128. Steps and rates are those that a layer starts with."""
+    torch.manual_seed(0)
+    narrow = (*shape[:2], 1, 128)
+    shapes = {"x": shape, "dt": shape[:3], "B": narrow, "C": narrow, "D": shape[2:3]}
+    x = {name: torch.randn(size, device=device) for name, size in shapes.items()}
+    return x | {"dt": x["dt"] - 4, "A": -torch.linspace(1, 16, shape[2], device=device)}
+
+
 def step(
     h: Tensor, u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -80,7 +89,7 @@ def _numba_kernel() -> Callable[..., np.ndarray]:
 
 def with_backward(scan: Callable[[Inputs], Tensor], inputs: Inputs) -> Callable[[], object]:
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
-    grad_y = torch.randn_like(inputs["u"])
+    grad_y = torch.randn_like(inputs["u" if "u" in inputs else "x"])
     return lambda: torch.autograd.grad(scan(leaves), list(leaves.values()), grad_y)
 
 

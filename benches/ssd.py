@@ -11,18 +11,10 @@ import torch
 
 from benches.ggml import ssm_scan
 from benches.harness import THREADS, Call, Result, kept_for_backward, race, sizes, times
+from benches.peers import ssd_inputs
 from vortex_rs.torch import ssd_scan
 
-SHAPE, N = (1, 2048, 24, 64), 128
-
-
-def inputs(shape: tuple[int, ...] = SHAPE, device: str = "cpu") -> dict[str, torch.Tensor]:
-    """Steps and rates are those that a layer starts with."""
-    torch.manual_seed(0)
-    narrow = (*shape[:2], 1, N)
-    shapes = {"x": shape, "dt": shape[:3], "B": narrow, "C": narrow, "D": shape[2:3]}
-    x = {name: torch.randn(size, device=device) for name, size in shapes.items()}
-    return x | {"dt": x["dt"] - 4, "A": -torch.linspace(1, 16, shape[2], device=device)}
+SHAPE = (1, 2048, 24, 64)
 
 
 def at_peak(count: int, pool: ThreadPoolExecutor) -> Call:
@@ -37,7 +29,7 @@ def at_peak(count: int, pool: ThreadPoolExecutor) -> Call:
 
 
 def run() -> Iterator[Result]:
-    x = inputs()
+    x = ssd_inputs(SHAPE)
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in x.items()}
     grad_y, bare = torch.randn(SHAPE), {name: x[name] for name in x if name != "D"}
 
@@ -50,7 +42,7 @@ def run() -> Iterator[Result]:
             "forward": lambda: ours(x),
             "both": lambda: torch.autograd.grad(ours(leaves), list(leaves.values()), grad_y),
             "ggml": theirs,
-            "peak": at_peak(2 * x["x"].numel() * N, pool),
+            "peak": at_peak(2 * x["x"].numel() * x["B"].shape[3], pool),
         }
         took = race(calls, rounds=9, burst=0.3)
     yield times("ggml / `ssd_scan` forward", took["ggml"], took["forward"], at_least=3)

@@ -117,7 +117,9 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
         arguments = draw((2, length, heads * groups, head_dim), n, groups)
         chance = torch.rand(2, 2, length, generator=torch.Generator().manual_seed(n))
         for name, dtype in zip(list(arguments)[:9], dtypes, strict=False):
-            arguments[name] = arguments[name].to(dtype)
+            # The gradient of A can be too large for float16.
+            is_too_narrow = (name, dtype) == ("A", torch.float16)
+            arguments[name] = arguments[name].to(torch.bfloat16 if is_too_narrow else dtype)
         if "mask" not in absent:
             arguments = with_padding(arguments, chance[0] < 0.8)
         arguments["reset"] = chance[1] < 0.05
