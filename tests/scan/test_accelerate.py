@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.scan.checks import assert_near
 from tests.scan.families import FAMILIES, SECOND_GENERATION, build
-from vortex_rs.mamba import _cache, _hooks, _mixers, accelerate
+from vortex_rs.mamba import _cache, _mamba2, _mixers, accelerate
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
@@ -144,9 +144,9 @@ def test_lora(stock, accelerate_first):
 
 
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
-    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, _hooks.ssd_scan
+    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, _mamba2.ssd_scan
     monkeypatch.setattr(_mixers, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
-    monkeypatch.setattr(_hooks, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
+    monkeypatch.setattr(_mamba2, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
 
@@ -205,10 +205,21 @@ def test_saving_copying_and_accelerating_again(stock, tmp_path):
         assert torch.equal(twin(IDS[:1], use_cache=False, **packed([5, 8])).logits, want)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_loaded_model_stays_accelerated_through_train_and_eval(stock, tmp_path):
+    stock.save_pretrained(tmp_path)
+    model = accelerate(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    # transformers' own functions refuse or ignore `seq_idx`.
+    for each in (model, copy.deepcopy(model)):
+        for is_training in (True, False):
+            got = each.train(is_training)(IDS[:1], use_cache=False, **packed([5, 8])).logits
+            assert_near(got[:, 5:], stock(IDS[:1, 5:]).logits, 1e-4)
+
+
 def test_the_names_that_pickles_hold():
     names = {
         "_mixers": "MambaMixer FalconMambaMixer JambaMambaMixer ZambaMambaMixer",
-        "_hooks": "Convolution Scan NotFused Repository",
+        "_hooks": "_rebuild",
         "_norms": "Mamba2RMSNormGated BambaRMSNorm",
         "_packing": "_pack",
     }
@@ -264,7 +275,7 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
         key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
         caches = [copy.deepcopy(out[key]) for _ in range(2)]
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
-    for module, name in ((_mixers, "SCAN"), (_hooks, "ssd_scan"), (_cache, "CONV")):
+    for module, name in ((_mixers, "SCAN"), (_mamba2, "ssd_scan"), (_cache, "CONV")):
         monkeypatch.delattr(module, name)
     with torch.no_grad():
         got = model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits

@@ -10,15 +10,16 @@ from transformers.models.mamba2 import modeling_mamba2
 
 from tests.scan.checks import assert_near
 from tests.scan.families import build
-from vortex_rs.mamba import _hooks, accelerate
+from vortex_rs.mamba import _hooks, _mamba2, accelerate
 
 IDS = torch.arange(1, 12)[None]
 
 
 def outline(model):
-    return [type(each) for each in model.modules()], list(
-        kernels.get_kernelized_layers(model).funcs
-    )
+    hooks = [
+        hook for each in model.modules() for hook in getattr(each, "_kernel_funcs", {}).values()
+    ]
+    return [type(each) for each in (*model.modules(), *hooks)]
 
 
 def without_hook(model, patch):
@@ -32,16 +33,11 @@ def with_swapped_parameters(model, patch):
     patch.setattr(forward, "__signature__", inspect.Signature(parameters))
 
 
-def switched_off(model, patch):
-    patch.setattr("kernels._internals.layer.layer._DISABLE_KERNEL_MAPPING", True)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (without_hook, r"Mamba2Mixer in transformers \d.* has no hook mamba2_scan_forward"),
         (with_swapped_parameters, r"other parameters \(module, hidden_states, C, B"),
-        (switched_off, "DISABLE_KERNEL_MAPPING"),
     ],
 )
 def test_a_changed_hook_is_named_and_the_model_is_left(change, message, monkeypatch):
@@ -60,24 +56,33 @@ def test_a_norm_that_computes_something_else_is_left(monkeypatch):
     assert_near(accelerate(copy.deepcopy(stock))(IDS).logits, stock(IDS).logits, 1e-4)
 
 
-class Theirs(torch.nn.Module):
-    def forward(self, module, hidden_states, B, C, dt, cache, **kwargs):
-        return hidden_states
+def kernelize(model, name, change):
+    """Puts in a kernel that is transformers' function with a change."""
+    hook = type(model.backbone.layers[0].mixer._kernel_funcs[name]).__mro__[-3]
+
+    class Theirs(torch.nn.Module):
+        def forward(self, *args, **kwargs):
+            return change(hook.forward(None, *args, **kwargs))
+
+        forward.__signature__ = inspect.signature(hook.forward)
+
+    repository = type("Repository", (), {"load": lambda self: Theirs})()
+    with kernels.use_kernel_mapping({name: {"cpu": repository}}, inherit_mapping=False):
+        return kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")
 
 
-class TheirRepository:
-    def load(self):
-        return Theirs
-
-
-def test_a_mixer_keeps_the_kernels_that_it_has():
-    model = build("mamba2")
-    with kernels.use_kernel_mapping({"mamba2_scan_forward": {"cpu": TheirRepository()}}):
-        kernels.kernelize(model.backbone.layers[0], mode=kernels.Mode.INFERENCE, device="cpu")
-    want = model(IDS).logits
-    assert_near(accelerate(model)(IDS).logits, want, 1e-4)
-    hooked = [layer.split(".")[2] for layer, _ in outline(model)[1]]
-    assert sorted(hooked) == ["0", "1", "1", "1"]
+@pytest.mark.parametrize("accelerate_first", [False, True])
+@pytest.mark.parametrize(
+    "name", ["mamba2_scan_forward", "mamba_chunk_scan_combined", "causal_conv1d_fn"]
+)
+def test_off_the_cpu_a_mixer_keeps_the_kernels_that_it_has(name, accelerate_first, monkeypatch):
+    monkeypatch.setattr(_hooks, "_is_on_cpu", lambda tensor: False)
+    steps = [lambda model: kernelize(model, name, lambda y: -y), accelerate]
+    model, want = build("mamba2"), steps[0](build("mamba2"))(IDS, use_cache=False).logits
+    assert not torch.allclose(model(IDS).logits, want, atol=0.01)
+    for step in steps[::-1] if accelerate_first else steps:
+        model = step(model)
+    assert_near(copy.deepcopy(model)(IDS, use_cache=False).logits, want, 1e-4)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -85,8 +90,17 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     torch.compiler.reset()
     stock = build("mamba2", num_hidden_layers=1).train()
     model = accelerate(copy.deepcopy(stock))
-    monkeypatch.setattr(_hooks, "_has_kernels", lambda tensor, package: True)
+    monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
     for name in ("ssd_scan", "convolve"):
-        monkeypatch.delattr(_hooks, name)
+        monkeypatch.delattr(_mamba2, name)
     model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
     assert_near(model(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits, 1e-4)
+
+
+def test_off_the_cpu_and_without_other_kernels_ours_compile(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(_hooks, "_is_on_cpu", lambda tensor: False)
+    stock = build("mamba2", num_hidden_layers=1).train()
+    model = torch.compile(accelerate(copy.deepcopy(stock)), fullgraph=True, backend="eager")
+    got = model(IDS, use_cache=False, seq_idx=(IDS > 4).int()).logits
+    assert_near(got[:, 4:], stock(IDS[:, 4:], use_cache=False).logits, 1e-4)

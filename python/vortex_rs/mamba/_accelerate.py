@@ -36,7 +36,7 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     with needs("hf"):
-        from vortex_rs.mamba import _mixers, _norms, _packing
+        from vortex_rs.mamba import _hooks, _mixers, _norms, _packing
 
     modules, known = list(model.modules()), _mixers.FASTER
     mixers = [each for each in modules if _unsharded(each) in (*known, *known.values())]
@@ -44,10 +44,7 @@ def accelerate(model: Model) -> Model:
     if not mixers and not hooked:
         name = type(model).__name__
         raise ValueError(f"model is a {name} with no layer to speed up ({_FAMILIES})")
-    if hooked:
-        with needs("hf"):
-            from vortex_rs.mamba._hooks import replace_hooks
-        replace_hooks(model, hooked)
+    _hooks.replace_hooks(hooked)
     for module in modules:
         kind = _unsharded(module)
         if faster := known.get(kind) or _norms.faster(kind, module):

@@ -1,189 +1,116 @@
-"""transformers' Mamba-2 mixers, computed by the kernels through each mixer's own hooks.
+"""Points the hooks of transformers' Mamba-2 mixers at the kernels.
 
-A hook is a function that a mixer calls, and that the `kernels` package can replace for that mixer
-alone. Its replacement is the `forward` of a class here. Pickles name this module and its classes.
+A hook is a small module, one for each mixer, through which `forward` calls a function. The usual
+way to replace that function is `kernels.kernelize`. But a model from `from_pretrained` undoes that
+at each change between `train()` and `eval()`, by resetting every hook to its class's function. So
+here it is the hook's class that changes. A kernel that `kernelize` puts in still takes precedence.
 """
 
+import functools
 import inspect
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import kernels
-import torch
 import transformers
 from torch import Tensor, nn
 
-from vortex_rs._scan_shapes import expect_shape
-from vortex_rs._warn import warn
-from vortex_rs.mamba._cache import can_step, continue_scan, convolve
-from vortex_rs.mamba._packing import flags_in
-from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs
+from vortex_rs.mamba import _mamba2
 
-# Called on this in place of itself, a hook finds no replacement and runs transformers' function.
-_UNHOOKED = nn.Module()
+
+class _Replacement(NamedTuple):
+    function: Callable[..., Any]
+    # Where transformers' function may find kernels: a module that it imports if it can, and the
+    # hooks that it calls in turn.
+    package: str
+    inner_hooks: tuple[str, ...] = ()
+
+
 _MAMBA_SSM = "mamba_ssm.ops.triton.ssd_combined"
-
-
-def _has_kernels(tensor: Tensor, package: str) -> bool:
-    """transformers imports these packages if it can, and uses them on CUDA. It is asked at each
-    call, since a model can move.
-    """
-    return tensor.is_cuda and package in sys.modules
-
-
-class Convolution(nn.Module):
-    def forward(
-        self: Any,
-        conv1d: nn.Conv1d,
-        hidden_states: Tensor,
-        cache: Any,
-        layer_idx: int,
-        activation: str | None = None,
-        state_idx: int = 0,
-        **kwargs: Any,
-    ) -> Any:
-        if state_idx or _has_kernels(hidden_states, "causal_conv1d"):
-            given = conv1d, hidden_states, cache, layer_idx, activation, state_idx
-            return type(self).forward(_UNHOOKED, *given, **kwargs)
-        x = hidden_states.mT
-        return convolve(conv1d, x, activation, flags_in(kwargs, x), cache, layer_idx).mT
-
-
-class Scan(nn.Module):
-    def forward(
-        self: Any,
-        module: Any,
-        hidden_states: Tensor,
-        B: Tensor,
-        C: Tensor,
-        dt: Tensor,
-        cache: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if _has_kernels(hidden_states, _MAMBA_SSM):
-            return type(self).forward(_UNHOOKED, module, hidden_states, B, C, dt, cache, **kwargs)
-        flags, layer = flags_in(kwargs, hidden_states), module.layer_idx
-        A = module.A_log.float().exp().neg()
-        if can_step(hidden_states, flags, cache, layer):
-            return _step(module, hidden_states, dt, A, B, C, cache.get_recurrent_state(layer))
-        x = torch.unflatten(hidden_states, 2, (module.num_heads, module.head_dim))
-        B, C = (torch.unflatten(each, 2, (module.n_groups, -1)) for each in (B, C))
-
-        def scan(steps: slice, state: Tensor | None, is_decoding: bool) -> tuple[Tensor, Tensor]:
-            return ssd_scan(
-                x[:, steps],
-                dt[:, steps],
-                A,
-                B[:, steps],
-                C[:, steps],
-                module.D,
-                dt_bias=module.dt_bias,
-                dt_softplus=True,
-                # Neither transformers' decoding step nor mamba_ssm's has a limit.
-                dt_limit=(0.0, torch.inf) if is_decoding else module.time_step_limit,
-                initial_state=state,
-                **flags.at(steps)._asdict(),
-            )
-
-        return continue_scan(scan, x.shape[1], cache, layer).flatten(2)
-
-
-def _step(
-    mixer: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
-) -> Tensor:
-    batch, heads, head_dim, n = x.shape[0], mixer.num_heads, mixer.head_dim, mixer.ssm_state_size
-    expect_shape("the cached state", state, "batch heads head_dim n", batch, heads, head_dim, n)
-    inputs = SsdStepInputs(
-        x=x.view(batch, heads, head_dim),
-        state=state,
-        dt=dt.view(batch, heads),
-        A=A,
-        B=B.view(batch, mixer.n_groups, n),
-        C=C.view(batch, mixer.n_groups, n),
-        D=mixer.D.unsqueeze(1).expand(heads, head_dim),
-        dt_bias=mixer.dt_bias,
-        dt_softplus=True,
-    )
-    return SSD_STEP(inputs).reshape(batch, 1, heads * head_dim)
-
-
-class NotFused(nn.Module):
-    """Declines the whole layer, which would skip any adapter on `out_proj`. Without mamba_ssm
-    transformers' own function declines too, but refuses `seq_idx` first.
-    """
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _has_kernels(args[0], _MAMBA_SSM):
-            return type(self).forward(_UNHOOKED, *args, **kwargs)
-        return None
-
-
-_REPLACEMENTS: dict[str, type[nn.Module]] = {
-    "causal_conv1d_forward": Convolution,
-    "mamba2_scan_forward": Scan,
-    "mamba_split_conv1d_scan_combined": NotFused,
+_REPLACEMENTS = {
+    "causal_conv1d_forward": _Replacement(
+        _mamba2.convolution, "causal_conv1d", ("causal_conv1d_fn", "causal_conv1d_update")
+    ),
+    "mamba2_scan_forward": _Replacement(
+        _mamba2.scan, _MAMBA_SSM, ("mamba_chunk_scan_combined", "selective_state_update")
+    ),
+    "mamba_split_conv1d_scan_combined": _Replacement(_mamba2.not_fused, _MAMBA_SSM),
 }
+# Called on this in place of itself, a hook runs transformers' own function.
+_UNHOOKED = nn.Module()
 
 
-@dataclass(frozen=True)
-class Repository:
-    """What `kernels` loads a replacement from."""
-
-    kind: type[nn.Module]
-
-    def load(self) -> type[nn.Module]:
-        return self.kind
-
-
-def replace_hooks(model: nn.Module, mixers: list[nn.Module]) -> None:
-    """Changes nothing if it raises. A mixer that has other kernels already keeps them."""
-    hooks = nn.ModuleList(hook for mixer in mixers if _is_free(mixer) for hook in _hooks_of(mixer))
-    if not hooks:
-        return
-    mapping: Any = {name: {"cpu": Repository(kind)} for name, kind in _REPLACEMENTS.items()}
-    # Given the model, `kernelize` would reset every hook that is not in the mapping. The device
-    # only selects from the mapping.
-    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
-        kernels.kernelize(hooks, mode=kernels.Mode.TRAINING, device="cpu")
-    if not kernels.get_kernelized_layers(hooks).layers:
-        raise RuntimeError(
-            "the model is unchanged, because transformers' kernel hooks are switched off; "
-            "unset DISABLE_KERNEL_MAPPING"
-        )
-    if getattr(model, "use_kernels", False):
-        warn(
-            "this model was loaded with use_kernels=True, so transformers resets its hooks when it "
-            "changes between train() and eval(); call accelerate again after that"
-        )
+def replace_hooks(mixers: list[nn.Module]) -> None:
+    """Changes nothing if it raises."""
+    for mixer in mixers:
+        _check(mixer)
+    for mixer in mixers:
+        hooks = vars(mixer)["_kernel_funcs"]
+        for name in _REPLACEMENTS:
+            if type(hooks[name]).__module__ != __name__:
+                hooks[name].__class__ = _subclass(hooks[name].__class__)
+                vars(hooks[name])["_kernel_funcs"] = {
+                    inner: hooks[inner] for inner in _REPLACEMENTS[name].inner_hooks
+                }
 
 
-def _is_free(mixer: nn.Module) -> bool:
-    taken = kernels.get_kernelized_layers(mixer).funcs.values()
-    return all(isinstance(each.repo, Repository) for each in taken)
+@functools.cache
+def _subclass(base: Any) -> Any:
+    replacement, original = _REPLACEMENTS[base.kernel_layer_name], base.forward
+
+    def forward(hook: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Under the compiler `hook` is one that all mixers share, but the scan gets its mixer.
+        is_first = isinstance(args[0], Tensor)
+        if _has_kernels(replacement, args[0 if is_first else 1], (hook, args[0])):
+            return original(_UNHOOKED, *args, **kwargs)
+        return replacement.function(*args, **kwargs)
+
+    def reduce(hook: nn.Module) -> tuple[Any, ...]:
+        return _rebuild, (base(), vars(hook)["_kernel_funcs"])
+
+    forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    members = {"forward": forward, "__reduce__": reduce, "__module__": __name__}
+    return type(base.__name__, (base,), members)
 
 
-def _hooks_of(mixer: nn.Module) -> list[nn.Module]:
-    found = {
-        getattr(hook, "kernel_layer_name", None): hook
-        for hook in getattr(mixer, "_kernel_funcs", {}).values()
-    }
-    for name, kind in _REPLACEMENTS.items():
-        if name not in found:
-            raise _changed(mixer, f"has no hook {name}")
-        theirs = inspect.signature(type(found[name]).forward)
-        if kind is NotFused:
-            # It only passes its arguments on, but `kernels` compares signatures.
-            kind.forward.__signature__ = theirs  # type: ignore[attr-defined]
-        elif _outline(theirs) != _outline(inspect.signature(kind.forward)):
-            names = ", ".join(list(theirs.parameters)[1:])
+# Pickles of accelerated models name this.
+def _rebuild(hook: Any, inner_hooks: dict[str, nn.Module]) -> Any:
+    hook.__class__, vars(hook)["_kernel_funcs"] = _subclass(hook.__class__), inner_hooks
+    return hook
+
+
+def _has_kernels(replacement: _Replacement, tensor: Tensor, owners: tuple[Any, ...]) -> bool:
+    """This is asked at each call, since a model can move, and gain kernels when it does."""
+    if _is_on_cpu(tensor):
+        return False
+    if tensor.is_cuda and replacement.package in sys.modules:
+        return True
+    return any(
+        name in replacement.inner_hooks and "forward" in vars(hook)
+        for owner in owners
+        for name, hook in getattr(owner, "_kernel_funcs", {}).items()
+    )
+
+
+def _is_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _check(mixer: nn.Module) -> None:
+    hooks = getattr(mixer, "_kernel_funcs", {})
+    for name, (function, _, inner_hooks) in _REPLACEMENTS.items():
+        for each in (name, *inner_hooks):
+            if getattr(hooks.get(each), "kernel_layer_name", None) != each:
+                raise _changed(mixer, f"has no hook {each}")
+        theirs = _parameters(type(hooks[name]).forward)[1:]
+        if function is not _mamba2.not_fused and theirs != _parameters(function):
+            names = ", ".join(parameter[0] for parameter in theirs)
             raise _changed(mixer, f"has a hook {name} with other parameters ({names})")
-    return [found[name] for name in _REPLACEMENTS]
 
 
-def _outline(signature: inspect.Signature) -> list[tuple[Any, ...]]:
-    return [(each.name, each.kind, each.default) for each in signature.parameters.values()]
+def _parameters(function: Callable[..., Any]) -> list[tuple[Any, ...]]:
+    found = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default) for each in found]
 
 
 def _changed(mixer: nn.Module, how: str) -> RuntimeError:
