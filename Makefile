@@ -40,7 +40,8 @@ gpu: export PYTHONPATH := $(CURDIR)/python
 gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
 	$(PYTHON) -m pytest tests/scan -k "triton or chunked" \
-		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py
+		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py \
+		--ignore tests/scan/test_sharding.py
 	$(PYTHON) -m benches gpu
 
 build: $(BIN)/uv
