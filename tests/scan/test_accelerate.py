@@ -261,6 +261,14 @@ def test_an_adapter_on_dt_proj_counts(stock):
     assert_near(mixers(model)[0].dt_proj.change.grad, mixers(stock)[0].dt_proj.weight.grad, 1e-3)
 
 
+@only("mamba")
+def test_a_first_generation_mixer_applies_its_own_activation(stock):
+    model = accelerate(build("mamba", hidden_act="gelu"))
+    for mixer in mixers(model):
+        mixer.act = torch.nn.SiLU()
+    assert_near(model(IDS).logits, stock(IDS).logits, 1e-4)
+
+
 def test_an_adapter_on_the_convolution_is_not_dropped_in_silence(stock):
     model = faster(stock)
     mixers(model)[0].conv1d = Adapted(mixers(model)[0].conv1d)

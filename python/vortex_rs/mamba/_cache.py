@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import ACT2FN
 
 from vortex_rs._warn import warn
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.torch._ops import CONV, CONV_STEP, ConvInputs, ConvStepInputs
+
+# The names of the one activation that the convolution applies itself.
+SILU = ("silu", "swish")
 
 
 def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
@@ -27,14 +29,14 @@ def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
 
 
 def convolve(
-    conv1d: Any, x: Tensor, activation: str | None, flags: Flags, cache: Any, layer: int
+    conv1d: Any, x: Tensor, silu: bool, flags: Flags, cache: Any, layer: int, in_place: bool
 ) -> Tensor:
-    """`x` is (batch, length, dim)."""
+    """`x` is (batch, length, dim), and `in_place` is what `can_step` says."""
     if not isinstance(conv1d, nn.Conv1d):
         kind = type(conv1d).__name__
         warn(f"conv1d is a {kind}, of which only the weight and bias are used; merge any adapter")
-    taps, bias, silu = conv1d.weight.squeeze(1), conv1d.bias, activation in ("silu", "swish")
-    state = cache.get_conv_state(layer) if can_step(x, flags, cache, layer) else None
+    taps, bias = conv1d.weight.squeeze(1), conv1d.bias
+    state = cache.get_conv_state(layer) if in_place else None
     if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= taps.shape[1] - 1:
         u = CONV_STEP(ConvStepInputs(x, state, taps, bias, silu=silu))
         cache.increase_count(layer, state_idx=0)
@@ -43,7 +45,7 @@ def convolve(
         if cache is not None:
             history = _exchange_history(_last_document(x, flags), taps.shape[1], cache, layer)
         u = CONV(ConvInputs(x, taps, bias, history, flags.reset, flags.mask, silu=silu)).y
-    return u if silu or activation is None else ACT2FN[activation](u)
+    return u
 
 
 def _last_document(x: Tensor, flags: Flags) -> Tensor:

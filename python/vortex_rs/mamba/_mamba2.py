@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from vortex_rs._scan_shapes import expect_shape
-from vortex_rs.mamba._cache import can_step, continue_scan, convolve
+from vortex_rs.mamba._cache import SILU, can_step, continue_scan, convolve
 from vortex_rs.mamba._packing import flags_in
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs
@@ -23,8 +24,10 @@ def convolution(
 ) -> Tensor:
     if state_idx:
         raise ValueError(f"state_idx is {state_idx}, but a Mamba-2 mixer has one convolution")
-    x = hidden_states.mT
-    return convolve(conv1d, x, activation, flags_in(kwargs, x), cache, layer_idx).mT
+    x, silu = hidden_states.mT, activation in SILU
+    flags = flags_in(kwargs, x)
+    u = convolve(conv1d, x, silu, flags, cache, layer_idx, can_step(x, flags, cache, layer_idx))
+    return (u if silu or activation is None else ACT2FN[activation](u)).mT
 
 
 def not_fused(*args: Any, **kwargs: Any) -> None:

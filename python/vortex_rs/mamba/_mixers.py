@@ -16,7 +16,7 @@ from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
 from transformers.models.zamba import modeling_zamba
 
-from vortex_rs.mamba._cache import can_step, continue_scan, convolve
+from vortex_rs.mamba._cache import SILU, can_step, continue_scan, convolve
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._packing import flags_in, unpack
 from vortex_rs.torch._ops import SCAN, SCAN_STEP, ScanInputs, ScanStepInputs
@@ -34,11 +34,10 @@ def _mix(
     flags, is_zamba = flags_in(kwargs, hidden_states), isinstance(mixer, ZambaMambaMixer)
     both = mixer.in_proj(_without_padding(hidden_states, attention_mask))
     x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
-    in_place = can_step(x, flags, cache, layer)
-    u = convolve(mixer.conv1d, x, mixer.activation, flags, cache, layer)
-    inputs = (_select_by_head if is_zamba else _select)(
-        mixer, _without_padding(u, attention_mask), z
-    )
+    silu, in_place = mixer.activation in SILU, can_step(x, flags, cache, layer)
+    u = convolve(mixer.conv1d, x, silu, flags, cache, layer, in_place)
+    u = _without_padding(u if silu else mixer.act(u), attention_mask)
+    inputs = (_select_by_head if is_zamba else _select)(mixer, u, z)
     if in_place:
         y = _step(inputs, cache.get_recurrent_state(layer))
     else:
