@@ -40,7 +40,7 @@ def accelerate(model: Model) -> Model:
 
     modules, known = list(model.modules()), _mixers.FASTER
     mixers = [each for each in modules if _unsharded(each) in (*known, *known.values())]
-    hooked = [each for each in modules if _is_mamba2(each)]
+    hooked = [each for each in modules if _is_one_of(each, _MAMBA2_MIXERS)]
     if not mixers and not hooked:
         name = type(model).__name__
         raise ValueError(f"model is a {name} with no layer to speed up ({_FAMILIES})")
@@ -49,13 +49,15 @@ def accelerate(model: Model) -> Model:
         kind = _unsharded(module)
         if faster := known.get(kind) or _norms.faster(kind, module):
             _switch(module, faster)
-        _packing.carry_seq_idx(module)
+        if _is_one_of(module, _packing.DROPPING):
+            _packing.carry_seq_idx(module)
     return model
 
 
-def _is_mamba2(module: nn.Module) -> bool:
+def _is_one_of(module: nn.Module, names: tuple[str, ...]) -> bool:
+    """By name, so that no other family of transformers has to be imported."""
     return any(
-        kind.__name__ in _MAMBA2_MIXERS and kind.__module__.startswith("transformers.")
+        kind.__name__ in names and kind.__module__.startswith("transformers.")
         for kind in type(module).__mro__
     )
 

@@ -46,12 +46,9 @@ def replace_hooks(mixers: list[nn.Module]) -> None:
         _check(mixer)
     for mixer in mixers:
         hooks = vars(mixer)["_kernel_funcs"]
-        for name in _REPLACEMENTS:
+        for name, replacement in _REPLACEMENTS.items():
             if type(hooks[name]).__module__ != __name__:
-                hooks[name].__class__ = _subclass(hooks[name].__class__)
-                vars(hooks[name])["_kernel_funcs"] = {
-                    inner: hooks[inner] for inner in _REPLACEMENTS[name].inner_hooks
-                }
+                _rebuild(hooks[name], {inner: hooks[inner] for inner in replacement.inner_hooks})
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vortex_rs.mamba._documents import Flags, flags_of
 
-_DROPPING = (
+DROPPING = (
     "MambaForCausalLM",
     "MambaModel",
     "FalconMambaForCausalLM",
@@ -27,12 +27,7 @@ class _Packed(NamedTuple):
 
 
 def carry_seq_idx(module: nn.Module) -> None:
-    """Does so if the module is of a class that drops it."""
-    drops_it = any(
-        kind.__name__ in _DROPPING and kind.__module__.startswith("transformers.")
-        for kind in type(module).__mro__
-    )
-    if drops_it and _pack not in module._forward_pre_hooks.values():
+    if _pack not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_pack, with_kwargs=True)
 
 
