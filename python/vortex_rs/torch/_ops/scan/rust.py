@@ -14,9 +14,13 @@ class _Checkpoints(NamedTuple):
     interval: int
 
 
+def interval_for(n: int) -> int:
+    """Whole chunks, and at least n steps, so that checkpoints never hold more values than y."""
+    return (n + _native.CHUNK - 1) // _native.CHUNK * _native.CHUNK
+
+
 def _interval(x: ScanInputs) -> int:
-    """Whole chunks, and at least n steps, so that checkpoints never hold more values than u."""
-    return (x.A.shape[1] + _native.CHUNK - 1) // _native.CHUNK * _native.CHUNK
+    return interval_for(x.A.shape[1])
 
 
 def checkpoint_shape(x: ScanInputs) -> tuple[int, ...]:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from vortex_rs import _native
 from vortex_rs._threads import threads_for
+from vortex_rs.torch._ops.scan.rust import interval_for
 from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs
 
 
 def _interval(x: SsdInputs) -> int:
-    """Whole chunks, and at least n steps, so that checkpoints never hold more values than x."""
-    return (x.B.shape[3] + _native.CHUNK - 1) // _native.CHUNK * _native.CHUNK
+    return interval_for(x.B.shape[3])
 
 
 def checkpoint_shape(x: SsdInputs) -> tuple[Any, ...]:
