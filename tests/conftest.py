@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Inductor's cache is not keyed by the processor or by an operator's result shapes, so one from
+    # an earlier run can give wrong numbers. xdist's workers inherit this run's.
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture
