@@ -5,15 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._warn import warn
 from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._parts import taps_of
 from vortex_rs.torch._ops import CONV, CONV_STEP, ConvInputs, ConvStepInputs
-
-# The names of the one activation that the convolution applies itself.
-SILU = ("silu", "swish")
 
 
 def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
@@ -32,10 +29,7 @@ def convolve(
     conv1d: Any, x: Tensor, silu: bool, flags: Flags, cache: Any, layer: int, in_place: bool
 ) -> Tensor:
     """`x` is (batch, length, dim), and `in_place` is what `can_step` says."""
-    if not isinstance(conv1d, nn.Conv1d):
-        kind = type(conv1d).__name__
-        warn(f"conv1d is a {kind}, of which only the weight and bias are used; merge any adapter")
-    taps, bias = conv1d.weight.squeeze(1), conv1d.bias
+    taps, bias = taps_of(conv1d)
     state = cache.get_conv_state(layer) if in_place else None
     if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= taps.shape[1] - 1:
         u = CONV_STEP(ConvStepInputs(x, state, taps, bias, silu=silu))

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from vortex_rs._scan_shapes import expect_shape
-from vortex_rs.mamba._cache import SILU, can_step, continue_scan, convolve
+from vortex_rs.mamba._cache import can_step, continue_scan, convolve
 from vortex_rs.mamba._packing import flags_in
+from vortex_rs.mamba._parts import SILU
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs
 

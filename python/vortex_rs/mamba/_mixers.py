@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.models.falcon_mamba import modeling_falcon_mamba
 from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
 from transformers.models.zamba import modeling_zamba
 
-from vortex_rs.mamba._cache import SILU, can_step, continue_scan, convolve
+from vortex_rs.mamba._cache import can_step, continue_scan, convolve
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._packing import flags_in, unpack
-from vortex_rs.torch._ops import SCAN, SCAN_STEP, ScanInputs, ScanStepInputs
+from vortex_rs.mamba._parts import SILU, project_delta, step_scan
+from vortex_rs.torch._ops import SCAN, ScanInputs
 
 
 def _mix(
@@ -39,7 +39,7 @@ def _mix(
     u = _without_padding(u if silu else mixer.act(u), attention_mask)
     inputs = (_select_by_head if is_zamba else _select)(mixer, u, z)
     if in_place:
-        y = _step(inputs, cache.get_recurrent_state(layer))
+        y = step_scan(inputs, cache.get_recurrent_state(layer))
     else:
         y = _scan(inputs, flags, mixer.A_log.shape, cache, layer)
     return mixer.out_proj(y.to(hidden_states.dtype))
@@ -55,11 +55,7 @@ def _select(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     low_rank, B, C = mixer.x_proj(u).split([mixer.time_step_rank, n, n], -1)
     if not isinstance(mixer, MambaMixer):
         low_rank, B, C = mixer.dt_layernorm(low_rank), mixer.b_layernorm(B), mixer.c_layernorm(C)
-    # An adapter or a quantised layer computes more than its weight says.
-    if type(mixer.dt_proj) is not nn.Linear or hasattr(mixer.config, "_is_quantized"):
-        delta, bias = mixer.dt_proj(low_rank), None
-    else:
-        delta, bias = functional.linear(low_rank, mixer.dt_proj.weight), mixer.dt_proj.bias
+    delta, bias = project_delta(mixer.dt_proj, low_rank, hasattr(mixer.config, "_is_quantized"))
     A, B, C = -mixer.A_log.float().exp(), B.unsqueeze(2), C.unsqueeze(2)
     return ScanInputs(u, delta, A, B, C, mixer.D, z, delta_bias=bias, delta_softplus=True)
 
@@ -72,23 +68,6 @@ def _select_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     delta = torch.einsum("blhr,hdr->blhd", low_rank, mixer.dt_proj_weight).flatten(2)
     A, bias = -mixer.A_log.float().exp().flatten(0, 1), mixer.dt_proj_bias.flatten()
     return ScanInputs(u, delta, A, B, C, mixer.D.flatten(), z, delta_bias=bias, delta_softplus=True)
-
-
-def _step(x: ScanInputs, state: Tensor) -> Tensor:
-    """The one step of the series serves as their one head."""
-    inputs = ScanStepInputs(
-        x=x.u,
-        state=state.view(state.shape[0], 1, *x.A.shape),
-        dt=x.delta,
-        A=x.A[None],
-        B=x.B.squeeze(1),
-        C=x.C.squeeze(1),
-        D=None if x.D is None else x.D[None],
-        z=x.z,
-        dt_bias=None if x.delta_bias is None else x.delta_bias[None],
-        dt_softplus=True,
-    )
-    return SCAN_STEP(inputs)
 
 
 def _scan(x: ScanInputs, flags: Flags, shape: torch.Size, cache: Any, layer: int) -> Tensor:
