@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from vortex_rs._scan_shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
-from vortex_rs.mamba._documents import flags_of
+from vortex_rs.mamba._documents import bounds_of, flags_of
 from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._ops import NORM, NormInputs, check_integers, check_tensors
+from vortex_rs.torch._ops import NORM, NormInputs, check_tensors
 
 
 def mamba_chunk_scan_combined(
@@ -61,7 +61,7 @@ def mamba_chunk_scan_combined(
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it")
     flags, bounds = flags_of(seq_idx, x), [0, length]
     if cu_seqlens is not None and (seq_idx is None or return_varlen_states):
-        bounds = _bounds(cu_seqlens, x)
+        bounds = bounds_of(cu_seqlens, x)
     if cu_seqlens is not None and seq_idx is None:
         steps = torch.arange(length, device=x.device)
         flags = flags._replace(reset=(torch.isin(steps, cu_seqlens) & (steps > 0))[None])
@@ -97,17 +97,6 @@ def mamba_chunk_scan_combined(
 def _part(series: Any, steps: slice, length: int) -> Any:
     """One of the wrong length stays whole, for `ssd_scan` to refuse."""
     return series[:, steps] if series is not None and series.shape[1:2] == (length,) else series
-
-
-def _bounds(cu_seqlens: Tensor, x: Tensor) -> list[int]:
-    count = cu_seqlens.numel() if isinstance(cu_seqlens, Tensor) else 0
-    check_integers("cu_seqlens", cu_seqlens, x, "documents+1", count)
-    (batch, length), bounds = x.shape[:2], cu_seqlens.tolist()
-    if batch != 1:
-        raise ValueError(f"cu_seqlens needs a batch of 1, but x has {batch} sequences")
-    if count < 2 or (bounds[0], bounds[-1]) != (0, length) or bounds != sorted(bounds):
-        raise ValueError(f"cu_seqlens is {cu_seqlens}; expected it to rise from 0 to {length}")
-    return bounds
 
 
 def mamba_split_conv1d_scan_combined(
