@@ -57,7 +57,7 @@ def test_packed_documents_give_what_each_gives_alone(seq_idx, varlen):
     ("changes", "message"),
     [
         ({"cu_seqlens": None}, "cu_seqlens is None"),
-        ({"cu_seqlens": torch.tensor([0, 69])}, "cu_seqlens is.*0 to 70"),
+        ({"cu_seqlens": torch.tensor([0, 71])}, "cu_seqlens is.*0 to 70"),
         ({"cu_seqlens": torch.tensor([0, 9, 5, 70])}, "cu_seqlens is"),
         ({"seq_idx": SEQ_IDX[0]}, "seq_idx has shape"),
         ({"dt": torch.ones(1, 71, 4)}, r"dt has shape \(1, 71, 4\)"),

@@ -42,8 +42,8 @@ def mamba_chunk_scan_combined(
         initial_states: (batch, heads, head_dim, n).
         seq_idx: (batch, length) integers. A change starts a new document, and a negative one marks
             padding, which gives 0.
-        cu_seqlens: (documents + 1,) integers from 0 to length: where each document of a batch of
-            one starts. Without `seq_idx`, it keeps them apart itself.
+        cu_seqlens: (documents + 1,) integers: where each document of a batch of one starts, and
+            the last one ends. Without `seq_idx`, it keeps them apart itself.
 
     Returns:
         y, like `x`; then the final states if asked for; then, if asked for, each document's last
@@ -59,12 +59,7 @@ def mamba_chunk_scan_combined(
     )
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it")
-    flags, bounds = flags_of(seq_idx, x), [0, length]
-    if cu_seqlens is not None and (seq_idx is None or return_varlen_states):
-        bounds = bounds_of(cu_seqlens, x)
-    if cu_seqlens is not None and seq_idx is None:
-        steps = torch.arange(length, device=x.device)
-        flags = flags._replace(reset=(torch.isin(steps, cu_seqlens) & (steps > 0))[None])
+    flags = flags_of(seq_idx, x, cu_seqlens)
 
     def scan(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return ssd_scan(
@@ -82,15 +77,15 @@ def mamba_chunk_scan_combined(
             **flags.at(steps)._asdict(),
         )
 
-    if not return_varlen_states:
+    if cu_seqlens is None or not return_varlen_states:
         y, final = scan(slice(None), initial_states)
         return (y, final) if return_final_states else y
     ys, states, state = [], [], initial_states
-    for start, end in itertools.pairwise(bounds):
+    for start, end in itertools.pairwise([*bounds_of(cu_seqlens, x), length]):
         y, state = scan(slice(start, end), state)
         ys.append(y)
         states.append(state if end > start else torch.zeros_like(state))
-    y, each = torch.cat(ys, 1), torch.cat(states).to(C.dtype)
+    y, each = torch.cat(ys, 1), torch.cat(states[:-1]).to(C.dtype)
     return (y, state, each) if return_final_states else (y, each)
 
 
