@@ -51,7 +51,7 @@ def ssd_scan(
     optional = {"z": z, "dt_bias": dt_bias, "initial_state": initial_state}
     required = {"x": x, "dt": dt, "A": A, "B": B, "C": C}
     check_tensors(required, D=D, reset=reset, mask=mask, **optional)
-    dt_min, dt_max = _limits(dt_limit)
+    dt_min, dt_max = check_dt_limit(dt_limit)
     inputs = SsdInputs(
         x,
         dt,
@@ -76,7 +76,7 @@ def ssd_scan(
     return y, final_state
 
 
-def _limits(given: object) -> tuple[float, float]:
+def check_dt_limit(given: object) -> tuple[float, float]:
     pair = given if isinstance(given, (tuple, list)) else ()
     if len(pair) != 2 or not all(isinstance(each, numbers.Real) for each in pair):
         raise TypeError(f"dt_limit is {given!r}; expected a pair of numbers")

@@ -1,0 +1,139 @@
+"""A mixer with its norm and its residual connection, and the MLP that may follow it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vortex_rs.mamba._nn.norm import RMSNorm, layer_norm_fn
+from vortex_rs.torch._ops import state_dtype
+
+Factory = Callable[[int], nn.Module]
+
+
+class Block(nn.Module):
+    """mamba_ssm's block. It adds the last block's output to the residual stream, normalises that,
+    and runs its mixer; then the same again with its MLP, if it has one.
+
+    Args:
+        dim: The width, from which each of the next three makes a layer.
+        mixer_cls, mlp_cls, norm_cls: Classes or partials. `nn.Identity` means no MLP.
+        fused_add_norm: Whether to add and normalise in float32, with no rounding between the two.
+            The norm must then be an `nn.LayerNorm` or an `RMSNorm`.
+        residual_in_fp32: Whether to keep the residual stream in at least float32.
+    """
+
+    mlp: nn.Module | None
+
+    def __init__(
+        self,
+        dim: int,
+        mixer_cls: Factory,
+        mlp_cls: Factory = nn.Identity,
+        norm_cls: Factory = nn.LayerNorm,
+        fused_add_norm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> None:
+        super().__init__()
+        self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
+        self.norm = norm_cls(dim)
+        if fused_add_norm and not isinstance(self.norm, nn.LayerNorm | RMSNorm):
+            raise ValueError(
+                f"norm_cls makes a {type(self.norm).__name__}, but fused_add_norm needs "
+                "an nn.LayerNorm or mamba_ssm's RMSNorm"
+            )
+        self.mixer: Any = mixer_cls(dim)
+        if mlp_cls is nn.Identity:
+            self.mlp = None
+        else:
+            self.norm2, self.mlp = norm_cls(dim), mlp_cls(dim)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        residual: Tensor | None = None,
+        inference_params: Any = None,
+        **mixer_kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """Gives its output and the residual stream, to which the next block adds that output."""
+        x, residual = add_and_normalise(self, self.norm, hidden_states, residual)
+        x = self.mixer(x, inference_params=inference_params, **mixer_kwargs)
+        # Pickles from mamba_ssm 1 have no `mlp`.
+        if (mlp := getattr(self, "mlp", None)) is not None:
+            x, residual = add_and_normalise(self, self.norm2, x, residual)
+            x = mlp(x)
+        return x, residual
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
+    ) -> Any:
+        """The mixer's states."""
+        return self.mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **kwargs)
+
+
+class BlockWithoutMlp(Block):
+    """`Block` as mamba_ssm 1 had it, where the third argument is the norm."""
+
+    def __init__(
+        self,
+        dim: int,
+        mixer_cls: Factory,
+        norm_cls: Factory = nn.LayerNorm,
+        fused_add_norm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> None:
+        super().__init__(dim, mixer_cls, nn.Identity, norm_cls, fused_add_norm, residual_in_fp32)
+
+
+def add_and_normalise(
+    owner: Any, norm: Any, x: Tensor, residual: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The norm of the sum, and the sum, as the owner's two settings say."""
+    if owner.fused_add_norm:
+        both: tuple[Tensor, Tensor] = layer_norm_fn(
+            x,
+            norm.weight,
+            norm.bias,
+            residual,
+            eps=norm.eps,
+            prenorm=True,
+            residual_in_fp32=owner.residual_in_fp32,
+            is_rms_norm=isinstance(norm, RMSNorm),
+        )
+        return both
+    total = x if residual is None else x + residual
+    x = norm(total.to(norm.weight.dtype))
+    return x, total.to(state_dtype(total)) if owner.residual_in_fp32 else total
+
+
+class GatedMLP(nn.Module):
+    """`fc2(a · activation(b))`, where a and b are the two halves of `fc1(x)`.
+
+    Args:
+        hidden_features: By default 8/3 of `in_features`. It is rounded up to `multiple_of`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int | None = None,
+        out_features: int | None = None,
+        activation: Callable[[Tensor], Tensor] = functional.silu,
+        bias: bool = False,
+        multiple_of: int = 128,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = 8 * in_features // 3 if hidden_features is None else hidden_features
+        hidden += -hidden % multiple_of
+        out = in_features if out_features is None else out_features
+        self.fc1 = nn.Linear(in_features, 2 * hidden, bias, device, dtype)
+        self.activation = activation
+        self.fc2 = nn.Linear(hidden, out, bias, device, dtype)
+
+    def forward(self, x: Tensor) -> Any:
+        values, gate = self.fc1(x).chunk(2, -1)
+        return self.fc2(values * self.activation(gate))

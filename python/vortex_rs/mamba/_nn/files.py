@@ -1,0 +1,91 @@
+"""A saved language model: a folder, here or on the Hugging Face Hub, of a config and weights."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from vortex_rs._extras import needs
+from vortex_rs._files import StrPath, replacing
+
+_CONFIG, _PICKLED, _SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
+
+
+def load_config_hf(model_name: StrPath) -> dict[str, Any]:
+    """The contents of a model's `config.json`."""
+    path = _find(model_name, _CONFIG)
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds a {type(config).__name__}; expected a JSON object")
+    return config
+
+
+def load_state_dict_hf(
+    model_name: StrPath, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
+    """A model's weights, by default on the CPU. No code in the file is run.
+
+    Args:
+        dtype: For all but `A_log` and `D`, which a layer of any dtype may keep in float32.
+    """
+    path = _find(model_name, _PICKLED, _SAFETENSORS)
+    try:
+        if path.name == _SAFETENSORS:
+            from safetensors.torch import load_file
+
+            weights = load_file(path)
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, RuntimeError, safetensors.SafetensorError) as error:
+        raise ValueError(
+            f"{path} is damaged, or holds more than weights, which is not safe to load"
+        ) from error
+    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
+        raise ValueError(f"{path} is not a state dict, which maps names to tensors")
+    for name, tensor in weights.items():
+        is_kept = not tensor.is_floating_point() or name.rpartition(".")[2] in ("A_log", "D")
+        weights[name] = tensor.to(device=device, dtype=None if is_kept else dtype)
+    return weights
+
+
+def save(folder: StrPath, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Neither file is replaced until both are written."""
+    text, folder = json.dumps(config, indent=4), Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / _CONFIG) as config_file:
+        config_file.write(text.encode())
+        config_file.flush()
+        with replacing(folder / _PICKLED) as file:
+            torch.save(weights, file)
+
+
+def _find(model_name: StrPath, *files: str) -> Path:
+    """The first of these files that the model has."""
+    folder = Path(model_name).expanduser()
+    for file in files:
+        path = folder / file if folder.is_dir() else _download(os.fspath(model_name), file)
+        if path is not None and path.is_file():
+            return path
+    raise FileNotFoundError(f"{model_name} has no {' or '.join(files)}")
+
+
+def _download(name: str, file: str) -> Path | None:
+    with needs("hf"):
+        from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        raise FileNotFoundError(
+            f"{name} is not a folder, and the Hugging Face Hub did not give its {file}: {error}"
+        ) from error

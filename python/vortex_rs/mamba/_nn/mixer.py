@@ -1,0 +1,183 @@
+"""What `Mamba` and `Mamba2` share: the convolution, and the states kept between calls."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vortex_rs import _checks
+from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._parts import SILU, taps_of
+from vortex_rs.torch._ops import CONV, CONV_STEP, ConvInputs, ConvStepInputs, check_tensors
+
+
+@dataclass
+class InferenceParams:
+    """Carries every layer's states from one call of a model to the next.
+
+    Attributes:
+        seqlen_offset: How many tokens came before this call; the caller advances it. At 0 a layer
+            starts afresh, and otherwise it goes on from its states.
+        key_value_memory_dict: For each `layer_idx`, its `(conv_state, ssm_state)`.
+        batch_size_offset: Must stay 0.
+        max_seqlen, max_batch_size, lengths_per_sample: Only attention layers would need these.
+    """
+
+    max_seqlen: int
+    max_batch_size: int
+    seqlen_offset: int = 0
+    batch_size_offset: int = 0
+    key_value_memory_dict: dict[Any, Any] = field(default_factory=dict)
+    lengths_per_sample: Tensor | None = None
+
+    def reset(self, max_seqlen: int, max_batch_size: int) -> None:
+        """Makes the next call start afresh, in the same memory."""
+        self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
+        if self.lengths_per_sample is not None:
+            self.lengths_per_sample.zero_()
+
+
+class Cache(NamedTuple):
+    """One layer's states. They hold no graph, so a gradient stops at the start of each call."""
+
+    conv_state: Tensor
+    ssm_state: Tensor
+    # Whether their old values are to be ignored.
+    is_fresh: bool = False
+
+    def can_step(self, x: Tensor, flags: Flags) -> bool:
+        """Whether the operators that work in place can take this call."""
+        is_plain = not self.is_fresh and flags.mask is None
+        return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
+
+    def read(self, state: Tensor) -> Tensor | None:
+        if self.is_fresh:
+            return None
+        # The backward pass needs the values that this call is about to overwrite.
+        return state.clone() if torch.is_grad_enabled() else state
+
+
+class Mixer(nn.Module):
+    d_model: int
+    d_conv: int
+    activation: str
+    layer_idx: int | None
+    in_proj: nn.Linear
+    conv1d: nn.Conv1d
+
+    def _state_sizes(self) -> dict[str, int]:
+        """The axes of `ssm_state` after the batch."""
+        raise NotImplementedError
+
+    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        raise NotImplementedError
+
+    def step(
+        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Goes on from the states, and updates them in place.
+
+        Args:
+            hidden_states: (batch, length, d_model), usually with a length of 1.
+            conv_state, ssm_state: As `allocate_inference_cache` gives them.
+
+        Returns:
+            The output, in the shape of `hidden_states`, and the two states.
+        """
+        self._check_input("hidden_states", hidden_states)
+        cache = Cache(conv_state, ssm_state)
+        self._check_cache(cache, hidden_states, hidden_states.shape[0])
+        return self._mix(hidden_states, Flags(), cache), conv_state, ssm_state
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Zeros for `(conv_state, ssm_state)`, by default in the weights' dtype. `conv_state` is
+        the convolution's last d_conv inputs. No other argument bears on their size.
+        """
+        taps = self.conv1d.weight
+        conv_state = taps.new_zeros((batch_size, taps.shape[0], self.d_conv), dtype=dtype)
+        return conv_state, conv_state.new_zeros((batch_size, *self._state_sizes().values()))
+
+    # Subclasses written for mamba_ssm call this.
+    def _get_states_from_cache(
+        self, inference_params: Any, batch_size: int, initialize_states: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        if self.layer_idx is None:
+            raise ValueError("layer_idx is None, but a layer needs one to use inference_params")
+        if offset := getattr(inference_params, "batch_size_offset", 0):
+            raise NotImplementedError(
+                f"inference_params.batch_size_offset is {offset}, which only attention layers "
+                "have a use for; pass slices of the states in key_value_memory_dict"
+            )
+        states = inference_params.key_value_memory_dict
+        if self.layer_idx not in states:
+            states[self.layer_idx] = self.allocate_inference_cache(batch_size, 0)
+        conv_state, ssm_state = states[self.layer_idx]
+        if initialize_states:
+            conv_state.zero_()
+            ssm_state.zero_()
+        return conv_state, ssm_state
+
+    def _cache_in(self, inference_params: Any, x: Tensor, batch: int) -> Cache:
+        states = self._get_states_from_cache(inference_params, batch)
+        cache = Cache(*states, is_fresh=not inference_params.seqlen_offset > 0)
+        # One prompt may fill the states of a whole batch.
+        self._check_cache(cache, x, len(states[0]) if cache.is_fresh and batch == 1 else batch)
+        return cache
+
+    def _check_input(self, name: str, x: Tensor) -> None:
+        check_tensors({name: x})
+        expect_axes(name, x, "batch length d_model")
+        width = getattr(self.in_proj, "in_features", self.d_model)
+        expect_shape(name, x, "batch length d_model", *x.shape[:2], width)
+
+    def _check_cache(self, cache: Cache, x: Tensor, batch: int) -> None:
+        check_tensors({"the input": x, "conv_state": cache[0], "ssm_state": cache[1]})
+        channels, sizes = self.conv1d.weight.shape[0], self._state_sizes()
+        expect_shape("conv_state", cache[0], "batch channels d_conv", batch, channels, self.d_conv)
+        expect_shape("ssm_state", cache[1], f"batch {' '.join(sizes)}", batch, *sizes.values())
+
+    def _convolve(self, x: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        if self.activation not in SILU:
+            raise NotImplementedError(f"activation is {self.activation!r}; expected 'silu'")
+        taps, bias = taps_of(self.conv1d)
+        if cache is None:
+            return CONV(ConvInputs(x, taps, bias, None, flags.reset, flags.mask, silu=True)).y
+        if cache.can_step(x, flags):
+            return CONV_STEP(ConvStepInputs(x, cache.conv_state, taps, bias, silu=True))
+        # The cache holds one input more than is needed, as if for one more tap.
+        taps, history = functional.pad(taps, (1, 0)), cache.read(cache.conv_state)
+        u, history = CONV(ConvInputs(x, taps, bias, history, flags.reset, flags.mask, silu=True))
+        cache.conv_state.copy_(history.detach())
+        return u
+
+
+def inner_width(d_model: int, expand: float) -> int:
+    width = int(_checks.finite("expand", expand, 0, above=True) * d_model)
+    return _checks.integer("expand · d_model", width, 1)
+
+
+def depthwise(channels: int, width: int, bias: bool, **where: Any) -> nn.Conv1d:
+    return nn.Conv1d(
+        channels, channels, width, padding=width - 1, groups=channels, bias=bias, **where
+    )
+
+
+def draw_dt_bias(count: int, dt_min: float, dt_max: float, floor: float, **where: Any) -> Tensor:
+    """Values whose softplus is log-uniform between the limits, and at least `floor`."""
+    low = math.log(_checks.finite("dt_min", dt_min, 0, above=True))
+    high = math.log(_checks.finite("dt_max", dt_max, 0, above=True))
+    dt = (torch.rand(count, **where) * (high - low) + low).exp().clamp(min=floor)
+    return dt + dt.neg().expm1().neg().log()
+
+
+def undecayed(values: Tensor) -> nn.Parameter:
+    """Training scripts leave a parameter with this mark out of weight decay."""
+    parameter = nn.Parameter(values)
+    vars(parameter)["_no_weight_decay"] = True
+    return parameter
