@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vortex_rs import _checks
 from vortex_rs._scan_shapes import expect_axes, expect_shape
-from vortex_rs.mamba._documents import flags_of
+from vortex_rs.mamba._documents import bounds_of, flags_of
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,
@@ -107,6 +108,26 @@ def causal_conv1d_update(
     )
     y = CONV_STEP(inputs)
     return y[:, 0] if x.ndim == 2 else y.mT
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """`causal_conv1d`'s function of this name: each packed document's last inputs.
+
+    Args:
+        x: (length, dim).
+        cu_seqlens: (documents + 1,) integers: where each document starts, and the last one ends.
+
+    Returns:
+        (documents, dim, state_len), oldest first, with zeros before a shorter document.
+    """
+    check_tensors({"x": x})
+    expect_axes("x", x, "length dim")
+    bounds_of(cu_seqlens, x[None])
+    state_len = _checks.integer("state_len", state_len, 0)
+    rows = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
+    is_inside = rows >= cu_seqlens[:-1, None]
+    states = x.new_zeros(*rows.shape, x.shape[1])
+    return states.index_put((is_inside,), x[rows[is_inside]]).mT
 
 
 def _sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int, int]:

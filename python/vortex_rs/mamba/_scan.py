@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._scan_shapes import check_groups, check_n, expect_axes, expect_shape
+from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (
     SCAN,
     SCAN_AS_MAMBA,
@@ -47,8 +48,7 @@ def selective_scan_fn(
         y, in the shape and dtype of `u` and with the strides that mamba_ssm gives it, or
         `(y, last_state)`. The state is (batch, dim, n), in float32 or wider.
     """
-    if isinstance(A, Tensor) and A.is_complex():
-        raise TypeError(f"A has dtype {A.dtype}, and complex A is not supported")
+    refuse_complex(A)
     check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C}, D=D, z=z, delta_bias=delta_bias)
     expect_axes("u", u, "batch dim length")
     expect_axes("A", A, "dim n")
@@ -74,6 +74,17 @@ def selective_scan_fn(
     )
     y, state = (_scan_with_constants if 2 in (B.ndim, C.ndim) else SCAN_AS_MAMBA)(inputs)
     return (y.mT, state) if return_last_state else y.mT
+
+
+def selective_scan_ref(*args: Any, **kwargs: Any) -> Any:
+    """`selective_scan_fn` on the reference backend: a slow loop in plain torch."""
+    with use_backend("reference"):
+        return selective_scan_fn(*args, **kwargs)
+
+
+def refuse_complex(A: object) -> None:
+    if isinstance(A, Tensor) and A.is_complex():
+        raise TypeError(f"A has dtype {A.dtype}, and complex A is not supported")
 
 
 def _time_first(name: str, matrix: Tensor, batch: int, dim: int, length: int, n: int) -> Tensor:
