@@ -1,17 +1,32 @@
-"""The functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers models."""
+"""The layers and functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers."""
 
 from vortex_rs._extras import needs as _needs
 
 with _needs("torch"):
     from vortex_rs.mamba._accelerate import accelerate
     from vortex_rs.mamba._conv import causal_conv1d_fn, causal_conv1d_update
+    from vortex_rs.mamba._install import install
+    from vortex_rs.mamba._nn.block import Block
+    from vortex_rs.mamba._nn.language_model import MambaConfig, MambaLMHeadModel
+    from vortex_rs.mamba._nn.mamba import Mamba
+    from vortex_rs.mamba._nn.mamba2 import Mamba2
+    from vortex_rs.mamba._nn.mixer import InferenceParams
+    from vortex_rs.mamba._nn.norm import RMSNorm
     from vortex_rs.mamba._scan import selective_scan_fn, selective_state_update
     from vortex_rs.mamba._ssd import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
 
 __all__ = [
+    "Block",
+    "InferenceParams",
+    "Mamba",
+    "Mamba2",
+    "MambaConfig",
+    "MambaLMHeadModel",
+    "RMSNorm",
     "accelerate",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "install",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
     "selective_scan_fn",

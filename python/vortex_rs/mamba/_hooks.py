@@ -8,7 +8,6 @@ here it is the hook's class that changes. A kernel that `kernelize` puts in stil
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from vortex_rs.mamba import _mamba2
+from vortex_rs.mamba._install import is_real
 
 
 class _Replacement(NamedTuple):
@@ -80,7 +80,7 @@ def _has_kernels(replacement: _Replacement, tensor: Tensor, owners: tuple[Any, .
     """This is asked at each call, since a model can move, and gain kernels when it does."""
     if _is_on_cpu(tensor):
         return False
-    if tensor.is_cuda and replacement.package in sys.modules:
+    if tensor.is_cuda and is_real(replacement.package):
         return True
     return any(
         name in replacement.inner_hooks and "forward" in vars(hook)

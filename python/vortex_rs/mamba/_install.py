@@ -1,0 +1,88 @@
+"""Makes `import mamba_ssm` give the stand-ins.
+
+An import hook builds their modules from the table in `_names`. A spawned process inherits no hook,
+but it does get `sys.path`, so that gains a folder of stubs, each of which sets the hook up again.
+"""
+
+import functools
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from vortex_rs._stand_ins import PACKAGES, STUBS
+from vortex_rs._warn import warn
+from vortex_rs.mamba._names import LACKING, MODULES
+
+
+def install() -> None:
+    """From here on, imports of `mamba_ssm`, `causal_conv1d` and `selective_scan_cuda` (also `_core`
+    and `_oflex`) give vortex-rs's stand-ins, in this process and in the workers that it starts.
+
+    If one of those has already been imported from elsewhere, it warns and changes nothing. A second
+    call is harmless.
+    """
+    if real := [name for name in PACKAGES if is_real(name)]:
+        warn(
+            f"install() has changed nothing, because the real {' and '.join(real)} "
+            "has already been imported; call it before that import, or use `vortex-rs run`"
+        )
+        return
+    _hook()
+    if str(STUBS) not in sys.path:
+        # Scripts take the first entry for their own folder.
+        sys.path.insert(0 if sys.flags.safe_path else 1, str(STUBS))
+
+
+def is_real(name: str) -> bool:
+    """Whether this module has been imported, and is no stand-in."""
+    module = sys.modules.get(name)
+    return module is not None and not hasattr(module, "_is_stand_in")
+
+
+def take_over(name: str) -> None:
+    """Turns a stub, which is being imported, into the stand-in."""
+    _hook()
+    _IMPORTER.exec_module(sys.modules[name])
+
+
+def _hook() -> None:
+    if _IMPORTER not in sys.meta_path:
+        sys.meta_path.insert(0, _IMPORTER)
+
+
+class _Importer(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package = name.partition(".")[0]
+        if package not in PACKAGES:
+            return None
+        if name not in MODULES:
+            # Given `name=`, `from a import b` would swap this for a message of its own.
+            raise ModuleNotFoundError(_lacks(name))
+        spec = ModuleSpec(name, self, origin=str(STUBS / f"{package}.py"), is_package=True)
+        spec.has_location = True
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        # Each is a package, so that `from a import b` asks `find_spec` about a missing name.
+        vars(module).update(MODULES[name], __path__=[], _is_stand_in=True)
+        vars(module)["__getattr__"] = functools.partial(_no_attribute, name)
+        for other in MODULES:
+            if other.rpartition(".")[0] == name:
+                importlib.import_module(other)
+
+
+def _no_attribute(module: str, name: str) -> NoReturn:
+    raise AttributeError(_lacks(f"{module}.{name}"))
+
+
+def _lacks(name: str) -> str:
+    features = [feature for part, feature in LACKING.items() if part in name.lower()]
+    reason = f": it lacks {features[0]}" if features else ""
+    return f"vortex-rs stands in for {name.partition('.')[0]}, and does not provide {name}{reason}"
+
+
+_IMPORTER = _Importer()
