@@ -8,6 +8,7 @@ from vortex_rs.cli._corpus import apply, fit, harvest, score
 from vortex_rs.cli._demo import demo
 from vortex_rs.cli._info import info
 from vortex_rs.cli._parity import parity
+from vortex_rs.cli._run import run
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,5 +17,5 @@ def main() -> None:
     """Regress position and token frequency out of activations, and run selective scans."""
 
 
-for command in (harvest, fit, score, apply, info, demo, parity):
+for command in (harvest, fit, score, apply, run, info, demo, parity):
     main.add_command(command)
