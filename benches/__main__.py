@@ -23,6 +23,7 @@ CPU_SUITES = (
     "mamba",
     "ssd",
     "mamba2",
+    "stand_ins",
 )
 
 

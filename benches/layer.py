@@ -11,8 +11,8 @@ from vortex_rs.torch import VortexSSM
 WIDTH, LENGTH, STEPS = 768, 2048, 50
 
 
-def products(layer: VortexSSM, *shape: int) -> Call:
-    modules = (layer.in_proj, layer.x_proj, layer.dt_proj, layer.out_proj)
+def products(layer: torch.nn.Module, *shape: int) -> Call:
+    modules = [each for each in layer.children() if isinstance(each, torch.nn.Linear)]
     arguments = [(torch.randn(*shape, m.in_features), m.weight, m.bias) for m in modules]
     return lambda: [linear(*each) for each in arguments]
 
