@@ -43,6 +43,11 @@ def test_both_jobs_run_without_importing_torch():
     assert run(BOTH_JOBS + "import sys; both_jobs(); print('torch' in sys.modules)") == "False"
 
 
+def test_bfloat16_is_imported_only_for_such_data():
+    code = BOTH_JOBS + "import sys, vortex_rs.cli; both_jobs(); print('ml_dtypes' in sys.modules)"
+    assert run(code) == "False"
+
+
 @posix
 def test_a_forked_child_does_not_hang():
     code = """
