@@ -98,22 +98,20 @@ class Mamba(Mixer):
     def _state_sizes(self) -> dict[str, int]:
         return {"d_inner": self.d_inner, "d_state": self.d_state}
 
-    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
-        x, z = self.in_proj(hidden_states).chunk(2, -1)
+    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        x, z = projected.chunk(2, -1)
         u, n = self._convolve(x, flags, cache), self.d_state
         low_rank, B, C = self.x_proj(u).split([self.dt_rank, n, n], -1)
         delta, bias = project_delta(self.dt_proj, low_rank)
         A, B, C = self.A_log.to(state_dtype(u)).exp().neg(), B.unsqueeze(2), C.unsqueeze(2)
         inputs = ScanInputs(u, delta, A, B, C, self.D, z, delta_bias=bias, delta_softplus=True)
         if cache is None:
-            y = SCAN(inputs).y
-        elif cache.can_step(x, flags):
-            y = step_scan(inputs, cache.ssm_state)
-        else:
-            y, state = SCAN(inputs._replace(initial_state=cache.read(cache.ssm_state)))
-            cache.ssm_state.copy_(state.detach())
-        out: Tensor = self.out_proj(y)
-        return out
+            return SCAN(inputs).y
+        if cache.can_step(x, flags):
+            return step_scan(inputs, cache.ssm_state)
+        y, state = SCAN(inputs._replace(initial_state=cache.read(cache.ssm_state)))
+        cache.ssm_state.copy_(state.detach())
+        return y
 
 
 def _refuse(options: dict[str, Any]) -> None:

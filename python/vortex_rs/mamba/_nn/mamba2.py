@@ -149,18 +149,15 @@ class Mamba2(Mixer):
     def _state_sizes(self) -> dict[str, int]:
         return {"nheads": self.nheads, "headdim": self.headdim, "d_state": self.d_state}
 
-    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
         dim, mlp, n = self.d_ssm, self.d_inner - self.d_ssm, self.ngroups * self.d_state
         sizes = [mlp, mlp, dim, dim + 2 * n, self.nheads]
-        mlp_gate, mlp_x, z, xBC, dt = self.in_proj(hidden_states).split(sizes, -1)
+        mlp_gate, mlp_x, z, xBC, dt = projected.split(sizes, -1)
         x, B, C = self._convolve(xBC, flags, cache).split([dim, n, n], -1)
         y = self._scan(x, dt, B, C, None if self.rmsnorm else z, flags, cache)
         if self.rmsnorm:
             y = self.norm(y, z)
-        if mlp:
-            y = torch.cat([functional.silu(mlp_gate) * mlp_x, y], -1)
-        out: Tensor = self.out_proj(y)
-        return out
+        return torch.cat([functional.silu(mlp_gate) * mlp_x, y], -1) if mlp else y
 
     def _scan(
         self,

@@ -11,8 +11,22 @@ from torch.nn import functional
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._parts import SILU, taps_of
-from vortex_rs.torch._ops import CONV, CONV_STEP, ConvInputs, ConvStepInputs, check_tensors
+from vortex_rs.torch._ops import (
+    CONV,
+    CONV_STEP,
+    ConvInputs,
+    ConvStepInputs,
+    check_tensors,
+    is_hooked,
+    is_unobserved,
+    state_dtype,
+)
+
+# About how many values a temporary holds, where a long input is taken in pieces.
+_PIECE = 3 << 18
+_STOCK = (nn.Linear, nn.Conv1d, nn.SiLU, gated_norm.RMSNorm)
 
 
 @dataclass
@@ -63,18 +77,51 @@ class Cache(NamedTuple):
 
 class Mixer(nn.Module):
     d_model: int
+    d_inner: int
     d_conv: int
     activation: str
     layer_idx: int | None
     in_proj: nn.Linear
     conv1d: nn.Conv1d
+    out_proj: nn.Linear
 
     def _state_sizes(self) -> dict[str, int]:
         """The axes of `ssm_state` after the batch."""
         raise NotImplementedError
 
-    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        """Everything between the outer two projections."""
         raise NotImplementedError
+
+    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        x = self.in_proj(hidden_states)
+        steps = self._piece_length(x) if cache is None and flags.reset is None else None
+        x = self._inner(x, flags, cache) if steps is None else self._in_pieces(x, steps)
+        out: Tensor = self.out_proj(x)
+        return out
+
+    def _piece_length(self, x: Tensor) -> int | None:
+        """Whole temporaries are so large that malloc often gives them back after each call, and
+        faulting them in again takes as long as the scan. Small ones are reused.
+        """
+        if not x.is_cpu or not is_unobserved([x]):
+            return None
+        steps = 64 * max(1, _PIECE // max(1, 64 * x.shape[0] * self.d_inner))
+        if x.shape[1] < 2 * steps:
+            return None
+        # A hook or a replaced layer is to see the whole sequence in one call.
+        for name, module in self.named_children():
+            is_outer = name in ("in_proj", "out_proj")
+            if not is_outer and (type(module) not in _STOCK or is_hooked(module)):
+                return None
+        return steps
+
+    def _in_pieces(self, x: Tensor, steps: int) -> Tensor:
+        cache = Cache(*Mixer.allocate_inference_cache(self, x.shape[0], 0, state_dtype(x)))
+        y = x.new_empty(*x.shape[:2], self.d_inner)
+        for piece, target in zip(x.split(steps, 1), y.split(steps, 1), strict=True):
+            target.copy_(self._inner(piece, Flags(), cache))
+        return y
 
     def step(
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor

@@ -30,6 +30,15 @@ def is_unobserved(tensors: list[Tensor]) -> bool:
         return False
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call of this module may run more than its class's `forward`."""
+    own, shared = vars(module), vars(torch.nn.modules.module)
+    return "forward" in own or any(
+        own.get(hooks, True) or shared.get(f"_global{hooks}", True)
+        for hooks in ("_forward_hooks", "_forward_pre_hooks")
+    )
+
+
 def may_have_tangents(tensors: list[Tensor]) -> bool:
     """torch drops a tangent that enters a custom operator, which reads as a derivative of 0."""
     if getattr(forward_ad, "_current_level", 0) < 0:
