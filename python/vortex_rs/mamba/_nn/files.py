@@ -2,12 +2,11 @@
 
 import json
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from vortex_rs._extras import needs
@@ -39,12 +38,12 @@ def load_state_dict_hf(
     path = _find(model_name, _PICKLED, _SAFETENSORS)
     try:
         if path.name == _SAFETENSORS:
-            from safetensors.torch import load_file
-
             weights = load_file(path)
         else:
             weights = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, EOFError, RuntimeError, safetensors.SafetensorError) as error:
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # A damaged file fails in many ways.
         raise ValueError(
             f"{path} is damaged, or holds more than weights, which is not safe to load"
         ) from error
