@@ -10,11 +10,24 @@ import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from vortex_rs._stand_ins import PACKAGES, STUBS
 from vortex_rs._warn import warn
 from vortex_rs.mamba._names import LACKING, MODULES
+
+# transformers looks for these, and on CUDA would then take other paths, which do not all compute
+# the same: Falcon-H1's training logits can change altogether. So its search does not find them.
+_SEEKERS = ("transformers.integrations.hub_kernels", "transformers.utils.import_utils")
+_SOUGHT = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "mamba_chunk_scan_combined",
+    "mamba_inner_fn",
+    "mamba_split_conv1d_scan_combined",
+    "selective_scan_fn",
+    "selective_state_update",
+)
 
 
 def install() -> None:
@@ -22,7 +35,7 @@ def install() -> None:
     and `_oflex`) give vortex-rs's stand-ins, in this process and in the workers that it starts.
 
     If one of those has already been imported from elsewhere, it warns and changes nothing. A second
-    call is harmless.
+    call is harmless. transformers' own models do not change; for those there is `accelerate`.
     """
     if real := [name for name in PACKAGES if is_real(name)]:
         warn(
@@ -67,15 +80,22 @@ class _Importer(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        # Each is a package, so that `from a import b` asks `find_spec` about a missing name.
-        vars(module).update(MODULES[name], __path__=[], _is_stand_in=True)
-        vars(module)["__getattr__"] = functools.partial(_no_attribute, name)
+        vars(module).update(
+            {key: value for key, value in MODULES[name].items() if key not in _SOUGHT},
+            __all__=[key for key in MODULES[name] if not key.startswith("_")],
+            __getattr__=functools.partial(_attribute, name),
+            # As it is a package, `from a import b` asks `find_spec` about a missing name.
+            __path__=[],
+            _is_stand_in=True,
+        )
         for other in MODULES:
             if other.rpartition(".")[0] == name:
                 importlib.import_module(other)
 
 
-def _no_attribute(module: str, name: str) -> NoReturn:
+def _attribute(module: str, name: str) -> Any:
+    if name in MODULES[module] and sys._getframe(1).f_globals.get("__name__") not in _SEEKERS:
+        return MODULES[module][name]
     raise AttributeError(_lacks(f"{module}.{name}"))
 
 
