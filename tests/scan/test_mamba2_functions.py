@@ -53,6 +53,13 @@ def test_packed_documents_give_what_each_gives_alone(seq_idx, varlen):
         assert_near(*pair)
 
 
+def test_steps_after_the_last_document_are_in_no_state():
+    options = packed()[0] | {"chunk_size": 8, "return_varlen_states": True}
+    y, states = mamba.mamba_chunk_scan_combined(**options, cu_seqlens=torch.tensor(BOUNDS))
+    short = mamba.mamba_chunk_scan_combined(**options, cu_seqlens=torch.tensor(BOUNDS[:-1]))
+    assert torch.equal(short[0], y) and torch.equal(short[1], states[:-1])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
