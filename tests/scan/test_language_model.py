@@ -126,9 +126,12 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(FileNotFoundError, match="no/such-model is not a folder"):
         MambaLMHeadModel.from_pretrained("no/such-model")
-    files = {("a/b", name): tmp_path / name for name in os.listdir(tmp_path)}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *key: files[key])
+    safetensors.torch.save_model(make(), tmp_path / "model.safetensors")
+    absent = huggingface_hub.errors.LocalEntryNotFoundError("not cached")
+    download = Mock(side_effect=[tmp_path / "config.json", absent, tmp_path / "model.safetensors"])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert torch.equal(MambaLMHeadModel.from_pretrained("a/b")(IDS).logits, make()(IDS).logits)
+    download.assert_called_with("a/b", "model.safetensors")
 
 
 class Code:

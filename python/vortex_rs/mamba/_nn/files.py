@@ -69,22 +69,29 @@ def save(folder: StrPath, config: dict[str, Any], weights: dict[str, Tensor]) ->
 def _find(model_name: StrPath, *files: str) -> Path:
     """The first of these files that the model has."""
     folder = Path(model_name).expanduser()
+    if not folder.is_dir():
+        return _download(os.fspath(model_name), files)
     for file in files:
-        path = folder / file if folder.is_dir() else _download(os.fspath(model_name), file)
-        if path is not None and path.is_file():
-            return path
+        if (folder / file).is_file():
+            return folder / file
     raise FileNotFoundError(f"{model_name} has no {' or '.join(files)}")
 
 
-def _download(name: str, file: str) -> Path | None:
+def _download(name: str, files: tuple[str, ...]) -> Path:
     with needs("hf"):
         from huggingface_hub import errors, hf_hub_download
 
-    try:
-        return Path(hf_hub_download(name, file))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        raise FileNotFoundError(
-            f"{name} is not a folder, and the Hugging Face Hub did not give its {file}: {error}"
-        ) from error
+    failures: list[Exception] = []
+    for file in files:
+        try:
+            return Path(hf_hub_download(name, file))
+        except (
+            errors.HFValidationError,
+            errors.HfHubHTTPError,
+            errors.EntryNotFoundError,
+        ) as error:
+            failures.append(error)
+    raise FileNotFoundError(
+        f"{name} is not a folder, and the Hugging Face Hub did not give its "
+        f"{' or '.join(files)}: {failures[0]}"
+    ) from failures[0]
