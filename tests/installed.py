@@ -29,4 +29,8 @@ with tempfile.TemporaryDirectory() as folder:
         subprocess.run([command, *words.split()], cwd=folder, check=True, capture_output=True)
     assert abs(vx.Atlas.load(Path(folder, "atlas")).variance_absorbed - 0.5) < 0.01
     assert vx.fit_atlas(np.load(Path(folder, "clean", "x.npy"))).variance_absorbed < 1e-6
+    Path(folder, "find.py").write_text(
+        "import importlib.util as u; print(u.find_spec('mamba_ssm'))"
+    )
+    assert b"_stubs" in subprocess.check_output([command, "run", "find.py"], cwd=folder)
 print(f"both jobs run from {package}")
