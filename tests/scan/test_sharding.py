@@ -8,7 +8,7 @@ import transformers
 from torch import distributed
 
 from tests.scan.checks import assert_near
-from vortex_rs.mamba import _mixers, accelerate
+from vortex_rs.mamba import MambaConfig, MambaLMHeadModel, _mixers, accelerate
 from vortex_rs.torch import VortexSSM
 
 pytestmark = pytest.mark.skipif(not distributed.is_available(), reason="needs torch.distributed")
@@ -48,3 +48,18 @@ def test_accelerate_after_sharding(shard, monkeypatch):
     assert len(calls) == 2
     for got, want in zip(model.parameters(), stock.parameters(), strict=True):
         assert_near(got.grad.to_local(), want.grad, 1e-3)
+
+
+@pytest.mark.parametrize("ssm_cfg", [{}, {"layer": "Mamba2", "headdim": 4}])
+def test_mamba_ssms_language_model(shard, ssm_cfg):
+    torch.manual_seed(0)
+    plain = MambaLMHeadModel(MambaConfig(8, n_layer=2, vocab_size=20, ssm_cfg=ssm_cfg))
+    model, ids = copy.deepcopy(plain), torch.randint(20, (2, 5))
+    for module in (*model.backbone.layers, model):
+        shard(module)
+    assert type(model.allocate_inference_cache(2, 9)[0][0]) is torch.Tensor
+    for each in (model, plain):
+        each(ids).logits.sin().sum().backward()
+    for got, want in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_near(got.grad.to_local(), want.grad)
+    assert torch.equal(model.generate(ids, 9), plain.generate(ids, 9))

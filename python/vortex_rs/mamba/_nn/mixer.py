@@ -147,7 +147,9 @@ class Mixer(nn.Module):
         the convolution's last d_conv inputs. No other argument bears on their size.
         """
         taps = self.conv1d.weight
-        conv_state = taps.new_zeros((batch_size, taps.shape[0], self.d_conv), dtype=dtype)
+        shape = (batch_size, taps.shape[0], self.d_conv)
+        # After `fully_shard`, `taps.new_zeros` would be a distributed tensor.
+        conv_state = torch.zeros(shape, dtype=dtype or taps.dtype, device=taps.device)
         return conv_state, conv_state.new_zeros((batch_size, *self._state_sizes().values()))
 
     # Subclasses written for mamba_ssm call this.
