@@ -72,6 +72,7 @@ def test_a_block(norm, fused):
 
 
 def test_initial_values():
+    assert make(d_intermediate=None).backbone.layers[0].mlp.fc2.in_features == 128
     model = make(d_model=128, n_layer=4, d_intermediate=8, ssm_cfg={"bias": True})
     block = model.backbone.layers[0]
     assert model.lm_head.weight is model.backbone.embedding.weight
@@ -228,9 +229,9 @@ def test_scores_a_teacher_and_a_streamer(capsys):
 
 
 def test_when_generation_stops():
-    assert Fixed().generate(IDS, 3).shape == (2, 8)
+    assert Fixed().generate(IDS, torch.tensor(3)).shape == (2, 8)
     # Both sequences have a 5 by then, but only the 9 at the same step.
-    for eos, length in ((5, 20), (9, 6)):
+    for eos, length in ((5, 20), (9, 6), ([1, 5], 2)):
         got = Fixed().generate(IDS[:, :1], 20, teacher_outputs=IDS, eos_token_id=eos)
         assert got.shape == (2, length)
 

@@ -19,7 +19,7 @@ _LAYERS = {"Mamba1": Mamba, "Mamba2": Mamba2}
 
 def create_block(
     d_model: int,
-    d_intermediate: int = 0,
+    d_intermediate: int | None = 0,
     ssm_cfg: dict[str, Any] | None = None,
     attn_layer_idx: list[int] | None = None,
     attn_cfg: dict[str, Any] | None = None,
@@ -39,7 +39,7 @@ def create_block(
         error = NotImplementedError if kind == "Mamba3" else ValueError
         raise error(f"ssm_cfg has layer={kind!r}, but vortex-rs has only 'Mamba1' and 'Mamba2'")
     mlp: Factory = nn.Identity
-    if _checks.integer("d_intermediate", d_intermediate, 0):
+    if d_intermediate is None or _checks.integer("d_intermediate", d_intermediate, 0):
         mlp = partial(GatedMLP, hidden_features=d_intermediate, device=device, dtype=dtype)
     mixer = partial(_LAYERS[kind], layer_idx=layer_idx, **options, **where)
     norm = _norm(rms_norm, norm_epsilon, **where)
@@ -94,7 +94,7 @@ class MixerModel(nn.Module):
         self,
         d_model: int,
         n_layer: int,
-        d_intermediate: int = 0,
+        d_intermediate: int | None = 0,
         vocab_size: int | None = None,
         ssm_cfg: dict[str, Any] | None = None,
         attn_layer_idx: list[int] | None = None,
@@ -130,7 +130,7 @@ class MixerModel(nn.Module):
         self.norm_f = _norm(rms_norm, norm_epsilon, **where)(d_model)
         depth: dict[str, Any] = {
             "n_layer": n_layer,
-            "n_residuals_per_layer": 1 + bool(d_intermediate),
+            "n_residuals_per_layer": 1 if d_intermediate == 0 else 2,
         }
         self.apply(partial(init_weights, **depth, **initializer_cfg or {}))
 

@@ -75,7 +75,7 @@ class GenerationMixin:
     def generate(
         self: Any,
         input_ids: Tensor,
-        max_length: int,
+        max_length: int | Tensor,
         top_k: int = 1,
         top_p: float = 0.0,
         min_p: float = 0.0,
@@ -84,7 +84,7 @@ class GenerationMixin:
         output_scores: bool = False,
         *,
         repetition_penalty: float = 1.0,
-        eos_token_id: int | None = None,
+        eos_token_id: int | list[int] | None = None,
         teacher_outputs: Tensor | None = None,
         vocab_size: int | None = None,
         cg: bool = False,
@@ -101,7 +101,7 @@ class GenerationMixin:
             min_p: If above 0, then among those at least this likely, relative to the likeliest.
             temperature: Divides the logits. 0 is greedy.
             repetition_penalty: Above 1, lowers the logits of the tokens so far by this factor.
-            eos_token_id: Stop when every sequence gives this at the same step.
+            eos_token_id: Stop when every sequence gives this, or one of these, at the same step.
             teacher_outputs: (batch, length): tokens to take in place of drawn ones, by position.
             vocab_size: Use only this many first logits, and so none of the padding's.
             cg: It asks the original for CUDA graphs, and changes nothing here.
@@ -116,7 +116,9 @@ class GenerationMixin:
         batch, length = input_ids.shape
         if not length:
             raise ValueError("input_ids has length 0; expected at least one token")
-        max_length = _checks.integer("max_length", max_length, 1)
+        limit = max_length.item() if isinstance(max_length, Tensor) else max_length
+        max_length = _checks.integer("max_length", limit, 1)
+        ends = None if eos_token_id is None else torch.as_tensor(eos_token_id).to(input_ids.device)
         if vocab_size is not None:
             _checks.integer("vocab_size", vocab_size, 1)
         forced = input_ids if teacher_outputs is None else teacher_outputs
@@ -141,7 +143,7 @@ class GenerationMixin:
             params.seqlen_offset, positions = at, torch.full_like(token, at)
             if streamer is not None:
                 streamer.put(token.cpu())
-            if eos_token_id is not None and (token == eos_token_id).all():
+            if ends is not None and torch.isin(token, ends).all():
                 break
         if streamer is not None:
             streamer.end()
