@@ -72,7 +72,7 @@ class Mamba(Mixer):
         self.x_proj = nn.Linear(dim, rank + 2 * n, bias=False, **where)
         self.dt_proj = nn.Linear(rank, dim, **where)
         with torch.no_grad():
-            weight, scale = self.dt_proj.weight, rank**-0.5 * dt_scale
+            weight, scale = self.dt_proj.weight, rank**-0.5 * _checks.finite("dt_scale", dt_scale)
             if dt_init == "random":
                 weight.uniform_(-scale, scale)
             else:

@@ -94,7 +94,8 @@ class Mamba2(Mixer):
         self.in_proj = nn.Linear(d_model, 2 * inner + of_B_and_C + heads, bias, **where)
         self.conv1d = depthwise(dim + of_B_and_C, self.d_conv, conv_bias, **where)
         if conv_init is not None:
-            nn.init.uniform_(self.conv1d.weight, -conv_init, conv_init)
+            bound = _checks.finite("conv_init", conv_init, 0)
+            nn.init.uniform_(self.conv1d.weight, -bound, bound)
         self.activation, self.act = "silu", nn.SiLU()
         self.dt_bias = undecayed(draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, **where))
         rates = torch.empty(heads, dtype=torch.float32, device=device).uniform_(*A_init_range)

@@ -221,6 +221,7 @@ def draw_dt_bias(count: int, dt_min: float, dt_max: float, floor: float, **where
     """Values whose softplus is log-uniform between the limits, and at least `floor`."""
     low = math.log(_checks.finite("dt_min", dt_min, 0, above=True))
     high = math.log(_checks.finite("dt_max", dt_max, 0, above=True))
+    floor = _checks.finite("dt_init_floor", floor)
     dt = (torch.rand(count, **where) * (high - low) + low).exp().clamp(min=floor)
     return dt + dt.neg().expm1().neg().log()
 
