@@ -43,9 +43,9 @@ def test_both_jobs_run_without_importing_torch():
     assert run(BOTH_JOBS + "import sys; both_jobs(); print('torch' in sys.modules)") == "False"
 
 
-def test_bfloat16_is_imported_only_for_such_data():
-    code = BOTH_JOBS + "import sys, vortex_rs.cli; both_jobs(); print('ml_dtypes' in sys.modules)"
-    assert run(code) == "False"
+def test_numpy_knows_bfloat16_after_the_import():
+    """Programs rely on this to read harvested shards with `safetensors.numpy`."""
+    assert run("import numpy, vortex_rs; print(numpy.dtype('bfloat16').itemsize)") == "2"
 
 
 @posix

@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,31 +12,14 @@ from vortex_rs._memory import missing_storage, span
 
 Array = NDArray[Any]
 
-_NUMPYS_FLOATS = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT_DTYPES = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32), np.dtype(np.float64))
 FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-
-
-@functools.cache
-def bfloat16() -> np.dtype[Any]:
-    """ml_dtypes takes up to a second to import, so that waits until there is such an array."""
-    import ml_dtypes
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
-
-
-def is_bfloat16(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__name__ == "bfloat16" and dtype == bfloat16()
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of the four that the kernels take."""
-    return dtype in _NUMPYS_FLOATS or is_bfloat16(dtype)
 
 
 def is_tensor(value: object) -> bool:
@@ -101,13 +85,13 @@ def _from_tensor(name: str, tensor: Any) -> Array:
 def _numpy_dtype(dtype: Any) -> Any:
     torch = sys.modules["torch"]
     if dtype == torch.bfloat16:
-        return bfloat16()
+        return BFLOAT16
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def to_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if is_bfloat16(array.dtype):
+    if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -119,7 +103,7 @@ def in_native_order(array: Array) -> Array:
 def floats(name: str, value: Any) -> Array:
     """An array of one of the four float dtypes."""
     array = in_native_order(to_numpy(name, value))
-    if not is_float(array.dtype):
+    if array.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; expected {FLOAT_NAMES}")
     return array
 
@@ -137,7 +121,7 @@ def dense(array: Array, dtype: type[np.generic]) -> Array:
 
 def for_kernel(array: Array) -> Array:
     """The extension takes bfloat16 as uint16."""
-    return array.view(np.uint16) if is_bfloat16(array.dtype) else array
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
 
 
 def wide_dtype(array: Array) -> type[np.floating[Any]]:

@@ -11,15 +11,15 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from safetensors import safe_open
 
-from vortex_rs._arrays import Array, Entry, as_bytes, bfloat16, is_bfloat16
+from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
 from vortex_rs._files import StrPath
 
-_DTYPES = {"BOOL": np.dtype(bool)} | {
+DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in {"f": (2, 4, 8), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}.items()
     for size in sizes
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Header(NamedTuple):
@@ -37,9 +37,8 @@ def read_header(path: StrPath) -> Header:
         found = Header(checked.metadata() or {}, {}, {}, {})
         described = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name in checked.offset_keys():
-            if (code := described[name]["dtype"]) in (*_DTYPES, "BF16"):
-                dtype = bfloat16() if code == "BF16" else _DTYPES[code]
-                found.entries[name] = Entry(tuple(described[name]["shape"]), dtype)
+            if (code := described[name]["dtype"]) in DTYPES:
+                found.entries[name] = Entry(tuple(described[name]["shape"]), DTYPES[code])
                 found.offsets[name] = file.tell() + described[name]["data_offsets"][0]
             else:
                 found.others[name] = code
@@ -53,8 +52,7 @@ class Writer:
         # With the widest dtypes first, every array is aligned.
         for name, (shape, dtype) in sorted(entries.items(), key=lambda e: -e[1].dtype.itemsize):
             start, end = end, end + math.prod(shape) * dtype.itemsize
-            code = "BF16" if is_bfloat16(dtype) else _CODES[dtype]
-            header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+            header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
             self._places[name] = start
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % 64)

@@ -73,7 +73,7 @@ def _checked_out(out: Any, x: Array) -> Array:
             out.untyped_storage(), out.storage_offset(), out.shape, out.stride()
         )
     array = _arrays.to_numpy("out", out)
-    if not _arrays.is_float(array.dtype):
+    if array.dtype not in _arrays.FLOAT_DTYPES:
         raise TypeError(f"out has dtype {array.dtype}; expected {_arrays.FLOAT_NAMES}")
     if array.shape != x.shape:
         raise ValueError(f"out has shape {array.shape}; expected that of x, {x.shape}")

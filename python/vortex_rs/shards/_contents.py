@@ -30,7 +30,7 @@ _NEAR_MISSES = {
 
 
 def is_float(entry: Entry) -> bool:
-    return _arrays.is_bfloat16(entry.dtype) or entry.dtype.kind == "f"
+    return entry.dtype in _arrays.FLOAT_DTYPES or entry.dtype.kind == "f"
 
 
 def _split(name: str) -> tuple[str, str]:

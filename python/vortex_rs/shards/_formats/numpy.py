@@ -10,7 +10,7 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from vortex_rs._arrays import Array, Entry, as_bytes, bfloat16
+from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
 from vortex_rs.shards._formats.base import UNNAMED, ArrayFile
 
 # NumPy has no code for bfloat16, and saves it as two opaque bytes.
@@ -18,7 +18,7 @@ _OPAQUE = np.dtype("V2")
 
 
 def _typed(array: Array) -> Array:
-    return array.view(bfloat16()) if array.dtype == _OPAQUE else array
+    return array.view(BFLOAT16) if array.dtype == _OPAQUE else array
 
 
 def _write(out: IO[bytes], entry: Entry, pieces: Iterator[Array]) -> None:
