@@ -10,8 +10,8 @@ with _needs("torch"):
     from vortex_rs.mamba._nn.language_model import MambaConfig, MambaLMHeadModel
     from vortex_rs.mamba._nn.mamba import Mamba
     from vortex_rs.mamba._nn.mamba2 import Mamba2
-    from vortex_rs.mamba._nn.mixer import InferenceParams
     from vortex_rs.mamba._nn.norm import RMSNorm
+    from vortex_rs.mamba._nn.states import InferenceParams
     from vortex_rs.mamba._scan import selective_scan_fn, selective_state_update
     from vortex_rs.mamba._ssd import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
 

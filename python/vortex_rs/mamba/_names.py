@@ -8,7 +8,7 @@ from vortex_rs.mamba._nn.generation import GenerationMixin
 from vortex_rs.mamba._nn.language_model import MambaConfig, MambaLMHeadModel
 from vortex_rs.mamba._nn.mamba import Mamba
 from vortex_rs.mamba._nn.mamba2 import Mamba2
-from vortex_rs.mamba._nn.mixer import InferenceParams
+from vortex_rs.mamba._nn.states import InferenceParams
 
 
 def _named(*members: Any, **renamed: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import expect_axes
-from vortex_rs.mamba._nn.mixer import InferenceParams
+from vortex_rs.mamba._nn.states import InferenceParams
 from vortex_rs.torch._ops import state_dtype
 
 

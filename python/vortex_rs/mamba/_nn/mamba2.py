@@ -12,7 +12,9 @@ from vortex_rs import _checks
 from vortex_rs._scan_shapes import MAX_N, expect_axes
 from vortex_rs.mamba._documents import Flags, bounds_of, flags_of
 from vortex_rs.mamba._nn import gated_norm
-from vortex_rs.mamba._nn.mixer import Cache, Mixer, depthwise, draw_dt_bias, inner_width, undecayed
+from vortex_rs.mamba._nn.mixer import Mixer
+from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
+from vortex_rs.mamba._nn.states import Cache
 from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs, check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 

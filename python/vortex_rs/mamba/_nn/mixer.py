@@ -1,17 +1,15 @@
-"""What `Mamba` and `Mamba2` share: the convolution, and the states kept between calls."""
+"""What `Mamba` and `Mamba2` share: the outer projections, the convolution and `step`."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vortex_rs import _checks
 from vortex_rs._scan_shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn import gated_norm
+from vortex_rs.mamba._nn.states import Cache
 from vortex_rs.mamba._parts import SILU, taps_of
 from vortex_rs.torch._ops import (
     CONV,
@@ -27,52 +25,6 @@ from vortex_rs.torch._ops import (
 # About how many values a temporary holds, where a long input is taken in pieces.
 _PIECE = 3 << 18
 _STOCK = (nn.Linear, nn.Conv1d, nn.SiLU, gated_norm.RMSNorm)
-
-
-@dataclass
-class InferenceParams:
-    """Carries every layer's states from one call of a model to the next.
-
-    Attributes:
-        seqlen_offset: How many tokens came before this call; the caller advances it. At 0 a layer
-            starts afresh, and otherwise it goes on from its states.
-        key_value_memory_dict: For each `layer_idx`, its `(conv_state, ssm_state)`.
-        batch_size_offset: Must stay 0.
-        max_seqlen, max_batch_size, lengths_per_sample: Only attention layers would need these.
-    """
-
-    max_seqlen: int
-    max_batch_size: int
-    seqlen_offset: int = 0
-    batch_size_offset: int = 0
-    key_value_memory_dict: dict[Any, Any] = field(default_factory=dict)
-    lengths_per_sample: Tensor | None = None
-
-    def reset(self, max_seqlen: int, max_batch_size: int) -> None:
-        """Makes the next call start afresh, in the same memory."""
-        self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
-        if self.lengths_per_sample is not None:
-            self.lengths_per_sample.zero_()
-
-
-class Cache(NamedTuple):
-    """One layer's states. They hold no graph, so a gradient stops at the start of each call."""
-
-    conv_state: Tensor
-    ssm_state: Tensor
-    # Whether their old values are to be ignored.
-    is_fresh: bool = False
-
-    def can_step(self, x: Tensor, flags: Flags) -> bool:
-        """Whether the operators that work in place can take this call."""
-        is_plain = not self.is_fresh and flags.mask is None
-        return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
-
-    def read(self, state: Tensor) -> Tensor | None:
-        if self.is_fresh:
-            return None
-        # The backward pass needs the values that this call is about to overwrite.
-        return state.clone() if torch.is_grad_enabled() else state
 
 
 class Mixer(nn.Module):
@@ -204,30 +156,3 @@ class Mixer(nn.Module):
         u, history = CONV(ConvInputs(x, taps, bias, history, flags.reset, flags.mask, silu=True))
         cache.conv_state.copy_(history.detach())
         return u
-
-
-def inner_width(d_model: int, expand: float) -> int:
-    width = int(_checks.finite("expand", expand, 0, above=True) * d_model)
-    return _checks.integer("expand · d_model", width, 1)
-
-
-def depthwise(channels: int, width: int, bias: bool, **where: Any) -> nn.Conv1d:
-    return nn.Conv1d(
-        channels, channels, width, padding=width - 1, groups=channels, bias=bias, **where
-    )
-
-
-def draw_dt_bias(count: int, dt_min: float, dt_max: float, floor: float, **where: Any) -> Tensor:
-    """Values whose softplus is log-uniform between the limits, and at least `floor`."""
-    low = math.log(_checks.finite("dt_min", dt_min, 0, above=True))
-    high = math.log(_checks.finite("dt_max", dt_max, 0, above=True))
-    floor = _checks.finite("dt_init_floor", floor)
-    dt = (torch.rand(count, **where) * (high - low) + low).exp().clamp(min=floor)
-    return dt + dt.neg().expm1().neg().log()
-
-
-def undecayed(values: Tensor) -> nn.Parameter:
-    """Training scripts leave a parameter with this mark out of weight decay."""
-    parameter = nn.Parameter(values)
-    vars(parameter)["_no_weight_decay"] = True
-    return parameter
