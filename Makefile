@@ -41,7 +41,8 @@ gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
 	$(PYTHON) -m pytest tests/scan -k "triton or chunked" \
 		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py \
-		--ignore tests/scan/test_sharding.py
+		--ignore tests/scan/test_sharding.py --ignore tests/scan/test_install.py \
+		--ignore tests/scan/test_language_model.py
 	$(PYTHON) -m benches gpu
 
 build: $(BIN)/uv

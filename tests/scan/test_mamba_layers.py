@@ -6,13 +6,11 @@ import copy
 import itertools
 import math
 
-import peft
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.scan.checks import assert_near
-from tests.scan.families import build
 from vortex_rs.mamba import (
     InferenceParams,
     Mamba,
@@ -66,13 +64,12 @@ def with_gradients(layer, x):
     ("family", "kind", "options"),
     [
         ("mamba", Mamba, {"d_state": 5, "dt_rank": 4}),
-        ("mamba2", Mamba2, {"d_state": 17, "headdim": 8}),
+        ("mamba2", Mamba2, {"d_state": 17, "headdim": 8, "ngroups": 2}),
     ],
 )
 def test_it_agrees_with_transformers(auto, family, kind, options, bias):
-    # transformers' norm has one group, however many B has.
-    changes = {"n_groups": 1} if kind is Mamba2 else {}
-    theirs = build(family, use_bias=bias, **changes).backbone.layers[0].mixer
+    build = pytest.importorskip("tests.scan.families").build
+    theirs = build(family, use_bias=bias).backbone.layers[0].mixer
     ours = kind(16, bias=bias, **options)
     ours.load_state_dict(theirs.state_dict(), strict=True)
     x = torch.randn(2, 11, 16)
@@ -223,6 +220,7 @@ def test_it_compiles_and_takes_the_meta_device_and_empty_inputs(name):
 
 
 def test_adapters_on_every_projection_are_used():
+    peft = pytest.importorskip("peft")
     targets, x = ["in_proj", "x_proj", "dt_proj", "out_proj"], torch.randn(2, 9, 12)
     config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
     layer = peft.get_peft_model(make("first"), config)
