@@ -9,9 +9,8 @@ from transformers.activations import ACT2FN
 from vortex_rs._scan_shapes import expect_shape
 from vortex_rs.mamba._cache import can_step, continue_scan, convolve
 from vortex_rs.mamba._packing import flags_in
-from vortex_rs.mamba._parts import SILU
+from vortex_rs.mamba._parts import SILU, step_ssd
 from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs
 
 
 def convolution(
@@ -71,15 +70,4 @@ def _step(
 ) -> Tensor:
     batch, heads, head_dim, n = x.shape[0], mixer.num_heads, mixer.head_dim, mixer.ssm_state_size
     expect_shape("the cached state", state, "batch heads head_dim n", batch, heads, head_dim, n)
-    inputs = SsdStepInputs(
-        x=x.view(batch, heads, head_dim),
-        state=state,
-        dt=dt.view(batch, heads),
-        A=A,
-        B=B.view(batch, mixer.n_groups, n),
-        C=C.view(batch, mixer.n_groups, n),
-        D=mixer.D.unsqueeze(1).expand(heads, head_dim),
-        dt_bias=mixer.dt_bias,
-        dt_softplus=True,
-    )
-    return SSD_STEP(inputs).reshape(batch, 1, heads * head_dim)
+    return step_ssd(mixer, state, x, dt, A, B, C)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vortex_rs._warn import warn
-from vortex_rs.torch._ops import SCAN_STEP, ScanInputs, ScanStepInputs
+from vortex_rs.torch._ops import SCAN_STEP, SSD_STEP, ScanInputs, ScanStepInputs, SsdStepInputs
 
 # The names of the one activation that the convolution applies itself.
 SILU = ("silu", "swish")
@@ -45,3 +45,31 @@ def step_scan(x: ScanInputs, state: Tensor) -> Tensor:
         dt_softplus=True,
     )
     return SCAN_STEP(inputs)
+
+
+def step_ssd(
+    mixer: Any,
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    z: Tensor | None = None,
+) -> Tensor:
+    """Each series is (batch, 1, channels), and `state`, already checked, gives their sizes."""
+    batch, heads, head_dim, n = state.shape
+    groups = B.shape[2] // n
+    inputs = SsdStepInputs(
+        x=x.view(batch, heads, head_dim),
+        state=state,
+        dt=dt.view(batch, heads),
+        A=A,
+        B=B.view(batch, groups, n),
+        C=C.view(batch, groups, n),
+        D=mixer.D.view(heads, -1).expand(heads, head_dim),
+        z=None if z is None else z.view(batch, heads, head_dim),
+        dt_bias=mixer.dt_bias,
+        dt_softplus=True,
+    )
+    return SSD_STEP(inputs).reshape(batch, 1, heads * head_dim)

@@ -15,7 +15,8 @@ from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.torch._ops import SSD_STEP, SsdStepInputs, check_tensors, state_dtype
+from vortex_rs.mamba._parts import step_ssd
+from vortex_rs.torch._ops import check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 
 _NO_LIMIT = (0.0, math.inf)
@@ -172,30 +173,17 @@ class Mamba2(Mixer):
         flags: Flags,
         cache: Cache | None,
     ) -> Tensor:
-        heads, groups = (self.nheads, self.headdim), (self.ngroups, self.d_state)
         A = self.A_log.to(state_dtype(x)).exp().neg()
-        D = self.D.view(heads) if self.D_has_hdim else self.D
         if cache is not None and cache.can_step(x, flags) and tuple(self.dt_limit) == _NO_LIMIT:
-            inputs = SsdStepInputs(
-                x=x.view(-1, *heads),
-                state=cache.ssm_state,
-                dt=dt.squeeze(1),
-                A=A,
-                B=B.view(-1, *groups),
-                C=C.view(-1, *groups),
-                D=D.view(self.nheads, -1).expand(heads),
-                z=None if z is None else z.view(-1, *heads),
-                dt_bias=self.dt_bias,
-                dt_softplus=True,
-            )
-            return SSD_STEP(inputs).reshape(x.shape)
+            return step_ssd(self, cache.ssm_state, x, dt, A, B, C, z)
+        heads, groups = (self.nheads, self.headdim), (self.ngroups, self.d_state)
         y, state = ssd_scan(
             torch.unflatten(x, 2, heads),
             dt,
             A,
             torch.unflatten(B, 2, groups),
             torch.unflatten(C, 2, groups),
-            D,
+            self.D.view(heads) if self.D_has_hdim else self.D,
             z=None if z is None else torch.unflatten(z, 2, heads),
             dt_bias=self.dt_bias,
             dt_softplus=True,
