@@ -34,6 +34,7 @@ macro_rules! with_dtype {
 }
 
 mod extent;
+mod lookahead;
 mod matrix;
 mod row;
 mod strip;
@@ -41,9 +42,10 @@ mod strip;
 mod tests;
 
 pub use extent::extent;
+pub(crate) use lookahead::Lookahead;
 pub(crate) use matrix::Upcoming;
 pub(crate) use row::{OutputRows, Rows};
-pub(crate) use strip::{Lookahead, STRIP};
+pub(crate) use strip::STRIP;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DType {

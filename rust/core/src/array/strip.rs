@@ -6,11 +6,14 @@
 use std::ops::Range;
 
 use super::{DType, Output, View};
-use crate::simd::{MAX_LANES, Real, Vector, prefetch};
+use crate::plan::pieces;
+use crate::simd::{Bytes, MAX_LANES, Real, Vector, outlined};
 
 /// The rows in a full strip.
 pub const STRIP: usize = 64;
 const PACKED: usize = 4;
+/// Fewer values than this are moved one at a time, which is quicker than transposing a square.
+const WORTH_A_SQUARE: usize = 32;
 
 /// Each round interleaves the two halves, which rotates the bits of every value's index by one.
 #[inline(always)]
@@ -22,14 +25,38 @@ fn riffle<V: Vector>(mut vectors: [V; PACKED], rounds: u32) -> [V; PACKED] {
     vectors
 }
 
+/// [`Vector::read`] of the first `count` lanes, with zeros in the rest.
+#[inline(always)]
+unsafe fn read_some<V: Vector>(from: *const u8, dtype: DType, count: usize) -> V {
+    // SAFETY: the caller's promise that `count` values are readable.
+    unsafe { V::read(V::read_bytes(from, count * dtype.size()).0.as_ptr(), dtype) }
+}
+
+/// [`Vector::write`] of the first `count` lanes.
+#[inline(always)]
+unsafe fn write_some<V: Vector>(vector: V, to: *mut u8, dtype: DType, count: usize) {
+    let mut bytes = Bytes::ZEROS;
+    // SAFETY: the caller's promise that `count` values are writable.
+    unsafe {
+        vector.write(bytes.0.as_mut_ptr(), dtype);
+        V::write_bytes(&bytes, to, count * dtype.size());
+    }
+}
+
 impl View<'_> {
     /// Fills `strip[i]` with `columns` of row `first + i`, and zeros in the spare lanes.
     #[inline(always)]
     pub(crate) fn load<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &mut [V]) {
         assert!(columns.len() <= V::LANES);
         self.check(first + strip.len(), columns.end);
-        // SAFETY: checked above.
-        with_dtype!(self.dtype, D => unsafe { self.load_as(D, first, columns, strip) })
+        if columns.len() < V::LANES || !self.is_dense_along(1) {
+            // SAFETY: checked above.
+            return outlined!(V, { unsafe { self.load_any(first, columns, strip) } });
+        }
+        with_dtype!(self.dtype, D => for i in 0..strip.len() {
+            // SAFETY: these `LANES` columns exist and are adjacent.
+            strip[i] = unsafe { V::read(self.address(first + i, columns.start), D) };
+        })
     }
 
     /// [`View::load`] of one row.
@@ -63,47 +90,52 @@ impl View<'_> {
         rows == PACKED && columns.len() == V::LANES && is_adjacent
     }
 
+    /// # Safety
+    /// The rows and the columns must exist.
     #[inline(always)]
-    unsafe fn load_as<V: Vector>(
-        &self,
-        dtype: DType,
-        first: usize,
-        columns: &Range<usize>,
-        strip: &mut [V],
-    ) {
-        let mut done = 0;
-        if columns.len() == V::LANES && self.is_dense_along(1) {
-            for i in 0..strip.len() {
-                // SAFETY: these `LANES` columns exist and are adjacent.
-                strip[i] = unsafe { V::read(self.address(first + i, columns.start), dtype) };
-            }
-            return;
-        }
-        if columns.len() == V::LANES && self.is_dense_along(0) {
-            while done + V::LANES <= strip.len() {
-                let mut square = [V::zero(); MAX_LANES];
-                for j in 0..V::LANES {
-                    let from = self.address(first + done, columns.start + j);
-                    // SAFETY: these `LANES` rows exist and are adjacent.
-                    square[j] = unsafe { V::read(from, dtype) };
+    unsafe fn load_any<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &mut [V]) {
+        let is_transposed = self.is_worth_transposing(strip.len(), columns);
+        // SAFETY: the caller's promise. Each read is of values that are adjacent, as checked.
+        unsafe {
+            if is_transposed {
+                for some in pieces(0..strip.len(), V::LANES) {
+                    let (mut square, row) = ([V::zero(); MAX_LANES], first + some.start);
+                    let (from, across) = (self.address(row, columns.start), self.strides[1]);
+                    if some.len() == V::LANES && columns.len() == V::LANES {
+                        with_dtype!(self.dtype, D => for j in 0..V::LANES {
+                            square[j] = V::read(from.offset(j as isize * across), D);
+                        });
+                        V::transpose(&mut square);
+                        strip[some.start..][..V::LANES].copy_from_slice(&square[..V::LANES]);
+                        continue;
+                    }
+                    let mut part = [V::zero(); MAX_LANES];
+                    with_dtype!(self.dtype, D => for j in 0..columns.len() {
+                        part[j] = read_some(from.offset(j as isize * across), D, some.len());
+                    });
+                    V::transpose(&mut part);
+                    strip[some.clone()].copy_from_slice(&part[..some.len()]);
                 }
-                V::transpose(&mut square);
-                strip[done..][..V::LANES].copy_from_slice(&square[..V::LANES]);
-                done += V::LANES;
+            } else if self.is_dense_along(1) {
+                with_dtype!(self.dtype, D => for i in 0..strip.len() {
+                    strip[i] = read_some(self.address(first + i, columns.start), D, columns.len());
+                })
+            } else if columns.len() == V::LANES && self.strides[1] == 0 {
+                // The gradient of a sum arrives as one value, expanded.
+                for i in 0..strip.len() {
+                    strip[i] = V::constant(self.dtype.read(self.address(first + i, 0)));
+                }
+            } else {
+                for i in 0..strip.len() {
+                    strip[i] = V::load(&self.gather(first + i, columns));
+                }
             }
         }
-        // The gradient of a sum arrives as one value, expanded.
-        if columns.len() == V::LANES && self.strides[1] == 0 {
-            for i in 0..strip.len() {
-                // SAFETY: the row and the column exist.
-                strip[i] = V::constant(unsafe { dtype.read(self.address(first + i, 0)) });
-            }
-            return;
-        }
-        for i in done..strip.len() {
-            // SAFETY: the row and the columns exist.
-            strip[i] = V::load(&unsafe { self.gather(first + i, columns) });
-        }
+    }
+
+    #[inline(always)]
+    fn is_worth_transposing(&self, rows: usize, columns: &Range<usize>) -> bool {
+        self.is_dense_along(0) && !self.is_dense_along(1) && rows * columns.len() >= WORTH_A_SQUARE
     }
 
     #[inline(never)]
@@ -134,8 +166,14 @@ impl Output<'_> {
     pub(crate) fn store<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {
         assert!(columns.len() <= V::LANES);
         self.0.check(first + strip.len(), columns.end);
-        // SAFETY: checked above.
-        with_dtype!(self.0.dtype, D => unsafe { self.store_as(D, first, columns, strip) })
+        if columns.len() < V::LANES || !self.0.is_dense_along(1) {
+            // SAFETY: checked above.
+            return outlined!(V, { unsafe { self.store_any(first, columns, strip) } });
+        }
+        with_dtype!(self.0.dtype, D => for i in 0..strip.len() {
+            // SAFETY: these `LANES` columns exist and are adjacent.
+            unsafe { strip[i].write(self.0.address(first + i, columns.start), D) };
+        })
     }
 
     /// The inverse of [`View::load_all`].
@@ -153,39 +191,41 @@ impl Output<'_> {
         });
     }
 
+    /// # Safety
+    /// The rows and the columns must exist.
     #[inline(always)]
-    unsafe fn store_as<V: Vector>(
-        &self,
-        dtype: DType,
-        first: usize,
-        columns: &Range<usize>,
-        strip: &[V],
-    ) {
-        let (view, mut done) = (&self.0, 0);
-        if columns.len() == V::LANES && view.is_dense_along(1) {
-            for i in 0..strip.len() {
-                // SAFETY: these `LANES` columns exist and are adjacent.
-                unsafe { strip[i].write(view.address(first + i, columns.start), dtype) };
-            }
-            return;
-        }
-        if columns.len() == V::LANES && view.is_dense_along(0) {
-            while done + V::LANES <= strip.len() {
-                let mut square = [V::zero(); MAX_LANES];
-                square[..V::LANES].copy_from_slice(&strip[done..][..V::LANES]);
-                V::transpose(&mut square);
-                for j in 0..V::LANES {
-                    // SAFETY: these `LANES` rows exist and are adjacent.
-                    unsafe {
-                        square[j].write(view.address(first + done, columns.start + j), dtype)
-                    };
+    unsafe fn store_any<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {
+        let view = &self.0;
+        // SAFETY: the caller's promise. Each write is of values that are adjacent, as checked.
+        unsafe {
+            if view.is_worth_transposing(strip.len(), columns) {
+                for some in pieces(0..strip.len(), V::LANES) {
+                    let to = view.address(first + some.start, columns.start);
+                    let (mut square, across) = ([V::zero(); MAX_LANES], view.strides[1]);
+                    if some.len() == V::LANES && columns.len() == V::LANES {
+                        square[..V::LANES].copy_from_slice(&strip[some.start..][..V::LANES]);
+                        V::transpose(&mut square);
+                        with_dtype!(view.dtype, D => for j in 0..V::LANES {
+                            square[j].write(to.offset(j as isize * across), D);
+                        });
+                        continue;
+                    }
+                    let mut part = [V::zero(); MAX_LANES];
+                    part[..some.len()].copy_from_slice(&strip[some.clone()]);
+                    V::transpose(&mut part);
+                    with_dtype!(view.dtype, D => for j in 0..columns.len() {
+                        write_some(part[j], to.offset(j as isize * across), D, some.len());
+                    });
                 }
-                done += V::LANES;
+            } else if view.is_dense_along(1) {
+                with_dtype!(view.dtype, D => for i in 0..strip.len() {
+                    write_some(strip[i], view.address(first + i, columns.start), D, columns.len());
+                })
+            } else {
+                for i in 0..strip.len() {
+                    self.scatter(first + i, columns, &strip[i].lanes());
+                }
             }
-        }
-        for i in done..strip.len() {
-            // SAFETY: the row and the columns exist.
-            unsafe { self.scatter(first + i, columns, &strip[i].lanes()) };
         }
     }
 
@@ -195,37 +235,5 @@ impl Output<'_> {
             // SAFETY: the caller's promise that the row and the columns exist.
             unsafe { D.write(self.0.address(row, j), lane.to_f64()) };
         });
-    }
-}
-
-/// The cache lines of a strip that will be needed soon.
-///
-/// A strip's rows are a page or more apart, which defeats the hardware prefetcher. The recurrence
-/// therefore asks for one line per step, and memory works while it computes.
-pub struct Lookahead<'a> {
-    view: View<'a>,
-    origin: *const u8,
-    offsets: [isize; STRIP],
-}
-
-impl<'a> Lookahead<'a> {
-    pub fn new(view: View<'a>, lanes: usize) -> Self {
-        let [down, across, ..] = view.strides;
-        let offsets = std::array::from_fn(|i| match view.is_dense_along(0) {
-            true => (i % lanes) as isize * across + (i - i % lanes) as isize * down,
-            false => i as isize * down,
-        });
-        Lookahead { view, origin: view.data, offsets }
-    }
-
-    /// Aims at the strip that starts at this row and column, which need not exist.
-    #[inline(always)]
-    pub fn aim(&mut self, row: usize, column: usize) {
-        self.origin = self.view.address(row, column);
-    }
-
-    #[inline(always)]
-    pub fn fetch(&self, i: usize) {
-        prefetch(self.origin.wrapping_offset(self.offsets[i]));
     }
 }

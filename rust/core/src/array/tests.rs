@@ -123,7 +123,7 @@ fn as_sequence(matrix: View) -> View {
 
 #[test]
 fn every_layout_and_dtype_is_copied_and_nothing_else_is_touched() {
-    for shape in [[1, 1], [4, 32], [4, 19], [3, 16], [16, 16], [19, 35]] {
+    for shape in [[1, 1], [4, 32], [4, 19], [3, 16], [12, 13], [16, 16], [19, 35], [31, 47]] {
         for (i, from) in layouts(shape).into_iter().enumerate() {
             for (j, &to) in layouts(shape)[..5].iter().enumerate() {
                 for (k, &dtype) in DTYPES.iter().enumerate() {

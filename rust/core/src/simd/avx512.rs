@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Kernel, Simd, Vector, avx2, math, read_lanes, write_lanes};
+use super::{Bytes, Kernel, Simd, Vector, avx2, math, read_lanes, write_lanes};
 use crate::array::DType;
 
 pub struct Avx512;
@@ -23,12 +23,47 @@ vector_type! { F64x8(__m512d), _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm5
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
+/// Defines the moves of part of a vector. Bytes outside a mask are never touched.
+macro_rules! masked_moves {
+    () => {
+        #[inline(always)]
+        unsafe fn read_bytes(from: *const u8, count: usize) -> Bytes {
+            // SAFETY: the masks cover `count` bytes.
+            unsafe {
+                let [low, high] = masks(count);
+                let low = _mm512_maskz_loadu_epi8(low, from.cast());
+                transmute([low, _mm512_maskz_loadu_epi8(high, from.wrapping_add(64).cast())])
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn write_bytes(bytes: &Bytes, to: *mut u8, count: usize) {
+            let ([low, high], from) = (masks(count), bytes.0.as_ptr().cast::<__m512i>());
+            // SAFETY: the masks cover `count` bytes, and `bytes` is two aligned vectors.
+            unsafe {
+                _mm512_mask_storeu_epi8(to.cast(), low, *from);
+                if high != 0 {
+                    _mm512_mask_storeu_epi8(to.add(64).cast(), high, *from.add(1));
+                }
+            }
+        }
+    };
+}
+
+/// A bit for each of the first `count` of 128 bytes.
+#[inline(always)]
+fn masks(count: usize) -> [u64; 2] {
+    let bits = !u128::MAX.unbounded_shl(count as u32);
+    [bits as u64, (bits >> 64) as u64]
+}
+
 impl Vector for F32x16 {
     type Scalar = f32;
     const LANES: usize = 16;
     const HEADROOM: f64 = 1.0;
 
     needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
+    masked_moves!();
 
     methods! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -102,6 +137,7 @@ impl Vector for F64x8 {
     const HEADROOM: f64 = 1.0;
 
     needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
+    masked_moves!();
 
     methods! {
         fn splat(value: f64) -> Self { Self(_mm512_set1_pd(value)) }

@@ -90,6 +90,14 @@ pub(crate) use product::{Matrix, Old, Part, Size};
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
 
+/// Room for a vector's lanes in any dtype.
+#[repr(align(64))]
+pub struct Bytes(pub [u8; MAX_LANES * 8]);
+
+impl Bytes {
+    pub const ZEROS: Self = Bytes([0; MAX_LANES * 8]);
+}
+
 /// A computation written once for every instruction set.
 pub trait Kernel {
     type Output;
@@ -170,6 +178,26 @@ pub trait Vector: Arithmetic {
     unsafe fn write(self, to: *mut u8, dtype: DType) {
         // SAFETY: the caller's promise.
         unsafe { write_lanes(self, to, dtype) }
+    }
+
+    /// The bytes of part of a vector, followed by zeros, for [`Vector::read`].
+    ///
+    /// # Safety
+    /// `count` bytes, no more than those of [`Bytes`], must be readable.
+    #[inline(always)]
+    unsafe fn read_bytes(from: *const u8, count: usize) -> Bytes {
+        let mut bytes = Bytes::ZEROS;
+        // SAFETY: the caller's promise.
+        unsafe { bytes.0.as_mut_ptr().copy_from_nonoverlapping(from, count) };
+        bytes
+    }
+
+    /// # Safety
+    /// `count` bytes, no more than those of [`Bytes`], must be writable.
+    #[inline(always)]
+    unsafe fn write_bytes(bytes: &Bytes, to: *mut u8, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(bytes.0.as_ptr(), count) }
     }
 
     #[inline(always)]
