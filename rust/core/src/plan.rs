@@ -1,4 +1,4 @@
-//! How a `(batch, length, dim)` array is cut into blocks, chunks, runs and strips.
+//! How a `(batch, length, dim)` array is cut into blocks, chunks, runs, bands and strips.
 
 use std::ops::Range;
 
@@ -9,6 +9,13 @@ use crate::simd::{MAX_LANES, Real, Vector};
 pub const CHUNK: usize = STRIP;
 /// Wider blocks share each page and each copy of B and C among more strips.
 pub const WIDEST_BLOCK: usize = 256;
+/// The most strips in a [`Band`].
+pub const BAND: usize = 4;
+const BAND_WIDTH: usize = BAND * MAX_LANES;
+/// Short sequences share a block, and so its buffers and parameters, up to this many steps.
+const STEPS_PER_BLOCK: usize = 8 * CHUNK;
+/// They do not if that would leave fewer blocks than this.
+const FEWEST_BLOCKS: usize = 16;
 
 /// One value for each step of a chunk.
 pub type Strip<V> = [V; CHUNK];
@@ -23,70 +30,164 @@ pub fn pieces(
     range.step_by(size).map(move |start| start..end.min(start + size))
 }
 
-/// One task: some channels of one sequence, all in the same group.
+/// One task: some channels, all in the same group, of one sequence or of several short ones.
 #[derive(Clone)]
 pub struct Block {
-    pub sequence: usize,
+    pub sequences: Range<usize>,
     pub channels: Range<usize>,
 }
 
 impl Block {
-    /// Aims at the strip after `channels`: in the chunk at `step`, or else in that at `next_step`.
+    /// The sequence and the step of the chunk after `steps`, going forward or else back.
     #[inline(always)]
-    pub fn aim(
-        &self,
-        ahead: &mut [Lookahead],
-        channels: &Range<usize>,
-        step: usize,
-        next_step: usize,
-    ) {
-        for array in ahead {
-            match channels.end < self.channels.end {
-                true => array.aim(step, channels.end),
-                false => array.aim(next_step, self.channels.start),
-            }
+    pub fn next_chunk(
+        sequence: usize,
+        steps: &Range<usize>,
+        length: usize,
+        forward: bool,
+    ) -> (usize, usize) {
+        match forward {
+            true if steps.end < length => (sequence, steps.end),
+            true => (sequence + 1, 0),
+            false if steps.start > 0 => (sequence, steps.start - CHUNK),
+            false => (sequence + 1, (length - 1) / CHUNK * CHUNK),
         }
+    }
+
+    /// Aims at the band after this one, which may be the first of the `next` chunk.
+    #[inline(always)]
+    pub fn aim(&self, ahead: &mut [Lookahead], band: &Band, next: (usize, usize)) {
+        let ((sequence, step), channel) = match band.channels.end < self.channels.end {
+            true => ((band.sequence, band.steps.start), band.channels.end),
+            false => (next, self.channels.start),
+        };
+        for array in ahead {
+            array.aim(sequence, step, channel, band.steps.len());
+        }
+    }
+}
+
+/// A few adjacent strips of one chunk.
+///
+/// Widths are often multiples of 256, which puts all the rows of one strip in the same few sets and
+/// banks of the cache. Going across a band before going down it spreads them out.
+#[derive(Clone, Default)]
+pub struct Band {
+    pub sequence: usize,
+    pub steps: Range<usize>,
+    pub channels: Range<usize>,
+}
+
+impl Band {
+    /// The channels of each strip.
+    #[inline(always)]
+    pub fn strips<V: Vector>(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<V> {
+        pieces(self.channels.clone(), V::LANES)
+    }
+
+    /// The number of strips.
+    #[inline(always)]
+    pub fn width<V: Vector>(&self) -> usize {
+        (self.channels.end - self.channels.start).div_ceil(V::LANES)
+    }
+}
+
+/// A strip with a gap after it. Without the gap, the same step of every strip would have the same
+/// low bits in its address, and the processor would take a load for one that must wait on a store.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Buffer<V>(Strip<V>, V);
+
+impl<V: Vector> Buffer<V> {
+    #[inline(always)]
+    pub fn zeros(count: usize) -> Vec<Self> {
+        vec![Buffer([V::zero(); CHUNK], V::zero()); count]
+    }
+
+    /// `first` is a multiple of `R`, as in [`Buffer::set`].
+    #[inline(always)]
+    pub fn get<const R: usize>(&self, first: usize) -> [V; R] {
+        self.0.as_chunks().0[first / R]
+    }
+
+    #[inline(always)]
+    pub fn set<const R: usize>(&mut self, first: usize, values: [V; R]) {
+        self.0.as_chunks_mut().0[first / R] = values;
+    }
+}
+
+impl<V> std::ops::Deref for Buffer<V> {
+    type Target = Strip<V>;
+    #[inline(always)]
+    fn deref(&self) -> &Strip<V> {
+        &self.0
+    }
+}
+
+impl<V> std::ops::DerefMut for Buffer<V> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Strip<V> {
+        &mut self.0
     }
 }
 
 pub struct Blocks {
-    batch: usize,
+    sequences: Vec<Range<usize>>,
     channels: Vec<Range<usize>>,
+    /// The channels of the last sequences.
+    last: Vec<Range<usize>>,
 }
 
 impl Blocks {
     /// For work in which a channel's result does not depend on its block.
-    pub fn for_threads(u: &View, per_group: usize, threads: usize) -> Self {
-        Self::new(u, per_group, if threads == 1 { 1 } else { 4 * threads })
+    ///
+    /// Wide blocks use memory best. The last ones are narrow, so that the threads finish together.
+    pub fn for_threads(u: &View, per_group: usize, widest: usize, threads: usize) -> Self {
+        let [batch, _, dim, _] = u.shape();
+        let narrowest = (batch * dim / threads).min(BAND_WIDTH);
+        let mut blocks = Self::new(u, per_group, narrowest..widest, 3 * threads - 2);
+        if threads > 1 {
+            let wide = blocks.last.split_off(blocks.last.len().saturating_sub(threads));
+            blocks.last.extend(wide.into_iter().flat_map(|wide| pieces(wide, BAND_WIDTH)));
+        }
+        blocks
     }
 
-    /// For work that sums over blocks. These depend on the shape alone, and so do the sums' bits.
-    pub fn for_sums(u: &View, per_group: usize) -> Self {
-        Self::new(u, per_group, 16)
+    /// For work that sums over blocks. These ignore the threads, and so do the sums' bits.
+    pub fn for_sums(u: &View, per_group: usize, widest: usize) -> Self {
+        Self::new(u, per_group, 0..widest, FEWEST_BLOCKS)
     }
 
     /// Makes at least `wanted` blocks if it can do so without leaving lanes empty.
-    fn new(u: &View, per_group: usize, wanted: usize) -> Self {
-        let [batch, _, dim, _] = u.shape();
-        // An empty batch can have any number of channels, too many to list.
-        let dim = if batch == 0 { 0 } else { dim };
-        let width = (batch * dim / wanted).clamp(MAX_LANES, WIDEST_BLOCK);
-        let per_group = per_group.max(1);
+    fn new(u: &View, per_group: usize, widths: Range<usize>, wanted: usize) -> Self {
+        let [batch, length, dim, _] = u.shape();
+        // An empty array can have any number of channels or sequences, too many to list.
+        let (batch, dim) = if batch == 0 || dim == 0 { (0, 0) } else { (batch, dim) };
+        let width = (batch * dim / wanted).max(widths.start).min(widths.end);
+        let (width, per_group) = (width.clamp(MAX_LANES, WIDEST_BLOCK), per_group.max(1));
         let even = per_group.div_ceil(per_group.div_ceil(width));
+        let even = even.next_multiple_of(if even > BAND_WIDTH { BAND_WIDTH } else { MAX_LANES });
         let groups = pieces(0..dim, per_group);
-        let channels = groups.flat_map(|group| pieces(group, even.next_multiple_of(MAX_LANES)));
-        Blocks { batch, channels: channels.collect() }
+        let channels: Vec<_> = groups.flat_map(|group| pieces(group, even)).collect();
+        let together = (batch * channels.len() / wanted.max(FEWEST_BLOCKS))
+            .min(STEPS_PER_BLOCK / length.max(1));
+        Blocks {
+            sequences: pieces(0..batch, together.max(1)).collect(),
+            last: channels.clone(),
+            channels,
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.batch * self.channels.len()
+        self.sequences.len().saturating_sub(1) * self.channels.len() + self.last.len()
     }
 
+    /// Blocks of the same sequences are consecutive, in the order of their channels.
     pub fn get(&self, index: usize) -> Block {
-        Block {
-            sequence: index / self.channels.len(),
-            channels: self.channels[index % self.channels.len()].clone(),
-        }
+        let row = (index / self.channels.len()).min(self.sequences.len() - 1);
+        let channels = if row + 1 == self.sequences.len() { &self.last } else { &self.channels };
+        let channels = channels[index - row * self.channels.len()].clone();
+        Block { sequences: self.sequences[row].clone(), channels }
     }
 }
 
@@ -116,6 +217,9 @@ impl Steps<'_> {
     /// Finds the runs among the `count` steps from flat index `first` on.
     pub(crate) fn runs(&self, first: usize, count: usize, runs: &mut Vec<Run>) {
         runs.clear();
+        if self.mask.is_none() && self.reset.is_none() {
+            return runs.push(Run { steps: 0..count, reset: false });
+        }
         for t in (0..count).filter(|t| self.counts(first + t)) {
             let reset = self.resets(first + t);
             match runs.last_mut() {
@@ -176,7 +280,7 @@ impl<V: Vector> PerStrip<V> {
     #[inline(always)]
     pub fn sums(&self, block: &Block) -> Sums<V::Scalar> {
         let mut sums = Sums::zeros(block.channels.len(), self.count);
-        let whole = Block { sequence: 0, channels: 0..block.channels.len() };
+        let whole = Block { sequences: 0..1, channels: 0..block.channels.len() };
         self.store(sums.output(), &whole);
         sums
     }
@@ -213,7 +317,13 @@ pub struct Sums<T> {
 
 impl<T: Real> Sums<T> {
     pub fn zeros(rows: usize, columns: usize) -> Self {
-        Sums { values: vec![T::default(); rows * columns], shape: [rows, columns] }
+        let mut sums = Sums { values: vec![T::default(); rows * columns], shape: [rows, columns] };
+        sums.output().prefer_huge_pages();
+        sums
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View::new(&self.values, &self.shape)
     }
 
     pub fn row(&mut self, row: usize) -> &mut [T] {

@@ -2,6 +2,7 @@
 //!
 //! The helpers are another library's threads if it lends them, and otherwise a private pool.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -87,9 +88,21 @@ pub struct Stop<'a> {
     flag: &'a AtomicBool,
     /// Set on the calling thread alone, which is the one that receives signals.
     poller: Option<&'a Workers<'a>>,
+    unchecked_work: Cell<usize>,
 }
 
 impl Stop<'_> {
+    /// [`Stop::check`] for small pieces of work, beside which even reading the clock is slow.
+    #[inline(always)]
+    pub fn check_before(&self, work: usize) -> Result<()> {
+        let total = self.unchecked_work.take().saturating_add(work);
+        if total >= WORK_PER_THREAD {
+            return self.check();
+        }
+        self.unchecked_work.set(total);
+        Ok(())
+    }
+
     pub fn check(&self) -> Result<()> {
         if self.poller.is_some_and(Workers::poll) {
             self.flag.store(true, Relaxed);
@@ -189,7 +202,7 @@ impl<'a> Workers<'a> {
         let failure = Mutex::new(None::<(usize, Error)>);
         let drain = |is_caller: bool, before_each: &mut dyn FnMut()| {
             let poller = is_caller.then_some(self);
-            let stop = Stop { flag: &flag, poller };
+            let stop = Stop { flag: &flag, poller, unchecked_work: Cell::new(0) };
             loop {
                 let index = next.fetch_add(1, Relaxed);
                 if index >= count {

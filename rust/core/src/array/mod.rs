@@ -4,6 +4,7 @@
 //! the memory is ever made, so an [`Output`] may be the same array as a [`View`].
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use half::{bf16, f16};
 
@@ -34,16 +35,20 @@ macro_rules! with_dtype {
 }
 
 mod extent;
+mod in_place;
 mod lookahead;
 mod matrix;
+mod pages;
 mod row;
 mod strip;
 #[cfg(test)]
 mod tests;
 
 pub use extent::extent;
-pub(crate) use lookahead::Lookahead;
+pub(crate) use in_place::{InPlace, InPlaceOutput};
+pub(crate) use lookahead::{Lookahead, Pace, Share};
 pub(crate) use matrix::Upcoming;
+pub(crate) use pages::map_pages;
 pub(crate) use row::{OutputRows, Rows};
 pub(crate) use strip::STRIP;
 
@@ -178,6 +183,15 @@ impl<'a> View<'a> {
         self
     }
 
+    /// Keeps only `range` of one axis.
+    #[inline]
+    pub fn part(mut self, axis: usize, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.shape[axis]);
+        self.data = self.data.wrapping_offset(range.start as isize * self.strides[axis]);
+        self.shape[axis] = range.len();
+        self
+    }
+
     /// Repeats the array `size` times along `axis`, which is past its own.
     #[inline]
     pub fn repeated(mut self, axis: usize, size: usize) -> Self {
@@ -221,7 +235,7 @@ impl<'a> View<'a> {
     }
 
     #[inline(always)]
-    fn is_dense_along(&self, axis: usize) -> bool {
+    pub(crate) fn is_dense_along(&self, axis: usize) -> bool {
         self.strides[axis] == self.dtype.size() as isize
     }
 }
@@ -247,26 +261,14 @@ impl<'a> Output<'a> {
         self.0
     }
 
-    /// Asks for huge pages under a large, fresh array, as NumPy does and torch does not. Faulting in
-    /// small pages takes as long as the scan that fills them.
-    pub(crate) fn prefer_huge_pages(&self) {
-        #[cfg(target_os = "linux")]
-        {
-            const HUGE: usize = 1 << 21;
-            let View { data, dtype, shape, strides, .. } = self.0;
-            let bytes = shape.iter().product::<usize>() * dtype.size();
-            if bytes >= 16 * HUGE && strides.iter().all(|&stride| stride >= 0) {
-                let skip = data.align_offset(HUGE);
-                let length = (bytes - skip) / HUGE * HUGE;
-                // SAFETY: the range lies within the array, and this advice changes no contents.
-                unsafe { libc::madvise(data.add(skip).cast(), length, libc::MADV_HUGEPAGE) };
-            }
-        }
-    }
-
     #[inline]
     pub fn at(self, axis: usize, index: usize) -> Self {
         Output(self.0.at(axis, index))
+    }
+
+    #[inline]
+    pub fn part(self, axis: usize, range: Range<usize>) -> Self {
+        Output(self.0.part(axis, range))
     }
 
     #[inline]

@@ -69,6 +69,7 @@ fn layouts(shape: [usize; 2]) -> [[isize; 2]; 7] {
 enum Way {
     Strips,
     AllRows,
+    InPlace,
     Rows,
     CopyRow,
 }
@@ -99,6 +100,16 @@ impl Copying<'_> {
                 Way::AllRows => {
                     from.load_all(&some, &mut strip);
                     to.store_all(&some, &strip);
+                }
+                Way::InPlace => {
+                    match from.in_place::<V>(&(0..rows), &some, 1) {
+                        Some(from) => (0..rows).for_each(|i| [strip[i]] = from.read(i, 0)),
+                        None => from.load(0, &some, &mut strip),
+                    }
+                    match to.in_place(&(0..rows), &some, 1) {
+                        Some(to) => (0..rows).for_each(|i| to.write(i, 0, [strip[i]])),
+                        None => to.store(0, &some, &strip),
+                    }
                 }
                 Way::Rows => {
                     let [read, written] = [one_sequence, into.0].map(|view| {
@@ -144,7 +155,7 @@ fn check_copies(shape: [usize; 2], from: (DType, [isize; 2]), to: (DType, [isize
         unsafe { to.0.write(want.view().address(i, j), value(row, column)) };
     }
     for isa in Isa::available() {
-        for way in [Way::Strips, Way::AllRows, Way::Rows, Way::CopyRow] {
+        for way in [Way::Strips, Way::AllRows, Way::InPlace, Way::Rows, Way::CopyRow] {
             let [mut narrow, mut wide] = [(); 2].map(|()| Matrix::new(to.0, shape, to.1));
             isa.run((Copying(source.view(), narrow.output(), way), PhantomData::<f32>));
             isa.run((Copying(source.view(), wide.output(), way), PhantomData::<f64>));

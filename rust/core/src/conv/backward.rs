@@ -4,9 +4,11 @@ use std::marker::PhantomData;
 
 use super::tape::{Source, Tape};
 use super::{Conv, Task};
-use crate::array::{DType, Lookahead, Output, View};
+use crate::array::{DType, Lookahead, Output, Share, View, map_pages};
 use crate::error::Result;
-use crate::plan::{Blocks, CHUNK, PerStrip, Strip, Sums, clear_masked, pieces};
+use crate::plan::{
+    Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked, pieces,
+};
 use crate::pool::Workers;
 use crate::simd::{Kernel, Real, Simd, Vector, math};
 
@@ -22,7 +24,7 @@ pub struct Backward<'a> {
 }
 
 pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
-    arrays.grad_x.prefer_huge_pages();
+    map_pages(workers, [arrays.grad_x])?;
     match conv.x.dtype() {
         DType::F64 => backward_as::<f64>(workers, conv, arrays),
         _ => backward_as::<f32>(workers, conv, arrays),
@@ -31,7 +33,7 @@ pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()>
 
 fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
     let [dim, width, ..] = conv.weight.shape();
-    let blocks = Blocks::for_sums(&conv.x, dim);
+    let blocks = Blocks::for_sums(&conv.x, dim, WIDEST_BLOCK);
     let mut totals = [width, 1].map(|count| Sums::<T>::zeros(dim, count));
     workers.reduce(
         blocks.len(),
@@ -66,71 +68,79 @@ impl Task<'_> {
     fn backward<V: Vector>(&self, arrays: &Backward) -> Result<[Sums<V::Scalar>; 2]> {
         let Task { conv, block, stop } = self;
         let (mut tape, history) = (Tape::<V>::new(conv, block), conv.history());
-        let (initial, mut before) = (tape.initial_state(), vec![V::zero(); history]);
-        let last = arrays.grad_final_state.map(|state| state.at(0, block.sequence));
-        let mut grad_state = PerStrip::<V>::load(last, block, history);
+        let (mut initial, mut before) =
+            (PerStrip::load(None, block, history), vec![V::zero(); history]);
+        let mut grad_state = PerStrip::<V>::load(None, block, history);
         let mut grad_weight = PerStrip::<V>::load(None, block, history + 1);
         let mut grad_bias = PerStrip::<V>::load(None, block, 1);
         let [mut values, mut grad_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
-        let (y, x) = (arrays.grad_y.at(0, block.sequence), arrays.grad_x.at(0, block.sequence));
-        let mut ahead = [tape.x, y, x.view()].map(|view| Lookahead::new(view, V::LANES));
+        let mut ahead = [conv.x, arrays.grad_y, arrays.grad_x.view()]
+            .map(|view| Lookahead::new(view, V::LANES, 1));
         let mut grad_tape = Vec::new();
 
-        for steps in pieces(0..conv.x.shape()[1], CHUNK).rev() {
-            stop.check()?;
-            tape.plan(&steps);
-            let sources = tape.sources(steps.start);
-            for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-                block.aim(&mut ahead, &channels, steps.start, steps.start.saturating_sub(CHUNK));
-                for (slot, source) in before.chunks_mut(1).zip(&sources) {
-                    match *source {
-                        Source::Zero => slot[0] = V::zero(),
-                        Source::Initial(index) => slot[0] = initial[strip][index],
-                        Source::Step(t) => tape.x.load(t, &channels, slot),
-                    }
-                }
-                let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
-                tape.load(&before, steps.start, &channels, values);
-                y.load(steps.start, &channels, grad_y);
-                tape.convolve(strip, values, &ahead);
-                if conv.silu {
-                    for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
-                        *grad_y = *grad_y * math::silu(*value).1;
-                    }
-                }
-
-                grad_tape.clear();
-                grad_tape.resize(tape.values.len() - history, V::zero());
-                grad_tape.extend_from_slice(&grad_state[strip]);
-                for (run, &start) in tape.runs.iter().zip(&tape.starts) {
-                    let grad_y = &grad_y[run.steps.clone()];
-                    for (tap, &weight) in tape.weight[strip].iter().enumerate() {
-                        let window = start - history + tap..;
-                        let seen = tape.values[window.clone()].iter().zip(&mut grad_tape[window]);
-                        let mut sum = V::zero();
-                        for (&grad_y, (&value, grad_value)) in grad_y.iter().zip(seen) {
-                            sum = grad_y.mul_add(value, sum);
-                            *grad_value = grad_y.mul_add(weight, *grad_value);
+        for sequence in block.sequences.clone() {
+            tape.start(sequence, &mut initial);
+            grad_state.reload(arrays.grad_final_state.map(|state| state.at(0, sequence)), block);
+            let (y, x) = (arrays.grad_y.at(0, sequence), arrays.grad_x.at(0, sequence));
+            for steps in pieces(0..conv.x.shape()[1], CHUNK).rev() {
+                stop.check()?;
+                tape.plan(&steps);
+                let next = Block::next_chunk(sequence, &steps, conv.x.shape()[1], false);
+                let sources = tape.sources(steps.start);
+                for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                    let band = Band { sequence, steps: steps.clone(), channels: channels.clone() };
+                    block.aim(&mut ahead, &band, next);
+                    for (slot, source) in before.chunks_mut(1).zip(&sources) {
+                        match *source {
+                            Source::Zero => slot[0] = V::zero(),
+                            Source::Initial(index) => slot[0] = initial[strip][index],
+                            Source::Step(t) => tape.x.load(t, &channels, slot),
                         }
-                        grad_weight[strip][tap] = grad_weight[strip][tap] + sum;
                     }
-                    let mut sum = V::zero();
-                    for &grad_y in grad_y {
-                        sum = sum + grad_y;
+                    let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
+                    tape.load(&before, steps.start, &channels, values);
+                    y.load(steps.start, &channels, grad_y);
+                    tape.convolve(strip, values, Share::new(&ahead, 0));
+                    if conv.silu {
+                        for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
+                            *grad_y = *grad_y * math::silu(*value).1;
+                        }
                     }
-                    grad_bias[strip][0] = grad_bias[strip][0] + sum;
+
+                    grad_tape.clear();
+                    grad_tape.resize(tape.values.len() - history, V::zero());
+                    grad_tape.extend_from_slice(&grad_state[strip]);
+                    for (run, &start) in tape.runs.iter().zip(&tape.starts) {
+                        let grad_y = &grad_y[run.steps.clone()];
+                        for (tap, &weight) in tape.weight[strip].iter().enumerate() {
+                            let window = start - history + tap..;
+                            let seen =
+                                tape.values[window.clone()].iter().zip(&mut grad_tape[window]);
+                            let mut sum = V::zero();
+                            for (&grad_y, (&value, grad_value)) in grad_y.iter().zip(seen) {
+                                sum = grad_y.mul_add(value, sum);
+                                *grad_value = grad_y.mul_add(weight, *grad_value);
+                            }
+                            grad_weight[strip][tap] = grad_weight[strip][tap] + sum;
+                        }
+                        let mut sum = V::zero();
+                        for &grad_y in grad_y {
+                            sum = sum + grad_y;
+                        }
+                        grad_bias[strip][0] = grad_bias[strip][0] + sum;
+                    }
+                    grad_state[strip].copy_from_slice(&grad_tape[..history]);
+                    for (run, &start) in tape.runs.iter().zip(&tape.starts) {
+                        values[run.steps.clone()]
+                            .copy_from_slice(&grad_tape[start..][..run.steps.len()]);
+                    }
+                    clear_masked(&tape.runs, values);
+                    x.store(steps.start, &channels, values);
                 }
-                grad_state[strip].copy_from_slice(&grad_tape[..history]);
-                for (run, &start) in tape.runs.iter().zip(&tape.starts) {
-                    values[run.steps.clone()]
-                        .copy_from_slice(&grad_tape[start..][..run.steps.len()]);
-                }
-                clear_masked(&tape.runs, values);
-                x.store(steps.start, &channels, values);
             }
-        }
-        if let Some(initial) = arrays.grad_initial_state {
-            grad_state.store(initial.at(0, block.sequence), block);
+            if let Some(initial) = arrays.grad_initial_state {
+                grad_state.store(initial.at(0, sequence), block);
+            }
         }
         Ok([grad_weight.sums(block), grad_bias.sums(block)])
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Conv;
-use crate::array::{Lookahead, View};
+use crate::array::{Share, View};
 use crate::plan::{Block, PerStrip, Run};
 use crate::simd::Vector;
 
@@ -20,7 +20,8 @@ pub enum Source {
 pub struct Tape<'a, V> {
     conv: &'a Conv<'a>,
     block: &'a Block,
-    /// The block's sequence.
+    sequence: usize,
+    /// The current sequence.
     pub x: View<'a>,
     pub weight: PerStrip<V>,
     bias: PerStrip<V>,
@@ -36,7 +37,8 @@ impl<'a, V: Vector> Tape<'a, V> {
         Tape {
             conv,
             block,
-            x: conv.x.at(0, block.sequence),
+            sequence: block.sequences.start,
+            x: conv.x.at(0, block.sequences.start),
             weight: PerStrip::load(Some(conv.weight), block, conv.history() + 1),
             bias: PerStrip::load(conv.bias, block, 1),
             runs: Vec::new(),
@@ -45,16 +47,17 @@ impl<'a, V: Vector> Tape<'a, V> {
         }
     }
 
+    /// Turns to a sequence, and fills `state` with the history before it.
     #[inline(always)]
-    pub fn initial_state(&self) -> PerStrip<V> {
-        let state = self.conv.initial_state.map(|state| state.at(0, self.block.sequence));
-        PerStrip::load(state, self.block, self.conv.history())
+    pub fn start(&mut self, sequence: usize, state: &mut PerStrip<V>) {
+        (self.sequence, self.x) = (sequence, self.conv.x.at(0, sequence));
+        state.reload(self.conv.initial_state.map(|state| state.at(0, sequence)), self.block);
     }
 
     /// Lays out a chunk. The zeros that this leaves ahead of resets are never overwritten.
     #[inline(always)]
     pub fn plan(&mut self, steps: &Range<usize>) {
-        let first = self.block.sequence * self.x.shape()[0] + steps.start;
+        let first = self.sequence * self.x.shape()[0] + steps.start;
         self.conv.steps.runs(first, steps.len(), &mut self.runs);
         self.starts.clear();
         let mut end = self.conv.history();
@@ -69,7 +72,7 @@ impl<'a, V: Vector> Tape<'a, V> {
 
     /// The history before the planned chunk, which starts at `step`.
     pub fn sources(&self, step: usize) -> Vec<Source> {
-        let (steps, first) = (self.conv.steps, self.block.sequence * self.x.shape()[0]);
+        let (steps, first) = (self.conv.steps, self.sequence * self.x.shape()[0]);
         let (mut sources, mut missing) =
             (vec![Source::Zero; self.conv.history()], self.conv.history());
         // A chunk of padding reads no history. Not searching for it keeps long padding linear.
@@ -106,14 +109,12 @@ impl<'a, V: Vector> Tape<'a, V> {
 
     /// Writes each unmasked step's result, before the activation.
     #[inline(always)]
-    pub fn convolve(&self, strip: usize, results: &mut [V], ahead: &[Lookahead]) {
+    pub fn convolve(&self, strip: usize, results: &mut [V], ahead: Share) {
         let (weight, bias) = (&self.weight[strip], self.bias[strip][0]);
         for (run, &start) in self.runs.iter().zip(&self.starts) {
             let windows = self.values[start + 1 - weight.len()..].windows(weight.len());
             for (t, window) in run.steps.clone().zip(windows) {
-                for array in ahead {
-                    array.fetch(t);
-                }
+                ahead.fetch::<1>(t);
                 let mut sum = bias;
                 for (&weight, &value) in weight.iter().zip(window) {
                     sum = weight.mul_add(value, sum);

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Norm, inner_product};
-use crate::array::{DType, Output, View};
+use crate::array::{DType, Output, View, map_pages};
 use crate::error::Result;
 use crate::plan::Sums;
 use crate::pool::Workers;
@@ -21,7 +21,7 @@ pub struct Backward<'a> {
 }
 
 pub fn backward(workers: &Workers, norm: &Norm, arrays: &Backward) -> Result<()> {
-    [arrays.grad_x].iter().chain(&arrays.grad_z).for_each(Output::prefer_huge_pages);
+    map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
     let mut grad_weight = Sums::<f64>::zeros(norm.x.shape()[1], norm.size());
     workers.reduce(
         norm.tasks(),

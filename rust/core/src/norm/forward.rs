@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 
 use super::{Norm, TOGETHER};
-use crate::array::{DType, Output};
+use crate::array::{DType, Output, map_pages};
 use crate::error::Result;
 use crate::pool::Workers;
 use crate::simd::{Kernel, Real, Simd, Vector, math};
 
 /// `y` is like x, and `scale` is `(rows, groups)`.
 pub fn forward(workers: &Workers, norm: &Norm, y: Output, scale: Output) -> Result<()> {
-    y.prefer_huge_pages();
+    map_pages(workers, [y])?;
     workers.for_each(norm.tasks(), norm.work(), |index, _| {
         let task = Task { norm, y, scale, index };
         match norm.x.dtype() {

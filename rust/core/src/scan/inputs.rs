@@ -4,14 +4,15 @@ use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
 use super::Scan;
-use crate::array::{Lookahead, View};
-use crate::plan::{Block, CHUNK, PerStrip, Run, Strip, pieces};
+use super::series::{GROUP, Reader};
+use crate::array::{Lookahead, Share, View};
+use crate::plan::{BAND, Band, Block, Buffer, CHUNK, PerStrip, Run, Strip, pieces};
 use crate::simd::{Vector, math};
 
-/// Steps whose activations are computed side by side. Spare ones hold stale values, never used.
-pub const GROUP: usize = 4;
+/// The time of one step's softplus, where that of a state's update or of the gate is 1.
+pub const SOFTPLUS_COST: usize = 2;
 
-/// The inputs of one block, at one chunk and one strip.
+/// The inputs of one block, at one chunk and one band. Each list of buffers has one for each strip.
 pub struct Inputs<'a, V: Vector> {
     scan: &'a Scan<'a>,
     block: &'a Block,
@@ -19,56 +20,109 @@ pub struct Inputs<'a, V: Vector> {
     pub a: PerStrip<V>,
     pub d: PerStrip<V>,
     bias: PerStrip<V>,
+    /// The block's group of B and of C, as `(batch, length, n)`.
+    groups: [View<'a>; 2],
+    groups_ahead: Vec<Lookahead<'a>>,
 
-    pub steps: Range<usize>,
+    pub band: Band,
+    /// Which of the block's strips is the band's first.
+    pub first: usize,
     pub runs: Vec<Run>,
     /// Indexed by state, then step, as is `c`.
     pub b: Vec<Strip<V::Scalar>>,
     pub c: Vec<Strip<V::Scalar>>,
     spare: Vec<V>,
 
-    pub u: Strip<V>,
-    /// With its bias, before softplus.
-    pub delta: Strip<V>,
-    pub z: Strip<V>,
-    pub dt: Strip<V>,
+    pub dt: Vec<Buffer<V>>,
     /// What B multiplies: `dt u`, or `u`.
-    pub drive: Strip<V>,
+    pub drive: Vec<Buffer<V>>,
+    /// Only for the backward pass: u, and the derivative of the softplus.
+    pub u: Vec<Buffer<V>>,
+    pub slope: Vec<Buffer<V>>,
 }
 
 impl<'a, V: Vector> Inputs<'a, V> {
     #[inline(always)]
-    pub fn new(scan: &'a Scan, block: &'a Block) -> Self {
-        let n = scan.n();
+    pub fn new(scan: &'a Scan, block: &'a Block, is_backward: bool) -> Self {
+        let (n, dim) = (scan.n(), scan.u.shape()[2]);
         let mut a = PerStrip::load(Some(scan.a), block, n);
         a.scale(LOG2_E);
+        let group = |all: View<'a>| all.at(2, block.channels.start / (dim / all.shape()[2]));
+        let groups = [scan.b, scan.c].map(group);
+        // With few states, many steps share a line.
+        let is_far = |group: &&View| 2 * n > V::LANES && group.shape()[1] > 1;
+        let strips = block.channels.len().div_ceil(V::LANES).next_power_of_two().min(BAND);
+        let strips = if scan.is_time_contiguous() { 1 } else { strips };
+        let kept = if is_backward { strips } else { 0 };
         Inputs {
             scan,
             block,
             a,
             d: PerStrip::load(scan.d, block, 1),
             bias: PerStrip::load(scan.delta_bias, block, 1),
-            steps: 0..0,
+            groups,
+            groups_ahead: (groups.iter().filter(is_far))
+                .map(|&group| Lookahead::new(group, V::LANES, 1))
+                .collect(),
+            band: Band::default(),
+            first: 0,
             runs: Vec::new(),
             b: vec![[V::Scalar::default(); CHUNK]; n],
             c: vec![[V::Scalar::default(); CHUNK]; n],
             spare: vec![V::zero(); n],
-            u: [V::zero(); CHUNK],
-            delta: [V::zero(); CHUNK],
-            z: [V::zero(); CHUNK],
-            dt: [V::zero(); CHUNK],
-            drive: [V::zero(); CHUNK],
+            dt: Buffer::zeros(strips),
+            drive: Buffer::zeros(strips),
+            u: Buffer::zeros(kept),
+            slope: Buffer::zeros(kept),
         }
     }
 
+    /// The strips in a full band.
     #[inline(always)]
-    pub fn load_chunk(&mut self, steps: Range<usize>) {
-        let (scan, block) = (self.scan, self.block);
-        let [_, length, dim, _] = scan.u.shape();
-        scan.steps.runs(block.sequence * length + steps.start, steps.len(), &mut self.runs);
-        for (from, to) in [(scan.b, &mut self.b), (scan.c, &mut self.c)] {
-            let group = block.channels.start / (dim / from.shape()[2]);
-            let from = from.at(2, group).at(0, block.sequence).transposed();
+    pub fn strips(&self) -> usize {
+        self.dt.len()
+    }
+
+    /// The channels of each band.
+    #[inline(always)]
+    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<V> {
+        pieces(self.block.channels.clone(), self.strips() * V::LANES)
+    }
+
+    /// The first step of each group in the chunk.
+    #[inline(always)]
+    pub fn groups(&self) -> impl Iterator<Item = usize> + use<V> {
+        (0..self.band.steps.len().min(CHUNK).div_ceil(GROUP)).map(|group| group * GROUP)
+    }
+
+    /// The number of state updates in a chunk.
+    #[inline(always)]
+    pub fn chunk_work(&self) -> usize {
+        CHUNK * self.block.channels.len() * self.b.len()
+    }
+
+    /// Prefetchers for u, delta, z and the `others`, which are `(batch, length, dim)` too.
+    pub fn lookaheads(&self, others: &[Option<View<'a>>]) -> Vec<Lookahead<'a>> {
+        let own = [Some(self.scan.u), Some(self.scan.delta), self.scan.z];
+        let views = own.iter().chain(others).flatten();
+        views.map(|&view| Lookahead::new(view, V::LANES, self.strips())).collect()
+    }
+
+    /// `next` is the sequence and the step of the chunk that comes after.
+    #[inline(always)]
+    pub fn load_chunk(&mut self, sequence: usize, steps: Range<usize>, next: (usize, usize)) {
+        let length = self.scan.u.shape()[1];
+        self.scan.steps.runs(sequence * length + steps.start, steps.len(), &mut self.runs);
+        for (from, to) in self.groups.iter().zip([&mut self.b, &mut self.c]) {
+            let from = from.at(0, sequence).transposed();
+            if let Some(whole) = from.in_place::<V>(&(0..to.len()), &steps, 1) {
+                for (k, to) in to.iter_mut().enumerate() {
+                    for piece in 0..steps.len() / V::LANES {
+                        whole.read::<1>(k, piece)[0].store(&mut to[piece * V::LANES..]);
+                    }
+                }
+                continue;
+            }
             for some in pieces(steps.clone(), V::LANES) {
                 from.load(0, &some, &mut self.spare);
                 for k in 0..to.len() {
@@ -76,42 +130,64 @@ impl<'a, V: Vector> Inputs<'a, V> {
                 }
             }
         }
-        self.steps = steps;
+        self.groups_ahead.iter_mut().for_each(|group| group.aim(next.0, next.1, 0, 0));
+        self.band = Band { sequence, steps, channels: 0..0 };
     }
 
-    /// Loads a strip of the current chunk, and starts `y` off with the skip term.
+    /// Loads a band of the current chunk, and starts `y` off with the skip term.
     #[inline(always)]
-    pub fn load_strip(&mut self, strip: usize, channels: &Range<usize>, y: &mut Strip<V>) {
-        let (scan, count) = (self.scan, self.steps.len().min(CHUNK));
-        let sources = [Some(scan.u), Some(scan.delta), scan.z];
-        for (from, to) in sources.iter().zip([&mut self.u, &mut self.delta, &mut self.z]) {
-            if let Some(from) = from {
-                from.at(0, self.block.sequence).load(self.steps.start, channels, &mut to[..count]);
-            }
-        }
-        let (bias, d) = (self.bias[strip][0], self.d[strip][0]);
-        for t in pieces(0..count, GROUP).map(|group| group.start.min(CHUNK - GROUP)) {
-            let mut dt = [bias; GROUP];
-            for i in 0..GROUP {
-                dt[i] = self.delta[t + i] + bias;
-                self.delta[t + i] = dt[i];
-            }
-            if scan.delta_softplus {
-                dt = math::softplus_all(dt);
-            }
-            for i in 0..GROUP {
-                let u = self.u[t + i];
-                self.dt[t + i] = dt[i];
-                self.drive[t + i] = if scan.scale_input { dt[i] * u } else { u };
-                y[t + i] = if scan.d.is_some() { d * u } else { V::zero() };
+    pub fn load_band<const BACKWARD: bool>(
+        &mut self,
+        channels: Range<usize>,
+        y: &mut [Buffer<V>],
+        ahead: &[Lookahead],
+    ) {
+        let Scan { delta_softplus, scale_input, d: given_d, .. } = *self.scan;
+        self.first = (channels.start - self.block.channels.start) / V::LANES;
+        self.band.channels = channels;
+        let u = Reader::new(&self.scan.u, &self.band, &mut self.drive);
+        let delta = Reader::new(&self.scan.delta, &self.band, &mut self.dt);
+        let groups_ahead = Share::new(if self.first == 0 { &self.groups_ahead } else { &[] }, 0);
+        for t in self.groups() {
+            groups_ahead.fetch::<GROUP>(t);
+            for s in 0..self.band.width::<V>() {
+                Share::new(ahead, s).fetch::<GROUP>(t);
+                let (bias, d) = (self.bias[self.first + s][0], self.d[self.first + s][0]);
+                let (mut dt, u) = (delta.read(s, t, &self.dt[s]), u.read(s, t, &self.drive[s]));
+                for i in 0..GROUP {
+                    dt[i] = dt[i] + bias;
+                }
+                if delta_softplus {
+                    let slopes;
+                    (dt, slopes) = math::softplus_all(dt);
+                    if BACKWARD {
+                        self.slope[s].set(t, slopes);
+                    }
+                }
+                let (mut drive, mut skip) = (u, [V::zero(); GROUP]);
+                for i in (0..GROUP).filter(|_| scale_input) {
+                    drive[i] = dt[i] * u[i];
+                }
+                for i in (0..GROUP).filter(|_| given_d.is_some()) {
+                    skip[i] = d * u[i];
+                }
+                self.dt[s].set(t, dt);
+                self.drive[s].set(t, drive);
+                y[s].set(t, skip);
+                if BACKWARD {
+                    self.u[s].set(t, u);
+                }
             }
         }
     }
 
-    /// Prefetchers for u, delta, z and the `others`, which are `(batch, length, dim)` too.
-    pub fn lookaheads(&self, others: &[Option<View<'a>>]) -> Vec<Lookahead<'a>> {
-        let own = [Some(self.scan.u), Some(self.scan.delta), self.scan.z];
-        let views = own.iter().chain(others).flatten();
-        views.map(|view| Lookahead::new(view.at(0, self.block.sequence), V::LANES)).collect()
+    /// The decay at each step, for a state that has no others whose exps could overlap with its own.
+    #[inline(always)]
+    pub fn decays(&self, s: usize, k: usize, decays: &mut Buffer<V>, ahead: Share) {
+        let (a, dt) = (self.a[self.first + s][k], &self.dt[s]);
+        for t in self.groups() {
+            ahead.fetch::<GROUP>(t);
+            decays.set(t, math::decays(a, &dt.get::<GROUP>(t)));
+        }
     }
 }

@@ -55,7 +55,7 @@ impl Step<'_> {
             dt[0] = dt[0] + bias.vector(head, channels);
         }
         if self.dt_softplus {
-            dt = math::softplus_all(dt);
+            dt = math::softplus_all(dt).0;
         }
         (self.x.at(0, index).vector(head, channels), dt[0])
     }

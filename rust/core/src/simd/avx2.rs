@@ -34,6 +34,10 @@ impl F32x8 {
     }
 
     methods! {
+        // Within each half, interleaves the two and adds the two results.
+        fn fold(self, other: Self) -> Self {
+            Self(_mm256_unpacklo_ps(self.0, other.0)) + Self(_mm256_unpackhi_ps(self.0, other.0))
+        }
         fn widen(halves: __m128i, dtype: DType) -> Self {
             if dtype == DType::F16 {
                 return Self(_mm256_cvtph_ps(halves));
@@ -98,6 +102,15 @@ impl Vector for F32x8 {
                 square[i] = Self(_mm256_permute2f128_ps::<0x20>(a, b));
                 square[i + 4] = Self(_mm256_permute2f128_ps::<0x31>(a, b));
             }
+        }
+        fn sum_each(vectors: &[Self]) -> Self {
+            let mut sums = [Self::zero().0; 2];
+            for i in 0..2 {
+                let even = vectors[4 * i].fold(vectors[4 * i + 2]);
+                sums[i] = even.fold(vectors[4 * i + 1].fold(vectors[4 * i + 3])).0;
+            }
+            let low = Self(_mm256_permute2f128_ps::<0x20>(sums[0], sums[1]));
+            low + Self(_mm256_permute2f128_ps::<0x31>(sums[0], sums[1]))
         }
     }
 

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bytes, Kernel, Simd, Vector, avx2, math, read_lanes, write_lanes};
+use super::{Bytes, Kernel, MAX_LANES, Simd, Vector, avx2, math, read_lanes, write_lanes};
 use crate::array::DType;
 
 pub struct Avx512;
@@ -57,6 +57,19 @@ fn masks(count: usize) -> [u64; 2] {
     [bits as u64, (bits >> 64) as u64]
 }
 
+impl F32x16 {
+    // `zip` of each quarter by itself; and the even quarters of both, then the odd ones.
+    methods! {
+        fn zip_within(self, other: Self) -> (Self, Self) {
+            (Self(_mm512_unpacklo_ps(self.0, other.0)), Self(_mm512_unpackhi_ps(self.0, other.0)))
+        }
+        fn unzip_quarters(self, other: Self) -> (Self, Self) {
+            let even = _mm512_shuffle_f32x4::<0b10_00_10_00>(self.0, other.0);
+            (Self(even), Self(_mm512_shuffle_f32x4::<0b11_01_11_01>(self.0, other.0)))
+        }
+    }
+}
+
 impl Vector for F32x16 {
     type Scalar = f32;
     const LANES: usize = 16;
@@ -92,6 +105,38 @@ impl Vector for F32x16 {
                 Self(_mm512_permutex2var_ps(self.0, high, other.0)),
             )
         }
+    }
+
+    // `zip` overwrites an operand, so that each use also costs a copy. These shuffles do not.
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LANES]) {
+        for _ in 0..2 {
+            let before = *square;
+            for i in [0, 1, 4, 5, 8, 9, 12, 13] {
+                (square[i + i % 2], square[i + i % 2 + 1]) = before[i].zip_within(before[i + 2]);
+            }
+        }
+        for _ in 0..2 {
+            let before = *square;
+            for i in [0, 1, 2, 3, 8, 9, 10, 11] {
+                let to = i % 4 + i / 8 * 4;
+                (square[to], square[to + 8]) = before[i].unzip_quarters(before[i + 4]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sum_each(vectors: &[Self]) -> Self {
+        let mut sums = [Self::zero(); 4];
+        for i in 0..4 {
+            let (a, b) = vectors[4 * i].zip_within(vectors[4 * i + 2]);
+            let (c, d) = vectors[4 * i + 1].zip_within(vectors[4 * i + 3]);
+            let (low, high) = (a + b).zip_within(c + d);
+            sums[i] = low + high;
+        }
+        let ((a, b), (c, d)) = (sums[0].unzip_quarters(sums[1]), sums[2].unzip_quarters(sums[3]));
+        let (even, odd) = (a + b).unzip_quarters(c + d);
+        even + odd
     }
 
     #[inline(always)]

@@ -26,8 +26,17 @@ const EXP2_64: [f64; 14] = {
     terms
 };
 
-/// Series of `2 atanh(s) / s` in `s²`.
-const ATANH: [f64; 17] = {
+/// Minimax fit of `2 atanh(s) / s` in `s²`, for `s` up to 1/3.
+const ATANH_32: [f64; 5] = [
+    2.0,
+    0.666_664_183_139_801,
+    0.400_215_268_135_070_8,
+    0.280_018_001_794_815_06,
+    0.280_120_223_760_604_86,
+];
+
+/// Its Taylor series.
+const ATANH_64: [f64; 17] = {
     let (mut terms, mut i) = ([0.0; 17], 0);
     while i < terms.len() {
         terms[i] = 2.0 / (2 * i + 1) as f64;
@@ -84,40 +93,50 @@ pub fn decays<V: Vector, const K: usize>(dt: V, a: &[V; K]) -> [V; K] {
     exp2_all(exponents)
 }
 
-/// `1 / (1 + e^-x)`, within `3 + |x|` epsilons, relative.
-#[inline(always)]
-pub fn sigmoid<V: Vector>(x: V) -> V {
-    let one = V::constant(1.0);
-    one / (one + exp2(x * V::constant(-LOG2_E)))
-}
-
-/// `x sigmoid(x)` and its derivative.
+/// `x sigmoid(x)` and its derivative. The sigmoid is within `3 + |x|` epsilons, relative.
 #[inline(always)]
 pub fn silu<V: Vector>(x: V) -> (V, V) {
-    let gate = sigmoid(x);
-    let value = x * gate;
-    (value, value.mul_add(V::constant(1.0) - gate, gate))
+    let ([value], [slope]) = silu_all(&[x]);
+    (value, slope)
 }
 
-/// `log(1 + e^x)`, within `3 + |x|` epsilons, relative, also for very negative `x`.
+/// [`silu`] of each, stage by stage.
 #[inline(always)]
-pub fn softplus_all<V: Vector, const K: usize>(x: [V; K]) -> [V; K] {
+pub fn silu_all<V: Vector, const K: usize>(x: &[V; K]) -> ([V; K], [V; K]) {
+    let (one, mut values) = (V::constant(1.0), *x);
+    for k in 0..K {
+        values[k] = x[k] * V::constant(-LOG2_E);
+    }
+    let mut slopes = exp2_all(values);
+    for k in 0..K {
+        let gate = one / (one + slopes[k]);
+        values[k] = x[k] * gate;
+        slopes[k] = values[k].mul_add(one - gate, gate);
+    }
+    (values, slopes)
+}
+
+/// `log(1 + e^x)` and its derivative, each within `3 + |x|` epsilons, relative, also for very
+/// negative `x`. A derivative that is not used costs nothing.
+#[inline(always)]
+pub fn softplus_all<V: Vector, const K: usize>(x: [V; K]) -> ([V; K], [V; K]) {
     // log(1 + w) = 2 atanh(w / (2 + w)), which never forms 1 + w.
-    let (mut s, mut squares) = (x, x);
+    let (mut s, mut squares, mut slopes, one) = (x, x, x, V::constant(1.0));
     for k in 0..K {
         s[k] = x[k].abs() * V::constant(-LOG2_E);
     }
     s = exp2_all(s);
     for k in 0..K {
+        slopes[k] = x[k].if_below(V::zero(), s[k], one) / (one + s[k]);
         s[k] = s[k] / (V::constant(2.0) + s[k]);
         squares[k] = s[k] * s[k];
     }
-    let terms = if is_single::<V>() { &ATANH[..7] } else { &ATANH[..] };
+    let terms: &[f64] = if is_single::<V>() { &ATANH_32 } else { &ATANH_64 };
     let mut sums = polynomial(squares, terms, 1.0);
     for k in 0..K {
         sums[k] = sums[k].mul_add(s[k], x[k].if_below(V::zero(), V::zero(), x[k]));
     }
-    sums
+    (sums, slopes)
 }
 
 /// Multiplies each `y` by `silu(z)`.
@@ -162,7 +181,7 @@ pub(crate) fn round_for<V: Vector<Scalar = f64>>(x: V, dtype: DType) -> V {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{Isa, Kernel, Simd, sum_each};
+    use crate::simd::{Isa, Kernel, Simd};
 
     /// Gives exp2, sigmoid and softplus of one value.
     struct Evaluate<T>(T);
@@ -172,8 +191,18 @@ mod tests {
         #[inline(always)]
         fn run<S: Simd>(self) -> [f64; 3] {
             let x = T::Vector::<S>::splat(self.0);
-            [exp2(x).lanes(), sigmoid(x).lanes(), softplus_all([x])[0].lanes()]
-                .map(|v| v[0].to_f64())
+            let ([softplus], [sigmoid]) = softplus_all([x]);
+            [exp2(x).lanes(), sigmoid.lanes(), softplus.lanes()].map(|v| v[0].to_f64())
+        }
+    }
+
+    struct Silu<T>(T);
+
+    impl<T: Real> Kernel for Silu<T> {
+        type Output = f64;
+        #[inline(always)]
+        fn run<S: Simd>(self) -> f64 {
+            silu(T::Vector::<S>::splat(self.0)).0.lanes()[0].to_f64()
         }
     }
 
@@ -188,6 +217,8 @@ mod tests {
                     let error = (got[f] / want[f] - 1.0).abs() / epsilon;
                     assert!(error <= bound, "{isa:?} function {f} at {x}: {error}");
                 }
+                let error = (isa.run(Silu(T::from_f64(x))) - x * want[1]).abs() / epsilon;
+                assert!(error <= (3.5 + x.abs()) * (x * want[1]).abs(), "{isa:?} silu at {x}");
             }
         }
     }
@@ -228,7 +259,7 @@ mod tests {
             for i in 0..16 {
                 square[i] = V::load(&values[16 * i..]);
             }
-            let sums = sum_each(&square).lanes();
+            let sums = V::sum_each(&square).lanes();
             V::transpose(&mut square);
             for i in 0..V::LANES {
                 let want: usize = (0..V::LANES).map(|j| 16 * i + j).sum();

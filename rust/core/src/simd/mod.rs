@@ -222,6 +222,21 @@ pub trait Vector: Arithmetic {
         }
     }
 
+    /// Lane `i` of the result is the sum of the lanes of `vectors[i]`.
+    #[inline(always)]
+    fn sum_each(vectors: &[Self]) -> Self {
+        let mut sums = [Self::zero(); MAX_LANES];
+        sums[..Self::LANES].copy_from_slice(&vectors[..Self::LANES]);
+        for round in 1..=Self::LANES.ilog2() {
+            let half = Self::LANES >> round;
+            for i in 0..half {
+                let (low, high) = sums[i].zip(sums[i + half]);
+                sums[i] = low + high;
+            }
+        }
+        sums[0]
+    }
+
     /// 0, 1, 2 and so on.
     #[inline(always)]
     fn indices() -> Self {
@@ -308,21 +323,6 @@ impl Exponent {
         let token = x + V::constant(self.magic);
         (x - (token - V::constant(self.magic)), token)
     }
-}
-
-/// Lane `i` of the result is the sum of the lanes of `vectors[i]`.
-#[inline(always)]
-pub fn sum_each<V: Vector>(vectors: &[V]) -> V {
-    let mut sums = [V::zero(); MAX_LANES];
-    sums[..V::LANES].copy_from_slice(&vectors[..V::LANES]);
-    for round in 1..=V::LANES.ilog2() {
-        let half = V::LANES >> round;
-        for i in 0..half {
-            let (low, high) = sums[i].zip(sums[i + half]);
-            sums[i] = low + high;
-        }
-    }
-    sums[0]
 }
 
 /// Asks for a cache line to be brought near. Any address will do: it is never dereferenced.

@@ -8,7 +8,7 @@ use super::head::{Head, load_states};
 use super::retrace::{Retrace, sum_lanes};
 use super::span::{Group, Span, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
-use crate::array::{DType, Output, Upcoming, View};
+use crate::array::{DType, Output, Upcoming, View, map_pages};
 use crate::error::Result;
 use crate::plan::{Sums, pieces};
 use crate::pool::{Stop, Workers};
@@ -37,7 +37,7 @@ pub struct Backward<'a> {
 
 pub fn backward(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
     assert!(arrays.checkpoints.interval.is_multiple_of(SPAN));
-    [arrays.grad_x].iter().chain(&arrays.grad_z).for_each(Output::prefer_huge_pages);
+    map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
     match ssd.x.dtype() {
         DType::F64 => backward_as::<f64>(workers, ssd, arrays),
         _ => backward_as::<f32>(workers, ssd, arrays),

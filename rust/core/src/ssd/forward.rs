@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
-use crate::array::{DType, Output, Upcoming};
+use crate::array::{DType, Output, Upcoming, map_pages};
 use crate::error::Result;
 use crate::plan::pieces;
 use crate::pool::{Stop, Workers};
@@ -25,8 +25,7 @@ pub struct Forward<'a> {
 }
 
 pub fn forward(workers: &Workers, ssd: &Ssd, arrays: &Forward) -> Result<()> {
-    arrays.y.prefer_huge_pages();
-    arrays.checkpoints.inspect(|saved| saved.states.prefer_huge_pages());
+    map_pages(workers, arrays.checkpoints.map(|saved| saved.states).into_iter().chain([arrays.y]))?;
     let threads = workers.threads_for(ssd.work());
     let blocks = ssd.blocks(if threads == 1 { 1 } else { 2 * threads });
     workers.for_each(blocks.len(), ssd.work(), |index, stop| {

@@ -120,7 +120,7 @@ impl<V: Vector> Head<V> {
         for t in (0..span.count).step_by(V::LANES) {
             let (mut dt, mut slope) = (V::load(&self.dt[t..]), V::constant(1.0));
             if ssd.dt_softplus {
-                ([dt], slope) = (math::softplus_all([dt]), math::sigmoid(dt));
+                ([dt], [slope]) = math::softplus_all([dt]);
             }
             dt.if_below(low, V::zero(), high.if_below(dt, V::zero(), slope))
                 .store(&mut self.slope[t..]);

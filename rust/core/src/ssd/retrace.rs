@@ -4,7 +4,7 @@ use super::head::{Head, Series, scale_rows, steps_at};
 use super::span::{Group, Span};
 use super::{SPAN, Ssd};
 use crate::array::Upcoming;
-use crate::simd::{Matrix, Old, Part, Real, Size, Vector, sum_each};
+use crate::simd::{Matrix, Old, Part, Real, Size, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.
 pub struct Shared<V> {
@@ -64,7 +64,7 @@ impl<V: Vector> Shared<V> {
 pub fn sum_lanes<V: Vector>(vectors: &[V; SPAN]) -> Series<V::Scalar> {
     let mut sums = Series::default();
     for t in (0..SPAN).step_by(V::LANES) {
-        sum_each(&vectors[t..]).store(&mut sums[t..]);
+        V::sum_each(&vectors[t..]).store(&mut sums[t..]);
     }
     sums
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::plan::pieces;
 use crate::pool::Workers;
 use crate::scan::{self, Step};
-use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math, sum_each};
+use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math};
 use crate::slots::{Sequence, Slots};
 
 /// The channels by which prefetching leads.
@@ -100,7 +100,7 @@ impl Task<'_> {
                 );
                 sums[i] = sum;
             }
-            let sum = sum_each(&sums) + step.skip(head, &channels, x);
+            let sum = V::sum_each(&sums) + step.skip(head, &channels, x);
             y.store(head, &channels, &[step.gated(index, head, &channels, sum)]);
         }
     }
