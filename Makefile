@@ -22,7 +22,7 @@ lint: $(VENV)/.has-dev build
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench build
-	$(BIN)/python -m benches $(SUITES) $(if $(PLOT),--plot $(PLOT))
+	$(BIN)/python -m benches $(SUITES)
 
 # On Linux, zig links against an old glibc, so that the wheel is portable without a container.
 PORTABLE := $(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux2014)

@@ -12,7 +12,6 @@ from benches.harness import HEADER, THREADS
 
 CPU_SUITES = (
     "scan",
-    "training",
     "layer",
     "atlas",
     "effects",
@@ -37,8 +36,7 @@ def processor() -> str:
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice([*CPU_SUITES, "gpu"]))
-@click.option("--plot", type=click.Path(dir_okay=False), help="Also draw the results to this file.")
-def main(suites: tuple[str, ...], plot: str | None) -> None:
+def main(suites: tuple[str, ...]) -> None:
     # BLAS and OpenMP read these when they load.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[variable] = str(THREADS)
@@ -50,13 +48,9 @@ def main(suites: tuple[str, ...], plot: str | None) -> None:
     if "gpu" in suites:
         print(f"{torch.cuda.get_device_name()}\n")
     print(HEADER)
-    results = []
     for suite in suites or CPU_SUITES:
         for result in importlib.import_module(f"benches.{suite}").run():
             print(result.row(), flush=True)
-            results.append(result)
-    if plot is not None:
-        importlib.import_module("benches.plot").draw(results, processor(), plot)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 
 import vortex_rs as vx
 from benches.harness import Result, extra_memory, race, sizes, times
+from benches.limits import one_pass
 
 SEQUENCES, LENGTH, DIMS = 256, 1024, 768
 BLOCK = 4096
@@ -63,17 +64,16 @@ def run() -> Iterator[Result]:
             "ols": lambda: vx.fit_ols(flat, z),
             "transform": lambda: atlas.transform(x, ids),
             "read": tensor.sum,
-            # NumPy's allocator asks for huge pages, and torch's copy uses both threads.
-            "copy": lambda: torch.from_numpy(np.empty_like(flat)).copy_(tensor),
+            "copy": one_pass(tensor),
             "oracle": lambda: oracle(tensor, z32),
             "numpy": lambda: blocked_numpy(flat, z),
         },
         burst=0.3,
     )
-    yield times("`fit_atlas` / one read of X", took["fit"], took["read"], at_most=2)
+    yield times("`fit_atlas` / one read of X", took["fit"], took["read"], at_most=1.5)
     yield times("`OracleFitter` / `fit_atlas`", took["oracle"], took["fit"], at_least=3)
     yield times("blocked NumPy / `fit_atlas`", took["numpy"], took["fit"], at_least=6)
-    yield times("`fit_atlas`, H 64 / H 8", took["wide"], took["fit"], at_most=1.3)
+    yield times("`fit_atlas`, H 64 / H 8", took["wide"], took["fit"], at_most=1.2)
     yield times(
         "`fit_atlas`, shuffled / ordered rows", took["shuffled"], took["ordered"], at_most=2
     )

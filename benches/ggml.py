@@ -1,4 +1,4 @@
-"""ggml's `ssm_scan`, the kernel of llama.cpp, as a peer for Mamba-2's scan."""
+"""ggml's `ssm_scan`, the kernel of llama.cpp, as a peer for both scans."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -16,10 +16,14 @@ from benches.harness import THREADS
 def ssm_scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor
 ) -> Iterator[Callable[[], Tensor]]:
-    """Gives a call that returns y. It has softplus but no D. Its memory is allocated only once."""
+    """Gives a call that returns y. It has softplus but no D, and allocates its memory only once.
+
+    The arguments are those of `ssd_scan`. For the selective scan each channel is a head of its own,
+    and A is (heads, n).
+    """
     batch, _, heads, head_dim = x.shape
     state = torch.zeros(batch, heads, head_dim, B.shape[3])
-    tensors = [state, x, dt, A[:, None], B, C, torch.arange(batch, dtype=torch.int32)]
+    tensors = [state, x, dt, A.view(heads, -1), B, C, torch.arange(batch, dtype=torch.int32)]
     size = 2 * sum(tensor.nbytes for tensor in tensors) + (64 << 20)
     context = ggml.ggml_init(ggml.ggml_init_params(size, None, False))
     backend = ggml.ggml_backend_cpu_init()

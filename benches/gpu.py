@@ -9,8 +9,7 @@ from triton.testing import do_bench
 
 from benches import peers
 from benches.harness import Call, Result, times
-from benches.peers import Inputs, scan_inputs, ssd_inputs, with_backward
-from benches.scan import SERIES, N
+from benches.peers import SERIES, Inputs, N, scan_inputs, ssd_inputs, with_backward
 from vortex_rs import mamba
 from vortex_rs.torch import ssd_scan
 

@@ -23,13 +23,26 @@ def run() -> Iterator[Result]:
     took = race({"layer": lambda: layer(x), "products": products(layer, 1, LENGTH)}, 9, 0.4)
     yield times("`VortexSSM` forward / its products", took["layer"], took["products"], at_most=1.35)
 
-    token, one_step = x[:, 0], products(layer, 1)
+    for batch in (1, 4, 16):
+        yield from steps(layer, x[0, :batch])
 
-    def steps() -> None:
-        state = None
+
+def steps(layer: VortexSSM, tokens: torch.Tensor) -> Iterator[Result]:
+    one_step, first = products(layer, len(tokens)), layer.step(tokens)[1]
+    weights = torch.cat([each.flatten() for each in layer.parameters()])
+
+    def stepping() -> None:
+        state = first
         for _ in range(STEPS):
-            _, state = layer.step(token, state)
+            _, state = layer.step(tokens, state)
 
-    took = race({"step": steps, "products": lambda: [one_step() for _ in range(STEPS)]}, 9)
-    step, floor = took["step"] / STEPS, took["products"] / STEPS
-    yield times("`VortexSSM.step` / its products", step, floor, at_most=1.2)
+    calls: dict[str, Call] = {
+        "step": stepping,
+        "products": lambda: [one_step() for _ in range(STEPS)],
+        "read": lambda: [weights.sum() for _ in range(STEPS)],
+    }
+    step, both, read = (seconds / STEPS for seconds in race(calls, 9).values())
+    work, target = f"`VortexSSM.step`, batch {len(tokens)}", {"at_most": 1.25}
+    yield times(f"{work} / its products", step, both, **target if len(tokens) == 1 else {})
+    if len(tokens) == 1:
+        yield times(f"{work} / one read of its weights", step, read)

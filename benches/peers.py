@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from vortex_rs.mamba import selective_scan_fn
 from vortex_rs.torch import selective_scan
 
 Inputs = dict[str, Tensor]
+N = 16
+# The inputs that have an axis of time.
+SERIES = ("u", "delta", "z", "B", "C")
 
 
 def scan_inputs(batch: int, length: int, dim: int, n: int, device: str = "cpu") -> Inputs:
@@ -95,3 +99,8 @@ def with_backward(scan: Callable[[Inputs], Tensor], inputs: Inputs) -> Callable[
 
 def ours(x: Inputs) -> Tensor:
     return selective_scan(**x, delta_softplus=True)[0]
+
+
+def ours_by_time(x: Inputs) -> Tensor:
+    """In mamba_ssm's layout, where time is contiguous."""
+    return selective_scan_fn(**x, delta_softplus=True)

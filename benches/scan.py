@@ -1,25 +1,88 @@
-"""The scan's forward pass on the CPU."""
+"""The selective scan on the CPU, against its limits and its peers."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 import vortex_rs as vx
 from benches import peers
-from benches.harness import THREADS, Call, Result, instruction_set, race, times
-from benches.peers import Inputs, scan_inputs
-from vortex_rs import _native, mamba
+from benches.ggml import ssm_scan
+from benches.harness import (
+    THREADS,
+    Call,
+    Result,
+    instruction_set,
+    kept_for_backward,
+    race,
+    sizes,
+    times,
+)
+from benches.limits import MULTIPLY_ADDS, multiply_adds, one_pass
+from benches.peers import SERIES, Inputs, N, scan_inputs, with_backward
+from vortex_rs import _native
 
-BATCH, LENGTH, DIM, N = 1, 2048, 1536, 16
-SERIES = ("u", "delta", "z", "B", "C")
-# The exp floor works on this many values at a time: 512 kB a thread, in and out.
-CACHED = 1 << 17
+BATCH, LENGTH, DIM = 1, 2048, 1536
+MULTIPLY_ADDS_PER_UPDATE = 10
 
 
-def exp_floor() -> Call:
-    x, out = -torch.rand(CACHED), torch.empty(CACHED)
-    return lambda: [torch.exp(x, out=out) for _ in range(BATCH * LENGTH * DIM * N // CACHED)]
+def vision_inputs() -> Inputs:
+    """As VMamba calls it: four directions, each a group, with time contiguous and no gate."""
+    torch.manual_seed(0)
+    wide, narrow, each = (8, 384, 3136), (8, 4, 1, 3136), (384,)
+    shapes = {"u": wide, "delta": wide, "B": narrow, "C": narrow, "D": each, "delta_bias": each}
+    return {name: torch.randn(shape) for name, shape in shapes.items()} | {"A": -torch.rand(384, 1)}
+
+
+def against_limits(
+    name: str, scan: Callable[[Inputs], torch.Tensor], x: Inputs, target: float
+) -> Iterator[Result]:
+    calls = {
+        "forward": functools.partial(scan, x),
+        "both": with_backward(scan, x),
+        "arithmetic": multiply_adds,
+        "memory": one_pass(*(x[each] for each in ("u", "delta", "z") if each in x)),
+    }
+    took = race(calls, rounds=15)
+    updates = x["u"].numel() * x["A"].shape[1]
+    took["arithmetic"] *= updates * MULTIPLY_ADDS_PER_UPDATE / MULTIPLY_ADDS
+    limit = max("arithmetic", "memory", key=took.__getitem__)
+    yield times(f"{name}: forward / {limit}", took["forward"], took[limit], at_most=target)
+    yield times(f"{name}: forward and backward / forward", took["both"], took["forward"], at_most=4)
+
+
+def against_ggml(name: str, x: Inputs) -> Result:
+    """ggml leaves D and the gate to other operators, whose time is not counted against it."""
+    bare = {each: x[each] for each in ("u", "delta", "A", "B", "C")}
+    B, C = x["B"][:, :, None], x["C"][:, :, None]
+    with ssm_scan(x["u"][..., None], x["delta"], x["A"], B, C) as theirs:
+        torch.testing.assert_close(theirs()[..., 0], peers.ours(bare), atol=1e-2, rtol=1e-4)
+        took = race({"ggml": theirs, "ours": lambda: peers.ours(x)})
+    return times(f"{name}: ggml / forward", took["ggml"], took["ours"])
+
+
+def against_peers(inputs: Inputs) -> Iterator[Result]:
+    compiled = functools.partial(peers.torch_loop, step=torch.compile(peers.step))
+    scans: dict[str, Callable[[Inputs], torch.Tensor]] = {
+        "a compiled torch step": compiled,
+        "numba": peers.numba_scan,
+        "mambapy": peers.mambapy_scan,
+    }
+    for scan in scans.values():
+        torch.testing.assert_close(scan(inputs), peers.ours(inputs), atol=1e-2, rtol=1e-4)
+    calls = {name: functools.partial(scan, inputs) for name, scan in scans.items()}
+    took = race(calls | {"ours": lambda: peers.ours(inputs)})
+    for name in scans:
+        yield times(f"language: {name} / forward", took[name], took["ours"])
+
+    short = scan_inputs(BATCH, 512, DIM, N)
+    scans = {"ours": peers.ours, "a torch loop": peers.torch_loop, "mambapy": peers.mambapy_scan}
+    took = race({name: with_backward(scan, short) for name, scan in scans.items()})
+    for name in ("a torch loop", "mambapy"):
+        yield times(f"{name} / ours, forward and backward, length 512", took[name], took["ours"])
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+    kept = kept_for_backward(lambda: peers.ours(leaves), leaves.values())
+    yield sizes("memory kept for backward / u", kept, inputs["u"].nbytes, at_most=1)
 
 
 def on_one_thread(inputs: Inputs) -> None:
@@ -31,25 +94,6 @@ def on_one_thread(inputs: Inputs) -> None:
 def with_avx2(inputs: Inputs) -> None:
     with instruction_set("avx2"):
         peers.ours(inputs)
-
-
-def against_peers(inputs: Inputs) -> Iterator[Result]:
-    compiled = functools.partial(peers.torch_loop, step=torch.compile(peers.step))
-    scans = {
-        "ours": peers.ours,
-        "torch loop": peers.torch_loop,
-        "compiled step": compiled,
-        "numba": peers.numba_scan,
-        "mambapy": peers.mambapy_scan,
-    }
-    for scan in scans.values():
-        torch.testing.assert_close(scan(inputs), peers.ours(inputs), atol=1e-2, rtol=1e-4)
-    calls = {name: functools.partial(scan, inputs) for name, scan in scans.items()}
-    took = race(calls | {"exp": exp_floor()})
-    best = min(("compiled step", "numba", "mambapy"), key=took.__getitem__)
-    yield times("scan forward / `torch.exp` alone", took["ours"], took["exp"], at_most=1.25)
-    yield times("torch loop / scan forward", took["torch loop"], took["ours"], at_least=40)
-    yield times(f"best other ({best}) / scan forward", took[best], took["ours"], at_least=15)
 
 
 def against_itself(inputs: Inputs) -> Iterator[Result]:
@@ -67,7 +111,7 @@ def against_itself(inputs: Inputs) -> Iterator[Result]:
         {name: functools.partial(peers.ours, each) for name, (_, each) in variants.items()}
         | {
             "ours": lambda: peers.ours(inputs),
-            "by time": lambda: mamba.selective_scan_fn(**by_time, delta_softplus=True),
+            "by time": lambda: peers.ours_by_time(by_time),
             "one": lambda: on_one_thread(inputs),
         }
         | ({"avx2": lambda: with_avx2(inputs)} if _native.isa() == "avx512" else {}),
@@ -95,6 +139,16 @@ def after_a_product(length: int) -> Result:
 
 def run() -> Iterator[Result]:
     inputs = scan_inputs(BATCH, LENGTH, DIM, N)
+    plain = {
+        "language": (inputs, 1.7),
+        "genome": (scan_inputs(1, 65536, 64, N), 1.8),
+        "time series": (scan_inputs(224, 12, 64, N), 2.5),
+    }
+    for name, (x, target) in plain.items():
+        yield from against_limits(name, peers.ours, x, target)
+    yield from against_limits("vision", peers.ours_by_time, vision_inputs(), 1.5)
+    for name, (x, _) in plain.items():
+        yield against_ggml(name, x)
     yield from against_peers(inputs)
     yield from against_itself(inputs)
     yield from map(after_a_product, (LENGTH, LENGTH // 8))

@@ -1,31 +1,16 @@
 """Mamba-2's scan at the sizes of mamba2-130m, against ggml and the processor's peak."""
 
-import ctypes
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
 from benches.ggml import ssm_scan
-from benches.harness import THREADS, Call, Result, kept_for_backward, race, sizes, times
+from benches.harness import Call, Result, kept_for_backward, race, sizes, times
+from benches.limits import MULTIPLY_ADDS, multiply_adds
 from benches.peers import ssd_inputs
 from vortex_rs.torch import ssd_scan
 
 SHAPE = (1, 2048, 24, 64)
-
-
-def at_peak(count: int, pool: ThreadPoolExecutor) -> Call:
-    """A call that makes `count` multiply-adds as quickly as the threads can."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("peak.c"), f"{folder}/peak.so"
-        options = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
-        subprocess.run(["cc", *options, source, "-o", library], check=True)
-        function = ctypes.CDLL(library).multiply_add
-    function.argtypes = ctypes.c_long, ctypes.c_float
-    return lambda: list(pool.map(function, [count // THREADS] * THREADS, [0.5] * THREADS))
 
 
 def run() -> Iterator[Result]:
@@ -36,18 +21,19 @@ def run() -> Iterator[Result]:
     def ours(x: dict[str, torch.Tensor]) -> torch.Tensor:
         return ssd_scan(**x, dt_softplus=True)[0]
 
-    with ssm_scan(**bare) as theirs, ThreadPoolExecutor(THREADS) as pool:
+    with ssm_scan(**bare) as theirs:
         torch.testing.assert_close(theirs(), ours(bare), rtol=1e-3, atol=1e-3)
         calls: dict[str, Call] = {
             "forward": lambda: ours(x),
             "both": lambda: torch.autograd.grad(ours(leaves), list(leaves.values()), grad_y),
             "ggml": theirs,
-            "peak": at_peak(2 * x["x"].numel() * x["B"].shape[3], pool),
+            "peak": multiply_adds,
         }
         took = race(calls, rounds=9, burst=0.3)
+    peak = took["peak"] * 2 * x["x"].numel() * x["B"].shape[3] / MULTIPLY_ADDS
     yield times("ggml / `ssd_scan` forward", took["ggml"], took["forward"], at_least=3)
     work = "`ssd_scan` forward / two multiply-adds per update at peak"
-    yield times(work, took["forward"], took["peak"], at_most=2)
+    yield times(work, took["forward"], peak, at_most=2)
     work = "`ssd_scan` forward and backward / forward"
     yield times(work, took["both"], took["forward"], at_most=4.5)
     kept = kept_for_backward(lambda: ours(leaves), leaves.values())
