@@ -1,4 +1,4 @@
-"""The RMS norms of transformers' Mamba-2 families, as subclasses that use the kernel on a CPU.
+"""The RMS norms of transformers' state-space families, as subclasses that use the kernel on a CPU.
 
 The gated ones have no hook. Pickles name this module and its classes, which are made on demand so
 that only the family in use is imported.
@@ -15,6 +15,10 @@ from torch import Tensor, nn
 from vortex_rs.torch._ops import NORM, NormInputs
 
 _FAMILIES = {
+    "Mamba": "mamba",
+    "FalconMamba": "falcon_mamba",
+    "Jamba": "jamba",
+    "Zamba": "zamba",
     "Mamba2": "mamba2",
     "Bamba": "bamba",
     "FalconH1": "falcon_h1",
