@@ -19,6 +19,7 @@ from vortex_rs.mamba._cache import can_step, continue_scan, convolve
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._packing import flags_in, unpack
 from vortex_rs.mamba._parts import SILU, project_delta, step_scan
+from vortex_rs.torch import _token
 from vortex_rs.torch._ops import SCAN, ScanInputs
 
 
@@ -32,6 +33,9 @@ def _mix(
     cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
     attention_mask, kwargs = unpack(attention_mask, kwargs)
     flags, is_zamba = flags_in(kwargs, hidden_states), isinstance(mixer, ZambaMambaMixer)
+    is_plain = isinstance(mixer, MambaMixer) and attention_mask is None
+    if is_plain and (y := _step_at_once(mixer, hidden_states, flags, cache)) is not None:
+        return y
     both = mixer.in_proj(_without_padding(hidden_states, attention_mask))
     x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
     silu, in_place = mixer.activation in SILU, can_step(x, flags, cache, layer)
@@ -43,6 +47,19 @@ def _mix(
     else:
         y = _scan(inputs, flags, mixer.A_log.shape, cache, layer)
     return mixer.out_proj(y.to(hidden_states.dtype))
+
+
+def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | None:
+    layer = mixer.layer_idx
+    if not (
+        _token.may_suit(x, 3) and mixer.activation in SILU and can_step(x, flags, cache, layer)
+    ):
+        return None
+    states = _token.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
+    y = _token.step(mixer, mixer.A_log, _token.MAMBA, x, states)
+    if y is not None:
+        cache.increase_count(layer, state_idx=0)
+    return y
 
 
 def _without_padding(series: Tensor, mask: Tensor | None) -> Tensor:

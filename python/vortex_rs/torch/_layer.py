@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
-from vortex_rs.torch import _backends
+from vortex_rs.torch import _backends, _token
 from vortex_rs.torch._ops import CONV, SCAN, ConvInputs, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
 
@@ -120,10 +120,25 @@ class VortexSSM(nn.Module):
 
     def step(self, x_t: Tensor, state: State = None) -> tuple[Tensor, SSMState]:
         """Runs one token, (batch, d_model). Gives its output, in that shape, and the next state."""
+        if _token.may_suit(x_t, 2, self.backend) and (found := self._step_at_once(x_t, state)):
+            return found
         check_tensors({"x_t": x_t})
         expect_axes("x_t", x_t, "batch d_model")
         expect_shape("x_t", x_t, "batch d_model", x_t.shape[0], self.d_model)
         return self._run(x_t, state, None, None)
+
+    def _step_at_once(self, x: Tensor, state: State) -> tuple[Tensor, SSMState] | None:
+        if type(state) is not SSMState:
+            return None
+        sizes = x.shape[0], self.d_inner
+        scan = x.new_empty((*sizes, self.d_state), dtype=state_dtype(x))
+        history = x.new_empty((*sizes, self.d_conv - 1))
+        style = _token.Style(
+            A_is_log=self.stable, scale_input=False, silu=False, reads_conv_bias=False
+        )
+        A = self.log_neg_A if self.stable else self.A_log
+        y = _token.step(self, A, style, x, _token.States(state.conv, state.scan, history, scan))
+        return None if y is None else (y, SSMState(scan, history))
 
     def _run(
         self, x: Tensor, state: State, reset: Tensor | None, mask: Tensor | None

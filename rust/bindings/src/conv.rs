@@ -85,6 +85,7 @@ by_name! {
 #[pyfunction]
 pub fn conv_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
     let step = Step {
+        before: None,
         x: inputs.x.view(),
         state: inputs.conv_state.output()?,
         weight: inputs.weight.view(),

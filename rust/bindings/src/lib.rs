@@ -14,6 +14,7 @@ mod runtime;
 mod scan;
 mod ssd;
 mod threads;
+mod token;
 
 #[pymodule(gil_used = true)]
 mod _native {
@@ -34,6 +35,8 @@ mod _native {
     use super::ssd::{ssd_backward, ssd_forward, ssd_step};
     #[pymodule_export]
     use super::threads::available_cpus;
+    #[pymodule_export]
+    use super::token::token_step;
 
     #[pymodule_export]
     const CHUNK: usize = vortex_core::CHUNK;

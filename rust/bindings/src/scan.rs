@@ -128,6 +128,9 @@ by_name! {
 impl StepInputs {
     pub fn borrow(&self) -> PyResult<Step<'_>> {
         Ok(Step {
+            before: None,
+            a_is_log: false,
+            scale_input: true,
             state: self.state.output()?,
             x: self.x.view(),
             dt: self.dt.view(),

@@ -21,5 +21,6 @@ pub mod scan;
 pub mod simd;
 mod slots;
 pub mod ssd;
+pub mod token;
 
 pub use plan::{CHUNK, Steps};

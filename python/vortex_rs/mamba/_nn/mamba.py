@@ -12,7 +12,8 @@ from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.mamba._parts import project_delta, step_scan
+from vortex_rs.mamba._parts import SILU, project_delta, step_scan
+from vortex_rs.torch import _token
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
 
 _OF_FORKS = ("bimamba", "bimamba_type", "if_devide_out", "if_divide_out", "init_layer_scale")
@@ -99,6 +100,15 @@ class Mamba(Mixer):
 
     def _state_sizes(self) -> dict[str, int]:
         return {"d_inner": self.d_inner, "d_state": self.d_state}
+
+    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+        x = hidden_states
+        is_token = cache is not None and _token.may_suit(x, 3) and cache.can_step(x, flags)
+        if cache is not None and is_token and self.activation in SILU:
+            states = _token.States(cache.conv_state, cache.ssm_state)
+            if (y := _token.step(self, self.A_log, _token.MAMBA, x, states)) is not None:
+                return y
+        return super()._mix(x, flags, cache)
 
     def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
         x, z = projected.chunk(2, -1)

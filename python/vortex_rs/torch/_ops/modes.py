@@ -30,12 +30,21 @@ def is_unobserved(tensors: list[Tensor]) -> bool:
         return False
 
 
+def sees_functions() -> bool:
+    """Whether autocast or a function mode would change or notice a call such as `linear`."""
+    is_enabled = getattr(torch._C, "_is_torch_function_mode_enabled", None)
+    return is_enabled is None or is_enabled() or torch.is_autocast_enabled("cpu")
+
+
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether a call of this module may run more than its class's `forward`."""
     own, shared = vars(module), vars(torch.nn.modules.module)
-    return "forward" in own or any(
-        own.get(hooks, True) or shared.get(f"_global{hooks}", True)
-        for hooks in ("_forward_hooks", "_forward_pre_hooks")
+    return bool(
+        "forward" in own
+        or own.get("_forward_hooks", True)
+        or own.get("_forward_pre_hooks", True)
+        or shared.get("_global_forward_hooks", True)
+        or shared.get("_global_forward_pre_hooks", True)
     )
 
 

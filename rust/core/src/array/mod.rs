@@ -192,6 +192,15 @@ impl<'a> View<'a> {
         self
     }
 
+    /// Inserts an axis of size 1. The last axis must be past the array's own.
+    #[inline]
+    pub fn with_axis(mut self, axis: usize) -> Self {
+        assert_eq!(self.shape[MAX_AXES - 1], 1);
+        self.shape[axis..].rotate_right(1);
+        self.strides[axis..].rotate_right(1);
+        self
+    }
+
     /// Repeats the array `size` times along `axis`, which is past its own.
     #[inline]
     pub fn repeated(mut self, axis: usize, size: usize) -> Self {
@@ -257,6 +266,15 @@ impl<'a> Output<'a> {
         Output(unsafe { View::contiguous(values.as_mut_ptr(), values.len(), shape) })
     }
 
+    /// A matrix of any dtype, kept in `room`.
+    pub fn zeros(room: &'a mut Vec<u8>, dtype: DType, rows: usize, columns: usize) -> Self {
+        let down = columns.checked_mul(dtype.size()).expect("a row is too long");
+        *room = vec![0; rows.checked_mul(down).expect("a matrix is too large")];
+        let strides = [down, dtype.size()].map(|stride| stride as isize);
+        // SAFETY: C order reaches exactly these bytes, which are borrowed exclusively for `'a`.
+        Output(unsafe { View::from_raw(room.as_mut_ptr(), dtype, &[rows, columns], &strides) })
+    }
+
     pub fn view(&self) -> View<'a> {
         self.0
     }
@@ -269,6 +287,11 @@ impl<'a> Output<'a> {
     #[inline]
     pub fn part(self, axis: usize, range: Range<usize>) -> Self {
         Output(self.0.part(axis, range))
+    }
+
+    #[inline]
+    pub fn with_axis(self, axis: usize) -> Self {
+        Output(self.0.with_axis(axis))
     }
 
     #[inline]

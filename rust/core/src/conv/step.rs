@@ -16,6 +16,8 @@ pub struct Step<'a> {
     pub x: View<'a>,
     /// `(slots, dim, kept)`: the last `kept ≥ width - 1` inputs, oldest first.
     pub state: Output<'a>,
+    /// Where the old state is, if not in `state`.
+    pub before: Option<View<'a>>,
     /// `(dim, width)`, with the last tap on the newest step.
     pub weight: View<'a>,
     /// `(dim)`.
@@ -74,6 +76,8 @@ impl Task<'_> {
         let (x, weight) = (step.x.at(0, index), step.weight.transposed());
         let (length, width, kept) = (x.shape()[0], weight.shape()[0], step.state.view().shape()[2]);
         let state = slot.map(|slot| step.state.at(0, slot).transposed());
+        let before = step.before.unwrap_or(step.state.view());
+        let before = slot.map(|slot| before.at(0, slot).transposed());
         let ring = step.cache_seqlens.filter(|_| kept > 0);
         let oldest = ring.map(|starts| starts[index].rem_euclid(kept as i64) as usize);
         let room = length.min(CHUNK);
@@ -87,8 +91,8 @@ impl Task<'_> {
                 given.transposed().load(0, &channels, &mut bias);
             }
             weight.load_all(&channels, taps);
-            if let Some(state) = state {
-                state.view().load_all(&channels, &mut window[..kept]);
+            if let Some(before) = before {
+                before.load_all(&channels, &mut window[..kept]);
                 window[..kept].rotate_left(oldest.unwrap_or(0));
             }
             for steps in pieces(0..length, CHUNK) {

@@ -24,12 +24,16 @@ const COST: usize = 4;
 pub struct Step<'a> {
     /// `(slots, heads, dim, n)`.
     pub state: Output<'a>,
+    /// Where the old state is, if not in `state`.
+    pub before: Option<View<'a>>,
     /// `(batch, heads, dim)`, as are `dt`, `z` and y. Arithmetic is in `f64` if this is.
     pub x: View<'a>,
     pub dt: View<'a>,
     pub z: Option<View<'a>>,
     /// `(heads, dim, n)`.
     pub a: View<'a>,
+    /// Whether `a` holds `log(-A)`.
+    pub a_is_log: bool,
     /// `(batch, groups, n)`, as is `c`.
     pub b: View<'a>,
     pub c: View<'a>,
@@ -37,6 +41,7 @@ pub struct Step<'a> {
     pub d: Option<View<'a>>,
     pub dt_bias: Option<View<'a>>,
     pub dt_softplus: bool,
+    pub scale_input: bool,
     pub state_batch_indices: Option<&'a [i64]>,
 }
 
@@ -145,6 +150,7 @@ impl Task<'_> {
         };
         let (state, rates) = (step.state.at(0, slot).at(0, head), step.a.at(0, head));
         let (state, rates) = (state.transposed(), rates.transposed());
+        let before = step.before.unwrap_or(step.state.view()).at(0, slot).at(0, head).transposed();
         let (b, c) = (self.group::<V>(step.b), self.group::<V>(step.c));
         let n = state.view().shape()[0];
         let (mut h, mut decays) =
@@ -159,10 +165,17 @@ impl Task<'_> {
                 for rate in some.iter_mut() {
                     *rate = *rate * V::constant(LOG2_E);
                 }
+                if step.a_is_log {
+                    *some = math::exp2_all(*some);
+                    for rate in some.iter_mut() {
+                        *rate = *rate * V::constant(-LOG2_E);
+                    }
+                }
                 *some = math::decays(dt, some);
             }
-            let (drive, mut sum) = (dt * x, step.skip(head, &channels, x));
-            state.view().load(0, &channels, &mut h);
+            let (drive, mut sum) =
+                (if step.scale_input { dt * x } else { x }, step.skip(head, &channels, x));
+            before.load(0, &channels, &mut h);
             for k in 0..n {
                 h[k] = decays[k.min(distinct - 1)].mul_add(h[k], V::splat(b[k]) * drive);
                 sum = V::splat(c[k]).mul_add(h[k], sum);

@@ -21,6 +21,7 @@ const AHEAD: usize = 4;
 /// gets the bits that [`scan::step`] gives it, and y is added up in another order.
 pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
+    assert!(step.before.is_none() && !step.a_is_log && step.scale_input);
     let step = &Step {
         dt: step.dt.repeated(2, dim),
         a: step.a.repeated(1, dim).repeated(2, n),

@@ -1,0 +1,99 @@
+"""One token through a whole first-generation layer, in a single native call.
+
+At a small batch a layer's weights push Python's and torch's code out of the cache, so that the
+calls between its four products would take about as long as the products. This skips the modules'
+calls, and so is used only where nobody could tell: no gradient, hook, adapter, mode or autocast.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vortex_rs import _native
+from vortex_rs._threads import threads_for
+from vortex_rs.torch import _backends
+from vortex_rs.torch._ops import is_hooked, is_unobserved, sees_functions
+
+# Past this, torch's matrix products are quicker.
+MOST_SEQUENCES = 16
+_PROJECTIONS = ("in_proj", "x_proj", "dt_proj", "out_proj")
+
+
+class Style(NamedTuple):
+    A_is_log: bool
+    scale_input: bool
+    silu: bool
+    reads_conv_bias: bool
+
+
+MAMBA = Style(A_is_log=True, scale_input=True, silu=True, reads_conv_bias=True)
+
+
+class States(NamedTuple):
+    history: Tensor
+    state: Tensor
+    # Where the new ones go. Without these, the old ones are updated.
+    new_history: Tensor | None = None
+    new_state: Tensor | None = None
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+    y: Tensor
+    history: Tensor
+    state: Tensor
+    new_history: Tensor | None
+    new_state: Tensor | None
+    in_weight: Tensor
+    in_bias: Tensor | None
+    x_weight: Tensor
+    x_bias: Tensor | None
+    dt_weight: Tensor
+    dt_bias: Tensor | None
+    out_weight: Tensor
+    out_bias: Tensor | None
+    taps: Tensor
+    conv_bias: Tensor | None
+    A: Tensor
+    D: Tensor
+    A_is_log: bool
+    scale_input: bool
+    silu: bool
+    reads_conv_bias: bool
+
+
+def may_suit(x: object, axes: int, backend: str = "auto") -> bool:
+    """A quick first test of `x`, which is to be (batch, d_model) or (batch, 1, d_model)."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    if x.ndim != axes or x.is_nested or not x.is_cpu or sees_functions():
+        return False
+    is_few = x.shape[0] <= MOST_SEQUENCES and (axes == 2 or x.shape[1] == 1)
+    return is_few and _backends.choose(backend, x) == "rust"
+
+
+def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -> Tensor | None:
+    """The layer's output, or None, with nothing changed, if the layer must take its usual path."""
+    children: dict[str, Any] = layer._modules
+    weights: list[Any] = []
+    for name in _PROJECTIONS:
+        module = children.get(name)
+        if type(module) is not nn.Linear or is_hooked(module):
+            return None
+        weights += (module.weight, module.bias)
+    if type(conv1d := children.get("conv1d")) is not nn.Conv1d:
+        return None
+    weights += (conv1d.weight, conv1d.bias if style.reads_conv_bias else None, A, layer.D)
+    if not is_unobserved([each for each in (x, *states, *weights) if each is not None]):
+        return None
+    in_place = states[:2] if states.new_state is None else ()
+    # Elements of any other might share memory.
+    if not all(each.is_contiguous() for each in in_place):
+        return None
+    y = x.new_empty(x.shape)
+    inputs = _Inputs._make((x, y, *states, *weights, *style))
+    if not _native.token_step(inputs, threads_for(is_torch=True)):
+        return None
+    torch.autograd.graph.increment_version(in_place)
+    return y
