@@ -21,6 +21,7 @@ pub fn map_pages<'a>(
 ) -> Result<()> {
     #[cfg(target_os = "linux")]
     {
+        linux::keep_freed_memory();
         let all = arrays.into_iter().filter_map(|array| linux::Pages::of(&array));
         let fresh = all.inspect(linux::Pages::prefer_huge).filter(|pages| !pages.is_mapped());
         let pieces: Vec<_> = fresh.flat_map(linux::Pages::pieces).collect();
@@ -39,6 +40,7 @@ pub fn map_pages<'a>(
 #[cfg(target_os = "linux")]
 mod linux {
     use std::ops::Range;
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
     use super::Output;
     use crate::array::View;
@@ -46,6 +48,19 @@ mod linux {
     const HUGE: usize = 1 << 21;
     /// A multiple of every size that a small page has.
     const SMALL: usize = 1 << 16;
+
+    /// glibc gives freed memory back once that is twice the largest block, up to 32 MB, that it has
+    /// unmapped. A layer's temporaries often come to more, and are then faulted in again on every
+    /// call. Freeing one untouched block of the largest size raises that mark to 64 MB, as it would
+    /// in any program. It overrides no setting of the user's.
+    pub fn keep_freed_memory() {
+        static IS_DONE: AtomicBool = AtomicBool::new(false);
+        if !IS_DONE.swap(true, Relaxed) {
+            let mut block = Vec::<u8>::new();
+            let _ = block.try_reserve_exact(16 * HUGE - 2 * SMALL);
+            std::hint::black_box(block);
+        }
+    }
 
     /// The addresses of whole small pages within an array.
     pub struct Pages(Range<usize>);

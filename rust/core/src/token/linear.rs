@@ -12,7 +12,7 @@ use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector};
 /// Rows of the weight that are read side by side.
 const TOGETHER: usize = 4;
 /// The values of the weight in a task.
-const PER_TASK: usize = 1 << 15;
+const PER_TASK: usize = 1 << 16;
 /// What reading one of them costs, against an operation on registers.
 const COST: usize = 8;
 
