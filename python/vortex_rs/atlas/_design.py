@@ -96,13 +96,14 @@ class Spread:
     high: float
 
     @classmethod
-    def of(cls, values: Array) -> Self:
-        low, high = float(values.min()), float(values.max())
+    def of(cls, values: Array, rows: _rows.Selection, keys: Array | None = None) -> Self:
+        """With `keys`, `values` has one for each key, and those past its end are −inf."""
+        mean, sd, low, high = _native.spread(values, keys, rows.indices)
         if low == high:
             return cls(low, 0.0, low, high)
-        if max(-low, high) > 1e100:
+        if keys is None and max(-low, high) > 1e100:
             raise ValueError(f"log_frequency reaches {max(low, high, key=abs):g}; is it a log?")
-        return cls(float(values.mean()), float(values.std()), low, high)
+        return cls(mean, sd, low, high)
 
     def merged(self, other: Self, share: float) -> Self:
         """The spread of both sets of rows, of which `other` holds this `share`."""
@@ -145,7 +146,7 @@ def nuisance_design(
         if frequency_moments is not None:
             spread = Spread(*_checked_moments(frequency_moments), -math.inf, math.inf)
         else:
-            spread = Spread.of(values if len(values) else np.zeros(1))
+            spread = Spread.of(values, rows) if len(rows) else Spread(0.0, 0.0, 0.0, 0.0)
         design.dense.append(spread.powers(config.token_frequency_degree, values))
     return _native.design_matrix(design, len(rows))
 

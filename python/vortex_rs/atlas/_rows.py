@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vortex_rs import _arrays
+from vortex_rs import _arrays, _native
 from vortex_rs._arrays import Array
 from vortex_rs._errors import RowError
 from vortex_rs._threads import threads_for
@@ -57,8 +57,7 @@ class Selection:
         return values if self.flags is None else values[self.flags]
 
     def extent(self, values: Array) -> Extent:
-        selected = self.take(values)
-        return int(selected.min()), int(selected.max())
+        return _native.extent(values, self.indices)
 
     def refuse(self, bad: Array, name: str, values: Array, reason: str) -> None:
         """Raises for the first selected row that is `bad`, if any."""

@@ -42,18 +42,18 @@ class Frequency(Columns):
             setup.vocabulary,
         )
         if degree and batch.log_frequency is not None:
-            return cls(degree, Spread.of(rows.take(batch.log_frequency))).with_setup(setup)
+            return cls(degree, Spread.of(batch.log_frequency, rows)).with_setup(setup)
         if not degree or ids is None:
             return cls(degree).with_setup(setup)
         if vocabulary is None:
             raise ValueError(
                 "token_ids needs corpus counts: pass token_counts to AtlasFitter, or log_frequency"
             )
-        values = vocabulary.look_up(rows.take(ids))
-        if values.min() == -np.inf:
+        spread = Spread.of(vocabulary.log_frequency, rows, ids)
+        if spread.low == -np.inf:
             reason = "token_counts has no count for that token"
             batch.used.refuse(vocabulary.look_up(ids) == -np.inf, "token_ids", ids, reason)
-        return cls(degree, Spread.of(values)).with_setup(setup)
+        return cls(degree, spread).with_setup(setup)
 
     def merged(self, other: Self, share: float) -> Self:
         if self.spread is None or other.spread is None:

@@ -1,7 +1,9 @@
 //! The atlas: designs, moments, solves and residuals.
 
 use numpy::ndarray::Array2;
-use numpy::{IntoPyArray, PyArray1, PyArray2, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{
+    IntoPyArray, PyArray1, PyArray2, PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
 use vortex_core::atlas::{self, Mat, MatRef};
 
@@ -35,6 +37,24 @@ fn to_numpy<'py>(py: Python<'py>, matrix: &Mat<f64>) -> Matrix<'py> {
 pub fn norms(py: Python, x: Array, out: Array, threads: Threads) -> PyResult<()> {
     let (x, out) = (x.view(), out.output()?);
     run(py, threads, true, |workers| atlas::norms(workers, &x, &out))
+}
+
+#[pyfunction]
+pub fn extent(
+    values: PyReadonlyArray1<i64>,
+    rows: PyReadonlyArray1<usize>,
+) -> PyResult<(i64, i64)> {
+    Ok(atlas::extent(values.as_slice()?, rows.as_slice()?))
+}
+
+#[pyfunction]
+pub fn spread(
+    values: PyReadonlyArray1<f64>,
+    keys: Option<PyReadonlyArray1<i64>>,
+    rows: PyReadonlyArray1<usize>,
+) -> PyResult<[f64; 4]> {
+    let keys = keys.as_ref().map(|keys| keys.as_slice()).transpose()?;
+    Ok(atlas::spread(values.as_slice()?, keys, rows.as_slice()?))
 }
 
 #[pyfunction]

@@ -99,6 +99,36 @@ impl<'a, const R: usize> Rows<'a, R> {
     }
 }
 
+/// Prefetches rows one after another while others are read side by side. Memory gives adjacent
+/// lines more quickly than one line of each row.
+pub struct InOrder<const R: usize> {
+    starts: [*mut u8; R],
+    bytes: usize,
+    row: usize,
+    offset: usize,
+}
+
+impl<const R: usize> InOrder<R> {
+    #[inline(always)]
+    pub fn new(rows: &Rows<R>) -> Self {
+        let bytes = rows.layout.shape[1] * rows.layout.dtype.size();
+        InOrder { starts: rows.starts, bytes, row: 0, offset: 0 }
+    }
+
+    /// Asks for as much as one vector of every row holds.
+    #[inline(always)]
+    pub fn fetch<V: Vector>(&mut self, dtype: DType) {
+        let bytes = R * V::LANES * dtype.size();
+        for line in 0..bytes.div_ceil(64) {
+            prefetch(self.starts[self.row % R].wrapping_add(self.offset + 64 * line));
+        }
+        self.offset += bytes;
+        if self.offset >= self.bytes {
+            (self.row, self.offset) = (self.row + 1, 0);
+        }
+    }
+}
+
 impl<const R: usize> OutputRows<'_, R> {
     /// The inverse of [`Rows::read`], rounding each value once.
     #[inline(always)]

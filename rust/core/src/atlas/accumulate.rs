@@ -2,17 +2,19 @@
 //!
 //! Rows are visited in order of position. Those of one position are summed first and multiplied by
 //! their Fourier columns once, so neither the number of harmonics nor the order of rows matters
-//! much. Values widen to `f64` in registers, shifted by the task's first row.
+//! much. They are sorted only roughly before they are dealt to tasks, which finish the sort in
+//! parallel and in cache. Values widen to `f64` in registers, shifted by the task's first row.
 
 use std::ops::Range;
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 
-use super::design::{Design, sorted_by};
+use super::design::{Design, USUAL_COLUMNS};
 use super::groups::{GroupSums, Grouping, Hot, HotSums, Sorted};
 use super::moments::{Mean, Moments, add_outer};
-use crate::array::{DType, Rows, View};
+use super::order::{by_position, deal};
+use crate::array::{DType, InOrder, Rows, View};
 use crate::error::{Error, Result};
 use crate::memory;
 use crate::pool::{Stop, Workers};
@@ -25,8 +27,6 @@ const TOGETHER: usize = 8;
 /// Positions, and rows of dense columns, collected for each matrix product.
 const GROUP_TILE: usize = 32;
 const ROW_TILE: usize = 256;
-/// Consecutive rows in each part of a sample.
-const SAMPLE: usize = 64;
 
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
 ///
@@ -42,35 +42,46 @@ pub fn accumulate(
     let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
         // Tasks depend on the rows alone, so the sums do not depend on the thread count.
-        let size = (slab.len() / 32).max(512).max(8 * design.columns()).next_multiple_of(TOGETHER);
+        // With many columns, a task's own sums take long to make and to merge.
+        let most_tasks = if design.columns() > 64 { 16 } else { 32 };
+        let size = slab.len().div_ceil(most_tasks).max(512).max(8 * design.columns());
         let work = slab.len() * (dims + design.columns());
         let running = workers.threads_for(work).min(slab.len().div_ceil(size));
         let per_task = 2 * Moments::size(design.columns(), dims) + (GROUP_TILE + TOGETHER) * dims;
         memory::require((running + 1) * per_task)?;
-        let (mut sorted, mut by_group) = (Vec::new(), None);
+        let (mut dealt, mut by_group) = (Default::default(), None);
         let by = groups.as_ref().map(|(_, by)| *by);
         let sorts: [&mut (dyn FnMut() + Send); 2] =
-            [&mut || sorted = sorted_by(slab, |row| design.waves.key(row)), &mut || {
+            [&mut || dealt = deal(slab, &design.waves, size), &mut || {
                 by_group = by.map(|by| Sorted::new(by, slab))
             }];
         workers.for_each_mut(sorts, by.map_or(0, |_| 16 * slab.len()), |_, sort| {
             sort();
             Ok(())
         })?;
-        // Summing by position is wasted on rows that seldom share one, as in a single sequence.
-        let is_shared = |pair: &&[usize]| design.waves.key(pair[0]) == design.waves.key(pair[1]);
-        let sample = sorted
-            .chunks(SAMPLE.max(slab.len() / 16))
-            .flat_map(|part| part.windows(2).take(SAMPLE));
-        let shares = 3 * sample.clone().filter(is_shared).count() > sample.count();
-        let (design, sorted) = if shares { (design, &sorted[..]) } else { (&all_dense, slab) };
-        let tasks: Vec<&[usize]> = sorted.chunks(size).collect();
+        let (sorted, ranges): (Vec<usize>, Vec<Range<usize>>) = dealt;
+        let tasks: Vec<&[usize]> = ranges.into_iter().map(|range| &sorted[range]).collect();
         let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
         let (hot, mut hot_sums) = (hot.as_ref(), None::<HotSums>);
         workers.reduce(
             tasks.len(),
             work * (1 + design.dense_columns() / 4),
-            |index, stop| workers.isa.run(Task { x, design, hot, rows: tasks[index], stop }),
+            |index, stop| {
+                let (rows, sizes) = by_position(tasks[index], &design.waves);
+                // Summing by position is wasted on rows that seldom share one, as in one sequence.
+                let task = match 3 * sizes.len() < 2 * rows.len() {
+                    true => Task { x, design, hot, rows: &rows, sizes: &sizes, stop },
+                    false => Task {
+                        x,
+                        design: &all_dense,
+                        hot,
+                        rows: tasks[index],
+                        sizes: &[rows.len()],
+                        stop,
+                    },
+                };
+                workers.isa.run(task)
+            },
             |_, (part, hot_part)| {
                 match &mut total {
                     Some(total) => total.merge(&part),
@@ -102,6 +113,8 @@ struct Task<'a> {
     design: &'a Design<'a>,
     hot: Option<&'a Hot<'a>>,
     rows: &'a [usize],
+    /// Of each run of rows that share a position.
+    sizes: &'a [usize],
     stop: &'a Stop<'a>,
 }
 
@@ -110,14 +123,15 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self) -> Self::Output {
-        let Task { x, design, hot, rows, stop } = self;
+        let Task { x, design, hot, rows, sizes, stop } = self;
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
         if let Some(hot) = hot {
             data.hot = Some((hot, HotSums::new(hot, unpack(&data.origin, 1, x.shape()[2]))?));
         }
         let mut sums = DesignSums::new(design, rows[0], x.shape()[2]);
+        let mut rest = rows;
         let groups: Vec<&[usize]> =
-            rows.chunk_by(|&a, &b| design.waves.key(a) == design.waves.key(b)).collect();
+            sizes.iter().filter_map(|&size| rest.split_off(..size)).collect();
         for tile in groups.chunks(GROUP_TILE) {
             let turns = in_turns(tile);
             for (turn, &(group, some)) in turns.iter().enumerate() {
@@ -125,6 +139,7 @@ impl Kernel for Task<'_> {
                     stop.check()?;
                 }
                 let ahead = turns[(turn + 1).min(turns.len() - 1)].1;
+                ahead.iter().for_each(|&row| design.prefetch(row));
                 let (weights, total) = sums.add_rows(group, some);
                 match some.len() {
                     1 => data.add::<1>(x, some, weights, total, ahead),
@@ -207,16 +222,27 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         // A spare place reads the first row, which shifts to zero.
         let rows = [x.rows::<R>(rows, self.first), x.rows::<R>(ahead, self.first)];
         let whole = x.whole_vectors::<V>();
+        let is_usual = R == TOGETHER && columns == USUAL_COLUMNS && self.hot.is_none();
         match x.dtype() {
-            DType::F32 => self.sweep(&rows, starts, total, 0..whole, Some(DType::F32)),
-            DType::BF16 => self.sweep(&rows, starts, total, 0..whole, Some(DType::BF16)),
-            other => self.sweep(&rows, starts, total, 0..whole, Some(other)),
+            DType::F32 if is_usual => {
+                self.sweep::<R, true>(&rows, starts, total, 0..whole, Some(DType::F32))
+            }
+            DType::BF16 if is_usual => {
+                self.sweep::<R, true>(&rows, starts, total, 0..whole, Some(DType::BF16))
+            }
+            DType::F32 => self.sweep::<R, false>(&rows, starts, total, 0..whole, Some(DType::F32)),
+            DType::BF16 => {
+                self.sweep::<R, false>(&rows, starts, total, 0..whole, Some(DType::BF16))
+            }
+            other => self.sweep::<R, false>(&rows, starts, total, 0..whole, Some(other)),
         }
-        self.sweep(&rows, starts, total, whole..self.origin.len(), None);
+        self.sweep::<R, false>(&rows, starts, total, whole..self.origin.len(), None);
     }
 
+    /// `USUAL` promises the usual number of columns and no sums by token. The weights then stay in
+    /// registers, and the loop has half the instructions.
     #[inline(always)]
-    fn sweep<const R: usize>(
+    fn sweep<const R: usize, const USUAL: bool>(
         &mut self,
         [rows, ahead]: &[Rows<R>; 2],
         hot_starts: [usize; R],
@@ -224,13 +250,19 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         vectors: Range<usize>,
         whole: Option<DType>,
     ) {
-        let (weights, end) = (&self.weights[..], vectors.end);
+        let mut usual = [[0.0; TOGETHER]; USUAL_COLUMNS];
+        if USUAL {
+            usual.copy_from_slice(&self.weights);
+        }
+        let (weights, end) = (if USUAL { &usual[..] } else { &self.weights[..] }, vectors.end);
         let (origin, squares) = (&self.origin[..end], &mut self.squares[..end]);
-        let mut products = self.products[vectors.start * weights.len()..].iter_mut();
-        let mut hot = self.hot.as_mut().map(|(_, hot)| &mut hot.sums[..]);
+        let (total, products) =
+            (&mut total[..end * V::LANES], &mut self.products[..end * weights.len()]);
+        let mut hot = self.hot.as_mut().filter(|_| !USUAL).map(|(_, hot)| &mut hot.sums[..]);
+        let (rows, mut ahead) = (*rows, InOrder::new(ahead));
         for v in vectors {
             if let Some(dtype) = whole {
-                ahead.prefetch(v * V::LANES, dtype);
+                ahead.fetch::<V>(dtype);
             }
             let mut values = rows.read::<V>(v * V::LANES, whole);
             for r in 0..R {
@@ -247,7 +279,9 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
             let total = &mut total[v * V::LANES..];
             sum_of(V::load(total), &values).store(total);
             squares[v] = dot(squares[v], &values, &values);
-            for (weights, product) in weights.iter().zip(&mut products) {
+            for (weights, product) in
+                weights.iter().zip(&mut products[v * weights.len()..][..weights.len()])
+            {
                 let mut factors = values;
                 for r in 0..R {
                     factors[r] = V::splat(weights[r]);

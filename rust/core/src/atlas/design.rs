@@ -5,6 +5,10 @@
 
 use crate::array::View;
 use crate::error::Error;
+use crate::simd::prefetch;
+
+/// The dense columns of the default atlas, for which the passes have loops of their own.
+pub(super) const USUAL_COLUMNS: usize = 2;
 
 /// Every column but the intercept: the Fourier columns, then the dense ones.
 #[derive(Clone, Default)]
@@ -152,6 +156,17 @@ impl Design<'_> {
         }
     }
 
+    /// Asks for what [`Design::fill_dense`] will look up for this row.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, row: usize) {
+        for term in &self.dense {
+            if let Dense::Powers(Powers { values, keys, .. }) = term {
+                let index = keys.map_or(row, |keys| keys[row] as usize);
+                prefetch(values.as_ptr().wrapping_add(index).cast());
+            }
+        }
+    }
+
     /// Writes all the columns of one row.
     #[inline(always)]
     pub fn row(&self, row: usize, columns: &mut [f64]) {
@@ -176,27 +191,4 @@ impl Design<'_> {
             (!finite).then(|| Error::not_finite(name, row))
         })
     }
-}
-
-/// A stable sort of `rows`, in linear time for the usual narrow range of keys.
-pub(super) fn sorted_by(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<usize> {
-    let bounds = |(low, high): (i64, i64), &row| (low.min(key(row)), high.max(key(row)));
-    let (low, high) = rows.iter().fold((i64::MAX, i64::MIN), bounds);
-    let mut sorted = rows.to_vec();
-    if low >= high {
-        return sorted;
-    }
-    if high.abs_diff(low) > 4 * rows.len() as u64 {
-        sorted.sort_by_key(|&row| key(row));
-        return sorted;
-    }
-    let mut starts = vec![0; (high - low) as usize + 2];
-    rows.iter().for_each(|&row| starts[(key(row) - low) as usize + 1] += 1);
-    (1..starts.len()).for_each(|i| starts[i] += starts[i - 1]);
-    for &row in rows {
-        let place = &mut starts[(key(row) - low) as usize];
-        sorted[*place] = row;
-        *place += 1;
-    }
-    sorted
 }

@@ -11,10 +11,12 @@ mod effects;
 mod groups;
 mod moments;
 mod norms;
+mod order;
 mod predictor;
 mod regress;
 mod residual;
 mod solve;
+mod summary;
 
 pub use accumulate::accumulate;
 pub use design::{Dense, Design, Index, Powers, Waves};
@@ -27,3 +29,4 @@ pub use predictor::Predictor;
 pub use regress::{Model, Regression, regress, residual_squares};
 pub use residual::{Lookup, Mode, Prediction, apply};
 pub use solve::{Factorization, solve_symmetric};
+pub use summary::{extent, spread};

@@ -5,7 +5,8 @@
 use std::ops::Range;
 
 use super::aligned::Aligned;
-use super::design::{Design, Index, sorted_by};
+use super::design::{Design, Index, USUAL_COLUMNS};
+use super::order::sorted_by;
 use super::predictor::Predictor;
 use crate::array::{DType, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
@@ -61,7 +62,11 @@ pub fn apply(
     let (predictor, waves) = (prediction.predictor, &prediction.design.waves);
     let dense = prediction.design.dense_columns();
     let most_rows = TASK / dims / (1 + dense / 8);
-    let task_rows = most_rows.min(rows.len() / 16).max(32);
+    let mut task_rows = most_rows.min(rows.len() / 16).max(32);
+    // Rows that are computed side by side then have one position, and read one row of the table.
+    if task_rows >= TOGETHER * length / 2 && rows.len() > most_rows {
+        task_rows = task_rows.next_multiple_of(TOGETHER * length);
+    }
     let zeros = Aligned::zeros(predictor.stride)?;
 
     let run = |table: &[f64], keys: Option<&[i64]>, rows: &[usize]| {
@@ -244,18 +249,31 @@ impl<'a> Pass<'a> {
             };
             let mut faults = [V::zero(); TOGETHER];
             match [x.dtype(), self.out.view().dtype()] {
-                [DType::F32, DType::F32] => {
-                    self.sweep::<V, 2>(&together, 0..paired, Some([DType::F32; 2]), &mut faults)
+                [DType::F32, DType::F32] if dense.len() == USUAL_COLUMNS && entries.is_empty() => {
+                    self.sweep::<V, 2, true>(
+                        &together,
+                        0..paired,
+                        Some([DType::F32; 2]),
+                        &mut faults,
+                    )
                 }
-                others => self.sweep::<V, 2>(&together, 0..paired, Some(others), &mut faults),
+                [DType::F32, DType::F32] => self.sweep::<V, 2, false>(
+                    &together,
+                    0..paired,
+                    Some([DType::F32; 2]),
+                    &mut faults,
+                ),
+                others => {
+                    self.sweep::<V, 2, false>(&together, 0..paired, Some(others), &mut faults)
+                }
             }
-            self.sweep::<V, 1>(
+            self.sweep::<V, 1, false>(
                 &together,
                 paired..whole,
                 Some([x.dtype(), self.out.view().dtype()]),
                 &mut faults,
             );
-            self.sweep::<V, 1>(&together, whole..all, None, &mut faults);
+            self.sweep::<V, 1, false>(&together, whole..all, None, &mut faults);
             for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
                     first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
@@ -267,8 +285,9 @@ impl<'a> Pass<'a> {
 
     /// Sets a lane of `faults` to 1 where a result is NaN or would overflow. It takes `W` vectors of
     /// each row at a time: with one, the loop's own bookkeeping costs as much as its arithmetic.
+    /// `USUAL` promises the usual number of dense columns and no entries.
     #[inline(always)]
-    fn sweep<V: Vector<Scalar = f64>, const W: usize>(
+    fn sweep<V: Vector<Scalar = f64>, const W: usize, const USUAL: bool>(
         &self,
         rows: &Together,
         vectors: Range<usize>,
@@ -278,6 +297,12 @@ impl<'a> Pass<'a> {
         let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
         let sign = V::splat(self.prediction.sign);
         let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
+        let mut usual = [(&[][..], [0.0; TOGETHER]); USUAL_COLUMNS];
+        if USUAL {
+            usual.copy_from_slice(rows.dense);
+        }
+        let (dense, entries) =
+            if USUAL { (&usual[..], &[][..]) } else { (rows.dense, rows.entries) };
         for step in 0..vectors.len() / W {
             let first = (vectors.start + step * W) * V::LANES;
             let mut sums = [[V::zero(); TOGETHER]; W];
@@ -287,7 +312,7 @@ impl<'a> Pass<'a> {
                     sums[w][r] = V::load(&table[w * V::LANES..]);
                 }
             }
-            for (slopes, weights) in rows.dense {
+            for (slopes, weights) in dense {
                 let slopes = &slopes[first..first + W * V::LANES];
                 for w in 0..W {
                     let slope = V::load(&slopes[w * V::LANES..]);
@@ -296,7 +321,7 @@ impl<'a> Pass<'a> {
                     }
                 }
             }
-            for entries in rows.entries {
+            for entries in entries {
                 for w in 0..W {
                     let column = first + w * V::LANES;
                     entries.ahead.prefetch(column, DType::F64);
