@@ -118,7 +118,7 @@ impl Moments {
         constant: PyReadonlyArray1<f64>,
         slopes: PyReadonlyArray2<f64>,
     ) -> PyResult<Vector<'py>> {
-        self.require_room(2)?;
+        self.require_room(3)?;
         let (constant, slopes) = (constant.as_slice()?, matrix(&slopes)?);
         Ok(py.detach(|| atlas::residual_squares(&self.0, constant, slopes)).into_pyarray(py))
     }

@@ -47,6 +47,11 @@ impl<'a> View<'a> {
 
 impl<'a, const R: usize> Rows<'a, R> {
     #[inline(always)]
+    pub fn one(&self, r: usize) -> Rows<'a, 1> {
+        Rows { layout: self.layout, starts: [self.starts[r]] }
+    }
+
+    #[inline(always)]
     fn check_whole<V: Vector>(&self, column: usize, dtype: DType) {
         let View { shape, strides, .. } = self.layout;
         assert!((dtype == self.layout.dtype) & (strides[1] == dtype.size() as isize));
@@ -129,7 +134,12 @@ impl<const R: usize> InOrder<R> {
     }
 }
 
-impl<const R: usize> OutputRows<'_, R> {
+impl<'a, const R: usize> OutputRows<'a, R> {
+    #[inline(always)]
+    pub fn one(&self, r: usize) -> OutputRows<'a, 1> {
+        OutputRows(self.0.one(r))
+    }
+
     /// The inverse of [`Rows::read`], rounding each value once.
     #[inline(always)]
     pub fn write<V: Vector>(&self, column: usize, whole: Option<DType>, vectors: [V; R]) {

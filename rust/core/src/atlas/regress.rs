@@ -169,12 +169,25 @@ pub fn regress(moments: &Moments, model: &Model) -> Result<Regression> {
 
 /// The sum of squares of `x - constant - z slopes` over the rows behind `moments`, for each dim.
 pub fn residual_squares(moments: &Moments, constant: &[f64], slopes: MatRef<f64>) -> Vec<f64> {
-    let (zx, fitted) = (moments.zx(), moments.zz() * slopes);
-    let gaps = Equations::of(moments).mean_gaps(slopes);
+    // A model of one block, or of low rank, leaves most slopes at 0.
+    let is_used = |&j: &usize| slopes.row(j).iter().any(|&slope| slope != 0.0);
+    let used: Vec<usize> = (0..moments.columns()).filter(is_used).collect();
+    let (zz, zx, mean_z) = (moments.zz(), moments.zx(), moments.z.values());
+    let own = Mat::from_fn(moments.dims(), used.len(), |p, j| slopes[(used[j], p)]);
+    let fitted = &own * Mat::from_fn(used.len(), used.len(), |i, j| zz[(used[i], used[j])]);
+    let (mut change, mut predicted) = (vec![0.0; moments.dims()], vec![0.0; moments.dims()]);
+    for (j, &column) in used.iter().enumerate() {
+        for (p, (slope, fitted)) in
+            own.col_as_slice(j).iter().zip(fitted.col_as_slice(j)).enumerate()
+        {
+            change[p] += slope * (fitted - 2.0 * zx[(column, p)]);
+            predicted[p] += mean_z[column] * slope;
+        }
+    }
+    let mean_x = moments.x.values();
     let squares = |p: usize| {
-        let change = |j| slopes[(j, p)] * (fitted[(j, p)] - 2.0 * zx[(j, p)]);
-        let centred = moments.xx[p] + (0..moments.columns()).map(change).sum::<f64>();
-        centred.max(0.0) + moments.count as f64 * (gaps[p] - constant[p]).powi(2)
+        let gap = mean_x[p] - predicted[p] - constant[p];
+        (moments.xx[p] + change[p]).max(0.0) + moments.count as f64 * gap.powi(2)
     };
     (0..moments.dims()).map(squares).collect()
 }

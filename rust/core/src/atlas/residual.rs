@@ -15,6 +15,9 @@ use crate::simd::{Kernel, Simd, Vector, prefetch};
 
 /// Values in a table that is made for one call. Positions beyond that are taken in bands.
 const BAND: usize = 1 << 21;
+/// Values in a table that the last-level cache holds. Reading a row of that for every row costs less
+/// than leaving the order of memory, in which each fresh page is written just after it is cleared.
+const CACHED: usize = 1 << 20;
 /// Rows computed side by side.
 const TOGETHER: usize = 4;
 /// Rows whose dense columns are found in one go, so that their cache misses overlap.
@@ -62,11 +65,9 @@ pub fn apply(
     let (predictor, waves) = (prediction.predictor, &prediction.design.waves);
     let dense = prediction.design.dense_columns();
     let most_rows = TASK / dims / (1 + dense / 8);
-    let mut task_rows = most_rows.min(rows.len() / 16).max(32);
-    // Rows that are computed side by side then have one position, and read one row of the table.
-    if task_rows >= TOGETHER * length / 2 && rows.len() > most_rows {
-        task_rows = task_rows.next_multiple_of(TOGETHER * length);
-    }
+    let task_rows = most_rows.min(rows.len() / 16).max(32);
+    let is_usual = dense == USUAL_COLUMNS && [x.dtype(), out.view().dtype()] == [DType::F32; 2];
+    let is_usual = is_usual && prediction.lookups.iter().all(|lookup| lookup.replaces);
     let zeros = Aligned::zeros(predictor.stride)?;
 
     let run = |table: &[f64], keys: Option<&[i64]>, rows: &[usize]| {
@@ -74,8 +75,9 @@ pub fn apply(
         // which is not enough in a small batch.
         let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
         let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
-        let is_sorted = sorted.is_some();
-        let pass = Pass { x, prediction, is_sorted, keys, table, zeros: &zeros, out, mode };
+        let streams = is_usual && sorted.is_none() && table.len() <= CACHED;
+        let sorts = sorted.is_none() && !streams;
+        let pass = Pass { x, prediction, sorts, streams, keys, table, zeros: &zeros, out, mode };
         let (work, mut faults) = (rows.len() * dims * (1 + dense / 4), Vec::new());
         let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
         workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
@@ -121,8 +123,10 @@ fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
 struct Pass<'a> {
     x: &'a View<'a>,
     prediction: &'a Prediction<'a>,
-    /// Whether each task's rows are in order of position already.
-    is_sorted: bool,
+    /// Whether each task is to put its rows in order of position.
+    sorts: bool,
+    /// Whether rows go in the order of memory instead, by the usual terms alone.
+    streams: bool,
     /// The keys of the table's rows, unless it has every position within the bounds.
     keys: Option<&'a [i64]>,
     table: &'a [f64],
@@ -209,7 +213,7 @@ impl<'a> Pass<'a> {
         let (x, Prediction { predictor, design, .. }) = (self.x, self.prediction);
         let whole = x.whole_vectors::<V>().min(self.out.view().whole_vectors::<V>());
         let (paired, all) = (whole / 2 * 2, x.shape()[2].div_ceil(V::LANES));
-        let own = (!self.is_sorted).then(|| sorted_by(rows, |row| design.waves.key(row)));
+        let own = self.sorts.then(|| sorted_by(rows, |row| design.waves.key(row)));
         let sorted = own.as_deref().unwrap_or(rows);
         let slopes = predictor.dense.chunks_exact(predictor.stride);
         let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
@@ -249,31 +253,24 @@ impl<'a> Pass<'a> {
             };
             let mut faults = [V::zero(); TOGETHER];
             match [x.dtype(), self.out.view().dtype()] {
-                [DType::F32, DType::F32] if dense.len() == USUAL_COLUMNS && entries.is_empty() => {
-                    self.sweep::<V, 2, true>(
-                        &together,
-                        0..paired,
-                        Some([DType::F32; 2]),
-                        &mut faults,
-                    )
-                }
-                [DType::F32, DType::F32] => self.sweep::<V, 2, false>(
+                _ if self.streams && entries.is_empty() => self.stream(
                     &together,
-                    0..paired,
-                    Some([DType::F32; 2]),
+                    paired,
+                    ahead.map(|row| self.table_row(row)),
                     &mut faults,
                 ),
-                others => {
-                    self.sweep::<V, 2, false>(&together, 0..paired, Some(others), &mut faults)
+                [DType::F32, DType::F32] => {
+                    self.sweep::<V, 2>(&together, 0..paired, Some([DType::F32; 2]), &mut faults)
                 }
+                others => self.sweep::<V, 2>(&together, 0..paired, Some(others), &mut faults),
             }
-            self.sweep::<V, 1, false>(
+            self.sweep::<V, 1>(
                 &together,
                 paired..whole,
                 Some([x.dtype(), self.out.view().dtype()]),
                 &mut faults,
             );
-            self.sweep::<V, 1, false>(&together, whole..all, None, &mut faults);
+            self.sweep::<V, 1>(&together, whole..all, None, &mut faults);
             for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
                     first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
@@ -283,11 +280,50 @@ impl<'a> Pass<'a> {
         first_fault
     }
 
+    /// [`Pass::sweep`] for `streams`, with the same bits. It takes one row after another.
+    #[inline(always)]
+    fn stream<V: Vector<Scalar = f64>>(
+        &self,
+        rows: &Together,
+        vectors: usize,
+        tables_ahead: [&[f64]; TOGETHER],
+        faults: &mut [V; TOGETHER],
+    ) {
+        let (limit, one) = (V::splat(DType::F32.overflow()), V::splat(1.0));
+        let (sign, end) = (V::splat(self.prediction.sign), vectors * V::LANES);
+        for r in 0..TOGETHER {
+            let (from, ahead, to_ahead) =
+                (rows.from.one(r), rows.ahead.one(r), rows.to_ahead.one(r));
+            let (to, table, mut fault) =
+                (rows.to.as_ref().map(|to| to.one(r)), &rows.table[r][..end], faults[r]);
+            let mut terms = [(table, sign); USUAL_COLUMNS];
+            for (term, (slopes, weights)) in terms.iter_mut().zip(rows.dense) {
+                *term = (&slopes[..end], V::splat(weights[r]));
+            }
+            for first in (0..vectors / 2).map(|pair| pair * 2 * V::LANES) {
+                ahead.prefetch(first, DType::F32);
+                to_ahead.prefetch(first, DType::F32);
+                for column in [first, first + V::LANES] {
+                    prefetch(tables_ahead[r].as_ptr().wrapping_add(column).cast());
+                    let mut sum = V::load(&table[column..]);
+                    for (slopes, weight) in terms {
+                        sum = weight.mul_add(V::load(&slopes[column..]), sum);
+                    }
+                    sum = sign.mul_add(sum, from.read::<V>(column, Some(DType::F32))[0]);
+                    fault = sum.abs().if_below(limit, fault, one);
+                    if let Some(to) = &to {
+                        to.write(column, Some(DType::F32), [sum]);
+                    }
+                }
+            }
+            faults[r] = fault;
+        }
+    }
+
     /// Sets a lane of `faults` to 1 where a result is NaN or would overflow. It takes `W` vectors of
     /// each row at a time: with one, the loop's own bookkeeping costs as much as its arithmetic.
-    /// `USUAL` promises the usual number of dense columns and no entries.
     #[inline(always)]
-    fn sweep<V: Vector<Scalar = f64>, const W: usize, const USUAL: bool>(
+    fn sweep<V: Vector<Scalar = f64>, const W: usize>(
         &self,
         rows: &Together,
         vectors: Range<usize>,
@@ -297,12 +333,6 @@ impl<'a> Pass<'a> {
         let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
         let sign = V::splat(self.prediction.sign);
         let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
-        let mut usual = [(&[][..], [0.0; TOGETHER]); USUAL_COLUMNS];
-        if USUAL {
-            usual.copy_from_slice(rows.dense);
-        }
-        let (dense, entries) =
-            if USUAL { (&usual[..], &[][..]) } else { (rows.dense, rows.entries) };
         for step in 0..vectors.len() / W {
             let first = (vectors.start + step * W) * V::LANES;
             let mut sums = [[V::zero(); TOGETHER]; W];
@@ -312,7 +342,7 @@ impl<'a> Pass<'a> {
                     sums[w][r] = V::load(&table[w * V::LANES..]);
                 }
             }
-            for (slopes, weights) in dense {
+            for (slopes, weights) in rows.dense {
                 let slopes = &slopes[first..first + W * V::LANES];
                 for w in 0..W {
                     let slope = V::load(&slopes[w * V::LANES..]);
@@ -321,7 +351,7 @@ impl<'a> Pass<'a> {
                     }
                 }
             }
-            for entries in entries {
+            for entries in rows.entries {
                 for w in 0..W {
                     let column = first + w * V::LANES;
                     entries.ahead.prefetch(column, DType::F64);

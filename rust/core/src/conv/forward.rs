@@ -53,7 +53,11 @@ impl Task<'_> {
                     state[strip].copy_from_slice(tape.latest());
                     tape.convolve(strip, values, Share::new(&ahead, 0));
                     if conv.silu {
-                        for value in values.iter_mut() {
+                        let (groups, rest) = values.as_chunks_mut::<4>();
+                        for group in groups {
+                            *group = math::silu_all(group).0;
+                        }
+                        for value in rest {
                             *value = math::silu(*value).0;
                         }
                     }
