@@ -30,6 +30,7 @@ CALLS = {
     "wide, n 32": ((8, 2048, 8192), 32, torch.bfloat16, False, False),
     "long": ((1, 32768, 2048), 16, torch.bfloat16, False, False),
     "time-contiguous": ((8, 2048, 8192), 16, torch.float16, True, False),
+    "time-contiguous, odd length": ((8, 2047, 8192), 16, torch.bfloat16, True, False),
     "ragged, all options": ((2, 131, 19), 16, torch.float32, False, True),
     "all options, n 32": ((1, 4096, 1536), 32, torch.float32, False, True),
     "step": ((1, 1, 8192), 16, torch.bfloat16, False, False),
@@ -87,19 +88,23 @@ def inspect(compiled: Any) -> dict[str, Any]:
     return {
         "registers": fields["REG"],
         "spilled_bytes": fields["STACK"] + fields["LOCAL"],
-        "loops": inner_loops(code),
+        "shared_bytes": compiled.metadata.shared,
         "code": code,
     }
 
 
-def inner_loops(code: str) -> list[int]:
-    """The instructions in each innermost loop that takes an exp."""
+def instructions_per_tile(code: str, slices: int) -> int:
+    """Those of the loops that take an exp. An innermost one with shuffles runs for each slice."""
     lines = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/\s+(.*?);", code)}
     jumps = ((at, re.search(r"BRA.*0x(\w+)", text)) for at, text in lines.items())
     loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
-    inner = [(a, b) for a, b in loops if not any(a <= c and d < b for c, d in loops)]
-    bodies = [[text for at, text in lines.items() if a <= at <= b] for a, b in inner]
-    return [len(body) for body in bodies if any("MUFU.EX2" in text for text in body)]
+    count = 0
+    for first, last in sorted(loops, key=lambda loop: loop[1] - loop[0]):
+        span = range(first, last + 1, 16)
+        body = " ".join(own := [lines.pop(at) for at in span if at in lines])
+        if "MUFU.EX2" in body:
+            count += len(own) * (slices if "SHFL" in body and len(own) == len(span) else 1)
+    return count
 
 
 def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
@@ -113,9 +118,11 @@ def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
 
     def compile_only(kernel: Any, programs: int, _: Any, *args: Any, **options: Any) -> None:
         row = inspect(kernel.warmup(*args, grid=(programs,), **options, **launch.COMPILER))
-        if "N" in options:
-            updates = options["T"] * options["N"]
-            row["instructions_per_update"] = round(sum(row["loops"]) / updates, 1)
+        if "CHUNK" in options:
+            (T, N), has_flags = (options["T"], options["N"]), args[0].mask is not None
+            slices = max(1, N // (2 if has_flags else 4)) if kernel.__name__ == "backward" else 1
+            count = instructions_per_tile(row["code"], slices)
+            row["instructions_per_update"] = round(count / (T * N), 1)
         subject = "conv" if "WIDTH" in options else "scan"
         found.append({"kernel": f"{subject} {kernel.__name__}", **row})
 

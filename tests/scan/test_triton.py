@@ -35,6 +35,9 @@ def test_every_kernel_compiles_without_spills(kernel, arch):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert len({row["kernel"] for row in rows}) == 7
     assert [row for row in rows if row["spilled_bytes"]] == []
+    # Shared memory would mean that a tile is not loaded along its contiguous axis.
+    aligned = [row for row in rows if row["call"] in ("wide", "long", "time-contiguous")]
+    assert [row for row in aligned if "scan" in row["kernel"] and row["shared_bytes"]] == []
 
 
 def test_time_is_split_only_when_the_card_would_idle(kernel, monkeypatch):

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Triton is about to stop fusing multiplications and additions by default. With no register limit
-# given, ptxas spills a few values to reach a round number of warps.
-COMPILER = {"enable_fp_fusion": True, "maxnreg": 255}
+# Triton is about to stop fusing multiplications and additions by default.
+COMPILER = {"enable_fp_fusion": True}
+# For a kernel that needs most registers. With no limit given, ptxas spills a few values to reach a
+# round number of warps. Given one, it spends more on a kernel that needs few, and at its usual
+# level of eagerness it overshoots.
+ALL_REGISTERS: dict[str, Any] = {"maxnreg": 255, "ptx_options": "--register-usage-level=2"}
 if torch.version.hip is not None:
-    del COMPILER["maxnreg"]
+    ALL_REGISTERS = {}
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -27,14 +27,14 @@ def backward(x: ConvInputs, checkpoints: None, grad: ConvResults, out: ConvInput
     tiles = triton.cdiv(width - 1, _STEPS) + triton.cdiv(length, _STEPS)
     sums = x.x.new_empty((batch * tiles, width + 1, dim), dtype=torch.float32)
     tensors = map(strided, (grad.y, grad.final_state, out.x, out.initial_state))
-    _launch(kernels.backward, x, _STEPS, tiles, *tensors, sums)
+    _launch(kernels.backward, x, _STEPS, tiles, *tensors, sums, **device.ALL_REGISTERS)
     total = sums.sum(0)
     for gradient, values in ((out.weight, total[:width].T), (out.bias, total[width])):
         if gradient is not None:
             gradient.copy_(values)
 
 
-def _launch(kernel: Any, x: ConvInputs, steps: int, tiles: int, *args: Any) -> None:
+def _launch(kernel: Any, x: ConvInputs, steps: int, tiles: int, *args: Any, **options: Any) -> None:
     batch, length, dim = x.x.shape
     floats = map(strided, (x.x, x.weight[None], x.bias, x.initial_state))
     device.launch(
@@ -51,6 +51,7 @@ def _launch(kernel: Any, x: ConvInputs, steps: int, tiles: int, *args: Any) -> N
         T=steps,
         D=_CHANNELS,
         num_warps=8,
+        **options,
     )
 
 

@@ -38,6 +38,7 @@ def forward(
 
     first = at.start
     ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first, T)
+    touched = steps.touch_rows(at.B, at, first, N)
     while first < at.end:
         chunk = at.sequence * ((length + CHUNK - 1) // CHUNK) + first // CHUNK
         steps.store_state(checkpoints, chunk, at, first, h)
@@ -45,10 +46,14 @@ def forward(
         while first < end:
             u, delta, z = [tile.to(tl.float32) for tile in ahead]
             ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first + T, T)
-            t, inside, real = steps.tile_at(x, at, first, T)
+            real = steps.tile_at(x, at, first, T)[1]
             dt = steps.step_sizes(delta + bias, real, SOFTPLUS)
             dts, drives, sums = tiles.unstack(dt), tiles.unstack(dt * u if SCALE else u), ()
             for i in tl.static_range(T):
+                # The two take turns, in one register.
+                if i % (T // 2) == 0:
+                    steps.keep((touched,), at)
+                    touched = steps.touch_rows(at.C if i else at.B, at, first + T, N)
                 total = tl.full((steps.CHANNELS,), 0.0, tl.float32)
                 if steps.counts(x, at, first + i):
                     h = steps.advance(h, dts[i] * a, drives[i], x, at, first, i)
@@ -60,7 +65,7 @@ def forward(
                 out += skip * u
             if x.z is not None:
                 out *= z * tiles.sigmoid(z)
-            tiles.store(y, at.sequence, t, at.d, tl.where(real, out, 0.0), inside)
+            steps.store_tile(y, x, at, first, out)
             first += T
 
     if at.end == length:
@@ -98,10 +103,14 @@ def summarise(
     stride: tl.constexpr = -T if REVERSE else T
     first = (at.end - 1) // T * T if REVERSE else at.start
     ahead = steps.fetch(x, at, (x.delta, sources, x.z), first, T)
+    matrix = at.C if REVERSE else at.B
+    touched = steps.touch_rows(matrix, at, first, N)
     while (first >= at.start) & (first < at.end):
         delta, source, z = [tile.to(tl.float32) for tile in ahead]
         ahead = steps.fetch(x, at, (x.delta, sources, x.z), first + stride, T)
-        dt = steps.step_sizes(delta + bias, steps.tile_at(x, at, first, T)[2], SOFTPLUS)
+        steps.keep((touched,), at)
+        touched = steps.touch_rows(matrix, at, first + stride, N)
+        dt = steps.step_sizes(delta + bias, steps.tile_at(x, at, first, T)[1], SOFTPLUS)
         if not REVERSE:
             source = dt * source if SCALE else source
         elif x.z is not None:

@@ -17,10 +17,7 @@ from vortex_rs.torch._ops.scan.triton import backward_kernel, forward_kernels, s
 CHUNK = 64
 # The most states of a channel that each pass holds in registers.
 FORWARD_STATES, BACKWARD_STATES = 32, 16
-_CHANNELS = steps.CHANNELS.value
-# Steps in a tile. The backward pass holds all their states in registers. With 4 steps it would
-# move half as much scratch memory, but spills on sm_80, and on sm_90 too with Triton 3.6.
-_FORWARD_TILE, _BACKWARD_TILE = 8, 2
+_CHANNELS, _TILE = steps.CHANNELS.value, steps.TILE.value
 # Programs for each multiprocessor. Below the first count time is split, aiming at the second.
 # Splitting nearly doubles the exps, so it pays only when most schedulers would otherwise idle.
 _TOO_FEW, _ENOUGH = 3, 16
@@ -31,21 +28,22 @@ _WAVE = 4096
 class _Plan:
     """How one call is cut into programs, and the arguments that its kernels share."""
 
-    def __init__(self, x: ScanInputs, tile: int) -> None:
+    def __init__(self, x: ScanInputs) -> None:
         (self.batch, length, self.dim), self.n = x.u.shape, x.A.shape[1]
         per_b, per_c = (self.dim // each.shape[2] for each in (x.B, x.C))
         self.per_group = math.gcd(per_b, per_c)
         self.blocks = self.dim // self.per_group * triton.cdiv(self.per_group, _CHANNELS)
-        self.device, self.tile = x.u.device, tile
+        self.device, self.tiles = x.u.device, triton.cdiv(length, _TILE)
         span = _span(self.batch * self.blocks, length, self.device)
         self.segments = max(1, triton.cdiv(length, span * CHUNK))
         self.programs = self.batch * self.segments * self.blocks
         self.states = triton.next_power_of_2(self.n)
 
+        reset = x.reset if x.reset is None or x.mask is None else x.reset & x.mask
         self.inputs = steps.Inputs(
             *map(strided, (x.u, x.delta, x.z, x.A[None], x.D, x.delta_bias)),
-            *map(self._matrix, (x.B, x.C)),
-            *(None if each is None else each.contiguous() for each in (x.mask, x.reset)),
+            *(self._matrix(each, x.mask) for each in (x.B, x.C)),
+            *(None if each is None else each.contiguous() for each in (x.mask, reset)),
         )
         self.shared = {
             "sizes": steps.Sizes(self.dim, per_b, per_c, self.per_group),
@@ -56,17 +54,17 @@ class _Plan:
             "SOFTPLUS": x.delta_softplus,
             "SCALE": x.scale_input,
             "N": self.states,
-            "T": tile,
+            "T": _TILE,
             "CHUNK": CHUNK,
         }
 
-    def _matrix(self, matrix: Tensor) -> Tensor:
+    def _matrix(self, matrix: Tensor, mask: Tensor | None) -> Tensor:
         """Every thread reads all of B and C, so they are widened once, here."""
         _, length, groups, n = matrix.shape
-        packed = self.floats(self.batch, groups, length, self.states)
-        if n < self.states:
+        packed = self.floats(self.batch, groups, self.tiles * _TILE, self.states)
+        if packed.shape[2:] != (length, n):
             packed.zero_()
-        packed[..., :n] = matrix.transpose(1, 2)
+        packed[:, :, :length, :n] = _where_real(matrix, mask).transpose(1, 2)
         return packed
 
     def floats(self, *shape: int) -> Tensor:
@@ -77,7 +75,8 @@ class _Plan:
         return self.floats(self.batch * self.segments, n, self.dim).mT
 
     def launch(self, kernel: Any, programs: int, *args: Any) -> None:
-        device.launch(kernel, programs, self.device, self.inputs, *args, **self.shared, num_warps=1)
+        options = self.shared | device.ALL_REGISTERS
+        device.launch(kernel, programs, self.device, self.inputs, *args, **options, num_warps=1)
 
     def summaries(self, grad_y: Tensor | None) -> tuple[Any, ...] | None:
         if self.segments == 1:
@@ -86,6 +85,10 @@ class _Plan:
         sources = self.inputs.u if grad_y is None else strided(grad_y)
         self.launch(forward_kernels.summarise, self.programs, sources, grad_y is not None, found)
         return found
+
+
+def _where_real(matrix: Tensor, mask: Tensor | None) -> Tensor:
+    return matrix if mask is None else torch.where(mask[..., None, None], matrix, 0)
 
 
 def _span(programs: int, length: int, on: torch.device) -> int:
@@ -104,7 +107,7 @@ def _span(programs: int, length: int, on: torch.device) -> int:
 def forward(x: ScanInputs, y: Tensor, state: Tensor, checkpoints: Tensor | None) -> None:
     if state.numel() == 0:
         return
-    plan = _Plan(x, _FORWARD_TILE)
+    plan = _Plan(x)
     saved = None if checkpoints is None else checkpoints.flatten(0, 1).mT
     outputs = map(strided, (y, state, saved))
     plan.launch(
@@ -124,20 +127,18 @@ def backward(
             if isinstance(gradient, Tensor):
                 gradient.zero_()
         return
-    plan = _Plan(x, _BACKWARD_TILE)
+    plan = _Plan(x)
     totals = out.A, out.D, out.delta_bias
     parts = [
         None if each is None else plan.per_segment(each.numel() // plan.dim) for each in totals
     ]
-    by_block = plan.floats(plan.batch, plan.blocks, x.u.shape[1], 2, plan.states)
-    if x.mask is not None:
-        by_block.zero_()
+    by_block = plan.floats(plan.batch, plan.blocks, plan.tiles, 2, plan.states, _TILE)
     series = out.u, out.delta, out.z, out.initial_state, *parts
     arguments = (
         *map(strided, (checkpoints.flatten(0, 1).mT, grad_y, grad_state)),
         plan.summaries(grad_y),
         backward_kernel.Gradients._make([*map(strided, series), by_block, None]),
-        plan.floats(min(plan.programs, _WAVE), CHUNK // plan.tile, plan.states, _CHANNELS),
+        plan.floats(min(plan.programs, _WAVE), 1 + CHUNK // _TILE, plan.states, _CHANNELS),
     )
     for first in range(0, plan.programs, _WAVE):
         programs = min(_WAVE, plan.programs - first)
@@ -147,6 +148,6 @@ def backward(
         if total is not None and part is not None:
             total.copy_(part.sum(0).view_as(total))
     sums = by_block.unflatten(1, (plan.dim // plan.per_group, -1)).sum(2)
-    for which, total in enumerate((out.B, out.C)):
-        by_group = sums[..., which, : plan.n].unflatten(1, (total.shape[2], -1))
-        total.copy_(by_group.sum(2).transpose(1, 2))
+    sums = sums.permute(3, 0, 2, 5, 1, 4).flatten(2, 3)[:, :, : x.u.shape[1], :, : plan.n]
+    for by_group, total in zip(sums, (out.B, out.C), strict=True):
+        total.copy_(_where_real(by_group.unflatten(2, (total.shape[2], -1)).sum(3), x.mask))

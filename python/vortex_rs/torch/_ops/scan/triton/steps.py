@@ -13,6 +13,10 @@ import triton.language as tl
 from vortex_rs.torch._backends.triton import tiles
 
 CHANNELS = tl.constexpr(32)
+# The steps in a tile.
+TILE = tl.constexpr(8)
+# The floats in the least that the cache fetches.
+_SECTOR = tl.constexpr(8)
 
 
 class Inputs(NamedTuple):
@@ -23,7 +27,8 @@ class Inputs(NamedTuple):
     A: tl.tuple
     D: tl.tuple
     delta_bias: tl.tuple
-    # Contiguous. B and C are float32 (batch, groups, length, N), and the flags (batch, length).
+    # Contiguous. B and C are float32 (batch, groups, whole tiles of steps, N), with zeros on masked
+    # and spare steps. The flags are (batch, length), and no masked step has a reset.
     B: tl.tensor
     C: tl.tensor
     mask: tl.tensor
@@ -86,7 +91,7 @@ def place(
     first = block // per_group * sizes.per_group
     within = block % per_group * CHANNELS
     lane, width = tl.arange(0, CHANNELS)[:, None], sizes.per_group - within
-    start = segment * span * CHUNK
+    start, rows = segment * span * CHUNK, (length + TILE - 1) // TILE * TILE
     return Place(
         sequence,
         segment,
@@ -100,9 +105,34 @@ def place(
         tl.arange(0, N * CHANNELS),
         n,
         one,
-        x.B + (sequence * (sizes.dim // sizes.per_b) + first // sizes.per_b) * length * N,
-        x.C + (sequence * (sizes.dim // sizes.per_c) + first // sizes.per_c) * length * N,
+        x.B + (sequence * (sizes.dim // sizes.per_b) + first // sizes.per_b) * rows * N,
+        x.C + (sequence * (sizes.dim // sizes.per_c) + first // sizes.per_c) * rows * N,
         sequence * length,
+    )
+
+
+@triton.jit
+def anew(at: Place, now: tl.tensor) -> Place:
+    """The same place, seeming to depend on the step, `now`. The compiler would otherwise work out
+    every address and mask once, and hold them all in registers for the whole run.
+    """
+    one = at.one + (now & (at.one - 1))
+    return Place(
+        at.sequence * one,
+        at.segment,
+        at.segments,
+        at.start,
+        at.end * one,
+        at.d,
+        at.d_live,
+        at.first,
+        at.width,
+        at.flat,
+        at.n * one,
+        one,
+        at.B,
+        at.C,
+        at.flags,
     )
 
 
@@ -130,13 +160,12 @@ def _states(tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor) -> tl
     """The address of each state in `tensor[index]`, and whether it exists.
 
     They are flat, because Triton's releases differ on which of two axes to spread over a warp.
-    They seem to depend on the step, `now`, or the compiler would work them out once and hold them
-    all in registers for the whole run.
     """
-    one = at.one + (now & (at.one - 1))
-    k, lane = at.flat // CHANNELS, at.flat % CHANNELS * one
+    at = anew(at, now)
+    k, lane = at.flat // CHANNELS, at.flat % CHANNELS * at.one
     channel = tensor[0] + index * tensor[1] + (at.first + lane).to(tl.int64) * tensor[2]
-    return channel + k * (one.to(tl.int64) * tensor[3]), k < tl.where(lane < at.width, at.n, 0)
+    live = k < tl.where(lane < at.width, at.n, 0)
+    return channel + k * (at.one.to(tl.int64) * tensor[3]), live
 
 
 @triton.jit
@@ -147,20 +176,75 @@ def rates(x: Inputs, at: Place) -> tl.tensor:
 
 @triton.jit
 def tile_at(x: Inputs, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """A tile's (1, T) steps, which of its elements exist, and which of those are not masked."""
+    """Which elements of a tile exist, and which of those are not masked."""
     t = tl.multiple_of(first, T) + tl.arange(0, T)[None, :]
     inside = (t >= at.start) & (t < at.end)
     real = inside
     if x.mask is not None:
         real = tl.load(x.mask + at.flags + t, inside, 0) != 0
-    return t.to(tl.int64), inside & at.d_live, real & at.d_live
+    return inside & at.d_live, real & at.d_live
 
 
 @triton.jit
 def fetch(x: Inputs, at: Place, series: tl.tuple, first: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """One tile of each series. Kernels ask a tile early, so that memory works while they do."""
-    t, _, real = tile_at(x, at, first, T)
-    return [tiles.load(each, at.sequence, t, at.d, real) for each in series]
+    real, found = tile_at(x, at, first, T)[1], ()
+    for i in tl.static_range(len(series)):
+        if series[i] is None:
+            found += (tl.full(real.shape, 0.0, tl.float32),)
+        else:
+            found += (tl.load(_tile(series[i], at, first, T), real, 0.0),)
+    return found
+
+
+@triton.jit
+def store_tile(tensor: tl.tuple, x: Inputs, at: Place, first: tl.tensor, values: tl.tensor) -> None:
+    """Masked steps get 0."""
+    if tensor is not None:
+        T: tl.constexpr = values.shape[1]
+        inside, real = tile_at(x, at, first, T)
+        tl.store(_tile(tensor, at, first, T), tl.where(real, values, 0.0), inside)
+
+
+@triton.jit
+def _tile(tensor: tl.tuple, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The addresses of a tile."""
+    at = anew(at, first)
+    down, across = _times(tensor[2], at.one), _times(tensor[3], at.one)
+    start = tensor[0] + at.sequence * tensor[1] + tl.multiple_of(first, T).to(tl.int64) * down
+    return start + at.d * across + tl.arange(0, T)[None, :].to(tl.int64) * down
+
+
+@triton.jit
+def _times(stride: tl.tensor, one: tl.tensor) -> tl.tensor:
+    """Triton makes a constant of a stride of 1, which has to stay one."""
+    return stride * one if isinstance(stride, tl.tensor) else stride
+
+
+@triton.jit
+def touch(floats: tl.tensor, COUNT: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    """Brings up to 256 adjacent floats into the first-level cache, with one load a sector.
+
+    Every step needs its rows of B and C at once, and too few warps run to hide a miss. Triton has
+    no prefetch, so this is a real load, whose result is to be given to `keep` a tile later.
+    """
+    offsets = tl.arange(0, CHANNELS) * _SECTOR
+    return tl.load(floats + offsets, offsets < tl.where(live, COUNT, 0), 0.0)
+
+
+@triton.jit
+def touch_rows(matrix: tl.tensor, at: Place, first: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """`touch` for a tile of B or C, if the segment has it."""
+    live = (first >= at.start) & (first < at.end)
+    return touch(matrix + first.to(tl.int64) * N, TILE * N, live)
+
+
+@triton.jit
+def keep(touched: tl.tuple, at: Place) -> None:
+    """Uses the values in a store that never happens, so that the compiler keeps their loads."""
+    lane = tl.arange(0, CHANNELS)
+    for i in tl.static_range(len(touched)):
+        tl.store(at.B + lane, touched[i], lane + at.one == 0)
 
 
 @triton.jit
