@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu wheel check-installs build
+.PHONY: demo test lint bench gpu gpu-suite wheel check-installs build
 
 demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
@@ -35,15 +35,18 @@ wheel: $(BIN)/uv
 check-installs: wheel
 	.ci/check-installs
 
-# Needs no Rust: it takes the extension from python/vortex_rs, and the rest from $(PYTHON).
-gpu: export PYTHONPATH := $(CURDIR)/python
+# These need no Rust: they take the extension from python/vortex_rs, and the rest from $(PYTHON).
+gpu gpu-suite: export PYTHONPATH := $(CURDIR)/python
 gpu:
+	$(PYTHON) -m benches gpu
+
+gpu-suite:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
 	$(PYTHON) -m pytest tests/scan -k "triton or chunked" \
 		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py \
 		--ignore tests/scan/test_sharding.py --ignore tests/scan/test_install.py \
 		--ignore tests/scan/test_language_model.py
-	$(PYTHON) -m benches gpu
+	$(PYTHON) -m benches gpu_peers
 
 build: $(BIN)/uv
 	$(BIN)/maturin develop --release --uv --quiet

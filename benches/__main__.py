@@ -24,6 +24,7 @@ CPU_SUITES = (
     "mamba2",
     "stand_ins",
 )
+GPU_SUITES = ("gpu", "gpu_peers")
 
 
 def processor() -> str:
@@ -35,7 +36,7 @@ def processor() -> str:
 
 
 @click.command()
-@click.argument("suites", nargs=-1, type=click.Choice([*CPU_SUITES, "gpu"]))
+@click.argument("suites", nargs=-1, type=click.Choice([*CPU_SUITES, *GPU_SUITES]))
 def main(suites: tuple[str, ...]) -> None:
     # BLAS and OpenMP read these when they load.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
@@ -45,7 +46,7 @@ def main(suites: tuple[str, ...]) -> None:
     from vortex_rs import _native
 
     print(f"{processor()}, {_native.isa()}, {THREADS} threads, torch {torch.__version__}\n")
-    if "gpu" in suites:
+    if set(GPU_SUITES) & set(suites):
         print(f"{torch.cuda.get_device_name()}\n")
     print(HEADER)
     for suite in suites or CPU_SUITES:

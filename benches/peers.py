@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from vortex_rs.mamba import selective_scan_fn
-from vortex_rs.torch import selective_scan
+from vortex_rs.torch import selective_scan, ssd_scan
 
 Inputs = dict[str, Tensor]
 N = 16
@@ -104,3 +104,7 @@ def ours(x: Inputs) -> Tensor:
 def ours_by_time(x: Inputs) -> Tensor:
     """In mamba_ssm's layout, where time is contiguous."""
     return selective_scan_fn(**x, delta_softplus=True)
+
+
+def ours_ssd(x: Inputs) -> Tensor:
+    return ssd_scan(**x, dt_softplus=True)[0]

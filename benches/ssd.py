@@ -7,8 +7,8 @@ import torch
 from benches.ggml import ssm_scan
 from benches.harness import Call, Result, kept_for_backward, race, sizes, times
 from benches.limits import MULTIPLY_ADDS, multiply_adds
+from benches.peers import ours_ssd as ours
 from benches.peers import ssd_inputs
-from vortex_rs.torch import ssd_scan
 
 SHAPE = (1, 2048, 24, 64)
 
@@ -17,9 +17,6 @@ def run() -> Iterator[Result]:
     x = ssd_inputs(SHAPE)
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in x.items()}
     grad_y, bare = torch.randn(SHAPE), {name: x[name] for name in x if name != "D"}
-
-    def ours(x: dict[str, torch.Tensor]) -> torch.Tensor:
-        return ssd_scan(**x, dt_softplus=True)[0]
 
     with ssm_scan(**bare) as theirs:
         torch.testing.assert_close(theirs(), ours(bare), rtol=1e-3, atol=1e-3)
