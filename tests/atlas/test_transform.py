@@ -203,3 +203,18 @@ def test_a_lost_gradient_gets_a_warning(fitted):
             method(tensor, ids)
     with pytest.warns(UserWarning, match="x requires a gradient"):
         vx.fit_ols(x[0], x[1]).residual(tensor[0], x[1])
+
+
+def test_a_large_batch_has_the_bits_of_its_sequences(isa, rng):
+    """Only a large one goes in the order of memory. It has sinks, and a row of padding."""
+    x, ids = rng.standard_normal((70, 300, 203), np.float32), rng.integers(0, 50, (70, 300))
+    x[:, 0] += 100
+    mask = np.ones(ids.shape, bool)
+    mask[3, -1] = False
+    atlas = vx.fit_atlas(x, ids)
+    assert atlas.sink_positions == 1
+    alone = [atlas.transform(x[i, None], ids[i, None], mask=mask[i, None]) for i in range(70)]
+    assert_array_equal(atlas.transform(x, ids, mask=mask), np.concatenate(alone))
+    x[69, 7, 5] = np.nan
+    with pytest.raises(ValueError, match=f"row {69 * 300 + 7}"):
+        atlas.transform(x, ids, out=np.empty_like(x))

@@ -29,6 +29,11 @@ def variants_of(operator):
     return pytest.mark.parametrize("variant", _names_of_variants(operator), indirect=True)
 
 
+rust_variants = pytest.mark.parametrize(
+    "variant", [name for name, (backend, _) in VARIANTS.items() if backend == "rust"], indirect=True
+)
+
+
 def backends_of(operator):
     return pytest.mark.parametrize("backend", operator.backends, indirect=True)
 

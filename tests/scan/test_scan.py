@@ -1,6 +1,7 @@
 """The scan's numbers, on every backend."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import vortex_rs as vx
 from tests.scan.checks import assert_near, assert_parity, leaves, results_and_gradients, scatter
+from tests.scan.conftest import rust_variants
 from vortex_rs.testing import check_parity
 from vortex_rs.torch._ops.parity import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
@@ -185,3 +187,38 @@ def test_offsets_past_two_to_the_31(kernel, axis):
     got = results_and_gradients(kernel.scan, arguments | {"u": far.copy_(arguments["u"])})
     for pair in zip(got, results_and_gradients(kernel.scan, arguments), strict=True):
         assert_near(*pair)
+
+
+@rust_variants
+@pytest.mark.parametrize(
+    ("shape", "n", "groups", "by_time"),
+    [
+        ((50, 12, 64), 16, None, False),  # Sequences share a task.
+        ((40, 9, 300), 6, None, False),  # And its sums of B and C are partial.
+        ((1, 4200, 48), 16, None, False),  # Those sums are written in pieces.
+        ((3, 200, 192), 1, 2, True),
+        ((2, 132, 400), 5, None, False),  # Bands of every width.
+    ],
+)
+def test_shapes_that_are_cut_differently(variant, shape, n, groups, by_time):
+    arguments = draw(shape, n, groups)
+    if by_time:
+        series = ("u", "delta", "z", "B", "C")
+        arguments |= {k: arguments[k].movedim(1, -1).contiguous().movedim(-1, 1) for k in series}
+    assert_parity(variant, arguments)
+    found = []
+    for threads in (1, 2, 7):
+        with mock.patch("vortex_rs._threads._chosen", threads):
+            found.append(results_and_gradients(variant.scan, arguments))
+    assert all(all(map(torch.equal, found[0], each)) for each in found[1:])
+
+
+def test_a_rate_of_minus_infinity_forgets_at_once(kernel):
+    """Also beside masked steps, whose dt of 0 must not meet it."""
+    arguments = draw((1, 11, 3), 2) | {"mask": (torch.arange(11) % 3 > 0)[None]}
+    found = []
+    for rate in (-torch.inf, -1e30):
+        u = arguments["u"].clone().requires_grad_()
+        y, _ = kernel.scan(**arguments | {"A": torch.full((3, 2), rate), "u": u})
+        found.append((y, *torch.autograd.grad(y.sum(), u)))
+    torch.testing.assert_close(*found)
