@@ -144,13 +144,17 @@ pub(super) fn advance_all<V: Vector>(
         for s in 0..inputs.band.width::<V>() {
             let (state, y, together) = (&mut states[inputs.first + s], &mut y[s], n - n % TOGETHER);
             *pace = before;
+            let is_moderate = together > 0 && inputs.is_moderate(s);
             for k in (0..together).step_by(TOGETHER) {
                 let ahead = Share::new(pace.share(TOGETHER), s);
-                advance::<V, TOGETHER>(inputs, s, k, state, y, spare, ahead);
+                match is_moderate {
+                    true => advance::<V, TOGETHER, true>(inputs, s, k, state, y, spare, ahead),
+                    false => advance::<V, TOGETHER, false>(inputs, s, k, state, y, spare, ahead),
+                }
             }
             for k in together..n {
                 inputs.decays(s, k, spare, Share::new(pace.share(1), s));
-                advance::<V, 1>(inputs, s, k, state, y, spare, Share::new(&[], s));
+                advance::<V, 1, false>(inputs, s, k, state, y, spare, Share::new(&[], s));
             }
         }
     })
@@ -159,7 +163,7 @@ pub(super) fn advance_all<V: Vector>(
 /// Takes states `first..first + K` of the band's strip `s` through the chunk in registers, adding
 /// their share to `y`. A single state is given its decays.
 #[inline(always)]
-fn advance<V: Vector, const K: usize>(
+fn advance<V: Vector, const K: usize, const IS_MODERATE: bool>(
     inputs: &Inputs<V>,
     s: usize,
     first: usize,
@@ -182,7 +186,11 @@ fn advance<V: Vector, const K: usize>(
             for t in steps.start..steps.end.min(CHUNK) {
                 ahead.fetch_first::<1>(t);
                 let (drive, mut sum) = (drives[t], y[t]);
-                let decays = if K == 1 { [given[t]; K] } else { math::decays(dts[t], &a) };
+                let decays = if K == 1 {
+                    [given[t]; K]
+                } else {
+                    math::decays_if::<V, K, IS_MODERATE>(dts[t], &a)
+                };
                 for k in 0..K {
                     h[k] = decays[k].mul_add(h[k], V::splat(b[k][t]) * drive);
                     sum = V::splat(c[k][t]).mul_add(h[k], sum);

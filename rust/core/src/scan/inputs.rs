@@ -7,7 +7,7 @@ use super::Scan;
 use super::series::{GROUP, Reader};
 use crate::array::{Lookahead, Share, View};
 use crate::plan::{BAND, Band, Block, Buffer, CHUNK, PerStrip, Run, Strip, pieces};
-use crate::simd::{Vector, math};
+use crate::simd::{Real, Vector, math};
 
 /// The time of one step's softplus, where that of a state's update or of the gate is 1.
 pub const SOFTPLUS_COST: usize = 2;
@@ -18,6 +18,8 @@ pub struct Inputs<'a, V: Vector> {
     block: &'a Block,
     /// `A log2(e)`, so that the decay is a power of two.
     pub a: PerStrip<V>,
+    /// The largest magnitude in `a`, for each strip.
+    largest_a: Vec<V>,
     pub d: PerStrip<V>,
     bias: PerStrip<V>,
     /// The block's group of B and of C, as `(batch, length, n)`.
@@ -34,6 +36,7 @@ pub struct Inputs<'a, V: Vector> {
     spare: Vec<V>,
 
     pub dt: Vec<Buffer<V>>,
+    largest_dt: [V; BAND],
     /// What B multiplies: `dt u`, or `u`.
     pub drive: Vec<Buffer<V>>,
     /// Only for the backward pass: u, and the derivative of the softplus.
@@ -47,6 +50,12 @@ impl<'a, V: Vector> Inputs<'a, V> {
         let (n, dim) = (scan.n(), scan.u.shape()[2]);
         let mut a = PerStrip::load(Some(scan.a), block, n);
         a.scale(LOG2_E);
+        let mut largest_a = vec![V::zero(); block.channels.len().div_ceil(V::LANES)];
+        for (strip, largest) in largest_a.iter_mut().enumerate() {
+            for &rate in &a[strip] {
+                *largest = math::larger(*largest, rate);
+            }
+        }
         let group = |all: View<'a>| all.at(2, block.channels.start / (dim / all.shape()[2]));
         let groups = [scan.b, scan.c].map(group);
         // With few states, many steps share a line.
@@ -58,6 +67,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
             scan,
             block,
             a,
+            largest_a,
             d: PerStrip::load(scan.d, block, 1),
             bias: PerStrip::load(scan.delta_bias, block, 1),
             groups,
@@ -71,6 +81,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
             c: vec![[V::Scalar::default(); CHUNK]; n],
             spare: vec![V::zero(); n],
             dt: Buffer::zeros(strips),
+            largest_dt: [V::zero(); BAND],
             drive: Buffer::zeros(strips),
             u: Buffer::zeros(kept),
             slope: Buffer::zeros(kept),
@@ -148,6 +159,9 @@ impl<'a, V: Vector> Inputs<'a, V> {
         let u = Reader::new(&self.scan.u, &self.band, &mut self.drive);
         let delta = Reader::new(&self.scan.delta, &self.band, &mut self.dt);
         let groups_ahead = Share::new(if self.first == 0 { &self.groups_ahead } else { &[] }, 0);
+        // With few states, finding a bound would cost more than it saves.
+        let is_bounded = self.b.len() >= GROUP;
+        self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); BAND];
         for t in self.groups() {
             groups_ahead.fetch::<GROUP>(t);
             for s in 0..self.band.width::<V>() {
@@ -171,6 +185,9 @@ impl<'a, V: Vector> Inputs<'a, V> {
                 for i in (0..GROUP).filter(|_| given_d.is_some()) {
                     skip[i] = d * u[i];
                 }
+                for i in (0..GROUP).filter(|_| is_bounded) {
+                    self.largest_dt[s] = math::larger(self.largest_dt[s], dt[i]);
+                }
                 self.dt[s].set(t, dt);
                 self.drive[s].set(t, drive);
                 y[s].set(t, skip);
@@ -179,6 +196,14 @@ impl<'a, V: Vector> Inputs<'a, V> {
                 }
             }
         }
+    }
+
+    /// Whether every `dt a` of the band's strip `s` is within [`math::MODERATE`] of 0, or NaN.
+    #[inline(always)]
+    pub fn is_moderate(&self, s: usize) -> bool {
+        let largest = self.largest_dt[s] * self.largest_a[self.first + s];
+        let excess = largest.if_below(V::constant(math::MODERATE), V::zero(), V::constant(1.0));
+        excess.lanes().iter().fold(true, |all, lane| all & (lane.to_f64() == 0.0))
     }
 
     /// The decay at each step, for a state that has no others whose exps could overlap with its own.

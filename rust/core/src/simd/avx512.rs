@@ -23,9 +23,14 @@ vector_type! { F64x8(__m512d), _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm5
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-/// Defines the moves of part of a vector. Bytes outside a mask are never touched.
-macro_rules! masked_moves {
+/// Defines what both types do alike. In the moves, bytes outside a mask are never touched.
+macro_rules! shared_methods {
     () => {
+        #[inline(always)]
+        fn split_moderate(self) -> (Self, Self) {
+            self.split()
+        }
+
         #[inline(always)]
         unsafe fn read_bytes(from: *const u8, count: usize) -> Bytes {
             // SAFETY: the masks cover `count` bytes.
@@ -76,7 +81,7 @@ impl Vector for F32x16 {
     const HEADROOM: f64 = 1.0;
 
     needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
-    masked_moves!();
+    shared_methods!();
 
     methods! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -95,6 +100,7 @@ impl Vector for F32x16 {
             let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(k.0, _mm512_set1_ps(-125.0));
             Self(_mm512_maskz_scalef_ps(normal, self.0, k.0))
         }
+        fn scale_moderate(self, k: Self) -> Self { Self(_mm512_scalef_ps(self.0, k.0)) }
         fn zip(self, other: Self) -> (Self, Self) {
             let low = transmute::<[i32; 16], __m512i>(
                 [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23],
@@ -182,7 +188,7 @@ impl Vector for F64x8 {
     const HEADROOM: f64 = 1.0;
 
     needs_features!("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl");
-    masked_moves!();
+    shared_methods!();
 
     methods! {
         fn splat(value: f64) -> Self { Self(_mm512_set1_pd(value)) }
@@ -201,6 +207,7 @@ impl Vector for F64x8 {
             let normal = _mm512_cmp_pd_mask::<_CMP_NLT_UQ>(k.0, _mm512_set1_pd(-1021.0));
             Self(_mm512_maskz_scalef_pd(normal, self.0, k.0))
         }
+        fn scale_moderate(self, k: Self) -> Self { Self(_mm512_scalef_pd(self.0, k.0)) }
         fn zip(self, other: Self) -> (Self, Self) {
             let low = transmute::<[i64; 8], __m512i>([0, 8, 1, 9, 2, 10, 3, 11]);
             let high = _mm512_add_epi64(low, _mm512_set1_epi64(4));

@@ -70,15 +70,24 @@ pub fn exp2<V: Vector>(x: V) -> V {
 /// [`exp2`] of each, stage by stage. One after another, their long chains of dependent operations
 /// would fill the processor's queue and leave its units idle.
 #[inline(always)]
-pub fn exp2_all<V: Vector, const K: usize>(mut x: [V; K]) -> [V; K] {
+pub fn exp2_all<V: Vector, const K: usize>(x: [V; K]) -> [V; K] {
+    powers::<V, K, false>(x)
+}
+
+/// Exponents of less than this size give normal numbers.
+pub const MODERATE: f64 = 124.0;
+
+#[inline(always)]
+fn powers<V: Vector, const K: usize, const IS_MODERATE: bool>(mut x: [V; K]) -> [V; K] {
     let terms: &[f64] = if is_single::<V>() { &EXP2_32 } else { &EXP2_64 };
     let mut tokens = x;
     for k in 0..K {
-        (x[k], tokens[k]) = x[k].split();
+        (x[k], tokens[k]) = if IS_MODERATE { x[k].split_moderate() } else { x[k].split() };
     }
     let mut sums = polynomial(x, terms, V::HEADROOM);
     for k in 0..K {
-        sums[k] = sums[k].scale(tokens[k]);
+        let (sum, token) = (sums[k], tokens[k]);
+        sums[k] = if IS_MODERATE { sum.scale_moderate(token) } else { sum.scale(token) };
     }
     sums
 }
@@ -86,11 +95,23 @@ pub fn exp2_all<V: Vector, const K: usize>(mut x: [V; K]) -> [V; K] {
 /// `2^(dt a)` for each `a`.
 #[inline(always)]
 pub fn decays<V: Vector, const K: usize>(dt: V, a: &[V; K]) -> [V; K] {
+    decays_if::<V, K, false>(dt, a)
+}
+
+/// [`decays`], which is quicker if every exponent is known to be within [`MODERATE`] of 0.
+#[inline(always)]
+pub fn decays_if<V: Vector, const K: usize, const IS_MODERATE: bool>(dt: V, a: &[V; K]) -> [V; K] {
     let mut exponents = *a;
     for k in 0..K {
         exponents[k] = dt * a[k];
     }
-    exp2_all(exponents)
+    powers::<V, K, IS_MODERATE>(exponents)
+}
+
+/// The larger magnitude, where `largest` is one already. NaN is passed over.
+#[inline(always)]
+pub fn larger<V: Vector>(largest: V, x: V) -> V {
+    largest.if_below(x.abs(), x.abs(), largest)
 }
 
 /// `x sigmoid(x)` and its derivative. The sigmoid is within `3 + |x|` epsilons, relative.
@@ -227,6 +248,29 @@ mod tests {
     fn errors_are_within_the_stated_bounds() {
         check_bounds::<f32>(f32::EPSILON as f64, 85.0);
         check_bounds::<f64>(f64::EPSILON, 700.0);
+    }
+
+    /// Whether the two ways to a decay agree.
+    struct Moderate<T>(T);
+
+    impl<T: Real> Kernel for Moderate<T> {
+        type Output = bool;
+        #[inline(always)]
+        fn run<S: Simd>(self) -> bool {
+            let (x, one) = (T::Vector::<S>::splat(self.0), [T::Vector::<S>::constant(1.0)]);
+            let quick = decays_if::<_, 1, true>(x, &one)[0].lanes()[0].to_f64();
+            let usual = decays(x, &one)[0].lanes()[0].to_f64();
+            quick == usual || (quick.is_nan() && usual.is_nan())
+        }
+    }
+
+    #[test]
+    fn moderate_exponents_need_no_guard() {
+        for isa in Isa::available() {
+            for x in (-999..=999).map(|i| i as f64 / 999.0 * MODERATE).chain([f64::NAN]) {
+                assert!(isa.run(Moderate(x)) && isa.run(Moderate(x as f32)), "{isa:?} at {x}");
+            }
+        }
     }
 
     fn check_extremes<T: Real>(largest: f64) {

@@ -151,6 +151,17 @@ pub trait Vector: Arithmetic {
     fn split(self) -> (Self, Self);
     /// `self * 2^k / HEADROOM`, or 0 where that would be near or below the smallest normal.
     fn scale(self, token: Self) -> Self;
+    /// [`Vector::split`] and [`Vector::scale`] for values within [`math::MODERATE`] of 0, or NaN.
+    /// They give the same bits, and need no guard against leaving the range of exponents.
+    #[inline(always)]
+    fn split_moderate(self) -> (Self, Self) {
+        let is_single = Self::Scalar::DTYPE == DType::F32;
+        if is_single { EXPONENT_32.split(self) } else { EXPONENT_64.split(self) }
+    }
+    #[inline(always)]
+    fn scale_moderate(self, token: Self) -> Self {
+        self.scale(token)
+    }
     /// Interleaves the lanes: the first halves, then the second halves.
     fn zip(self, other: Self) -> (Self, Self);
 
