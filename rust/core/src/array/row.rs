@@ -129,6 +129,8 @@ impl<const R: usize> InOrder<R> {
         }
         self.offset += bytes;
         if self.offset >= self.bytes {
+            // A row that does not start on a line reaches into one more.
+            prefetch(self.starts[self.row % R].wrapping_add(self.bytes - 1));
             (self.row, self.offset) = (self.row + 1, 0);
         }
     }
