@@ -56,7 +56,7 @@ class Mixer(nn.Module):
         """Whole temporaries are so large that malloc often gives them back after each call, and
         faulting them in again takes as long as the scan. Small ones are reused.
         """
-        if not x.is_cpu or not is_unobserved([x]):
+        if not x.is_cpu or torch.is_grad_enabled() or not is_unobserved([x]):
             return None
         steps = 64 * max(1, _PIECE // max(1, 64 * x.shape[0] * self.d_inner))
         if x.shape[1] < 2 * steps:

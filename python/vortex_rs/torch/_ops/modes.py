@@ -14,10 +14,11 @@ def is_unobserved(tensors: list[Tensor]) -> bool:
     """Whether no gradient, tracer, mode or subclass needs to see this call. It can then skip
     torch's dispatcher, which costs more than a one-token kernel.
     """
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or tensors[0].is_meta:
+    if torch.compiler.is_compiling() or tensors[0].is_meta:
         return False
+    records = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in PLAIN or tensor.is_neg():
+        if type(tensor) not in PLAIN or tensor.is_neg() or (records and tensor.requires_grad):
             return False
     try:
         return not (
