@@ -147,17 +147,18 @@ def _touch_tile(
     N: tl.constexpr,
 ) -> tl.tuple:
     """`steps.touch` for all that a tile reads. A diagonal of a series meets each of its sectors,
-    whichever axis is contiguous.
+    whichever axis is contiguous. With flags, there are registers to spare only for B and C.
     """
     series, lane = (x.u, x.delta, x.z, grad_y), tl.arange(0, steps.CHANNELS)
     t, d = (first + lane % steps.TILE).to(tl.int64), (at.first + lane * at.one).to(tl.int64)
     live = (t >= at.start) & (t < at.end) & (lane < at.width)
     touched = steps.touch_rows(at.B, at, first, N), steps.touch_rows(at.C, at, first, N)
-    half: tl.constexpr = N * steps.CHANNELS // 2
-    touched += steps.touch(slot, half, has_slot), steps.touch(slot + half, half, has_slot)
-    for i in tl.static_range(len(series)):
-        if series[i] is not None:
-            touched += (tiles.load(series[i], at.sequence, t, d, live),)
+    if x.mask is None and x.reset is None:
+        half: tl.constexpr = N * steps.CHANNELS // 2
+        touched += steps.touch(slot, half, has_slot), steps.touch(slot + half, half, has_slot)
+        for i in tl.static_range(len(series)):
+            if series[i] is not None:
+                touched += (tiles.load(series[i], at.sequence, t, d, live),)
     return touched
 
 
