@@ -49,7 +49,7 @@ pub(crate) use in_place::{InPlace, InPlaceOutput};
 pub(crate) use lookahead::{Lookahead, Pace, Share};
 pub(crate) use matrix::Upcoming;
 pub(crate) use pages::map_pages;
-pub(crate) use row::{InOrder, OutputRows, Rows};
+pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
 pub(crate) use strip::STRIP;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

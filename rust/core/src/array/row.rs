@@ -1,5 +1,7 @@
 //! A few whole rows of a `(sequences, length, dims)` array, numbered in C order, read side by side.
 
+use std::marker::PhantomData;
+
 use super::{DType, Output, View};
 use crate::simd::{Vector, prefetch};
 
@@ -46,9 +48,12 @@ impl<'a> View<'a> {
 }
 
 impl<'a, const R: usize> Rows<'a, R> {
+    /// The first `count` lines of row `r`, which must be of adjacent `f32`s.
     #[inline(always)]
-    pub fn one(&self, r: usize) -> Rows<'a, 1> {
-        Rows { layout: self.layout, starts: [self.starts[r]] }
+    pub fn lines(&self, r: usize, count: usize) -> Lines<'a> {
+        let View { shape, strides, dtype, .. } = self.layout;
+        assert!(dtype == DType::F32 && strides[1] == 4 && count <= shape[1] / FLOATS);
+        Lines { start: self.starts[r].cast(), count, array: PhantomData }
     }
 
     #[inline(always)]
@@ -104,6 +109,47 @@ impl<'a, const R: usize> Rows<'a, R> {
     }
 }
 
+/// The `f32`s in a line of the cache.
+pub const FLOATS: usize = 16;
+
+/// Part of a row, whose layout is checked once. A loop up to `count` then has no checks left in it.
+#[derive(Clone, Copy)]
+pub struct Lines<'a> {
+    start: *mut [f32; FLOATS],
+    count: usize,
+    array: PhantomData<View<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct OutputLines<'a>(Lines<'a>);
+
+impl Lines<'_> {
+    #[inline(always)]
+    fn address<V: Vector>(&self, line: usize, column: usize) -> *mut u8 {
+        assert!(line < self.count && column <= FLOATS - V::LANES);
+        self.start.wrapping_add(line).cast::<f32>().wrapping_add(column).cast()
+    }
+
+    #[inline(always)]
+    pub fn read<V: Vector>(&self, line: usize, column: usize) -> V {
+        // SAFETY: a vector at this address lies within the row.
+        unsafe { V::read(self.address::<V>(line, column), DType::F32) }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, line: usize) {
+        prefetch(self.start.wrapping_add(line).cast());
+    }
+}
+
+impl OutputLines<'_> {
+    #[inline(always)]
+    pub fn write<V: Vector>(&self, line: usize, column: usize, vector: V) {
+        // SAFETY: a vector at this address lies within the row, which came from an `Output`.
+        unsafe { vector.write(self.0.address::<V>(line, column), DType::F32) }
+    }
+}
+
 /// Prefetches rows one after another while others are read side by side. Memory gives adjacent
 /// lines more quickly than one line of each row.
 pub struct InOrder<const R: usize> {
@@ -138,8 +184,8 @@ impl<const R: usize> InOrder<R> {
 
 impl<'a, const R: usize> OutputRows<'a, R> {
     #[inline(always)]
-    pub fn one(&self, r: usize) -> OutputRows<'a, 1> {
-        OutputRows(self.0.one(r))
+    pub fn lines(&self, r: usize, count: usize) -> OutputLines<'a> {
+        OutputLines(self.0.lines(r, count))
     }
 
     /// The inverse of [`Rows::read`], rounding each value once.

@@ -4,11 +4,11 @@
 
 use std::ops::Range;
 
-use super::aligned::Aligned;
+use super::aligned::{Aligned, LINE};
 use super::design::{Design, Index, USUAL_COLUMNS};
 use super::order::sorted_by;
 use super::predictor::Predictor;
-use crate::array::{DType, Output, OutputRows, Rows, View};
+use crate::array::{DType, FLOATS, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
 use crate::pool::{Stop, Workers};
 use crate::simd::{Kernel, Simd, Vector, prefetch};
@@ -118,6 +118,11 @@ fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
     keys.sort_unstable();
     keys.dedup();
     keys
+}
+
+#[inline(always)]
+fn lines(row: &[f64], count: usize) -> &[[f64; FLOATS]] {
+    &row.as_chunks().0[..count]
 }
 
 struct Pass<'a> {
@@ -252,24 +257,20 @@ impl<'a> Pass<'a> {
                 entries: &entries,
             };
             let mut faults = [V::zero(); TOGETHER];
-            match [x.dtype(), self.out.view().dtype()] {
-                _ if self.streams && entries.is_empty() => self.stream(
-                    &together,
-                    paired,
-                    ahead.map(|row| self.table_row(row)),
-                    &mut faults,
-                ),
-                [DType::F32, DType::F32] => {
+            let (dtypes, mut done) = ([x.dtype(), self.out.view().dtype()], paired);
+            match (dtypes, &together.to) {
+                (_, Some(to)) if self.streams && entries.is_empty() && whole > 0 => {
+                    let (count, tables) =
+                        (whole * V::LANES / FLOATS, ahead.map(|row| self.table_row(row)));
+                    self.stream(&together, to, count, tables, &mut faults);
+                    done = count * FLOATS / V::LANES;
+                }
+                ([DType::F32, DType::F32], _) => {
                     self.sweep::<V, 2>(&together, 0..paired, Some([DType::F32; 2]), &mut faults)
                 }
-                others => self.sweep::<V, 2>(&together, 0..paired, Some(others), &mut faults),
+                _ => self.sweep::<V, 2>(&together, 0..paired, Some(dtypes), &mut faults),
             }
-            self.sweep::<V, 1>(
-                &together,
-                paired..whole,
-                Some([x.dtype(), self.out.view().dtype()]),
-                &mut faults,
-            );
+            self.sweep::<V, 1>(&together, done..whole, Some(dtypes), &mut faults);
             self.sweep::<V, 1>(&together, whole..all, None, &mut faults);
             for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
@@ -285,35 +286,32 @@ impl<'a> Pass<'a> {
     fn stream<V: Vector<Scalar = f64>>(
         &self,
         rows: &Together,
-        vectors: usize,
+        to: &OutputRows<TOGETHER>,
+        count: usize,
         tables_ahead: [&[f64]; TOGETHER],
         faults: &mut [V; TOGETHER],
     ) {
         let (limit, one) = (V::splat(DType::F32.overflow()), V::splat(1.0));
-        let (sign, end) = (V::splat(self.prediction.sign), vectors * V::LANES);
+        let sign = V::splat(self.prediction.sign);
+        let [(first, first_weights), (second, second_weights)]: [_; USUAL_COLUMNS] =
+            [rows.dense[0], rows.dense[1]];
+        let (first, second) = (lines(first, count), lines(second, count));
         for r in 0..TOGETHER {
-            let (from, ahead, to_ahead) =
-                (rows.from.one(r), rows.ahead.one(r), rows.to_ahead.one(r));
-            let (to, table, mut fault) =
-                (rows.to.as_ref().map(|to| to.one(r)), &rows.table[r][..end], faults[r]);
-            let mut terms = [(table, sign); USUAL_COLUMNS];
-            for (term, (slopes, weights)) in terms.iter_mut().zip(rows.dense) {
-                *term = (&slopes[..end], V::splat(weights[r]));
-            }
-            for first in (0..vectors / 2).map(|pair| pair * 2 * V::LANES) {
-                ahead.prefetch(first, DType::F32);
-                to_ahead.prefetch(first, DType::F32);
-                for column in [first, first + V::LANES] {
-                    prefetch(tables_ahead[r].as_ptr().wrapping_add(column).cast());
-                    let mut sum = V::load(&table[column..]);
-                    for (slopes, weight) in terms {
-                        sum = weight.mul_add(V::load(&slopes[column..]), sum);
-                    }
-                    sum = sign.mul_add(sum, from.read::<V>(column, Some(DType::F32))[0]);
+            let (from, to) = (rows.from.lines(r, count), to.lines(r, count));
+            let ahead = [rows.ahead.lines(r, count), rows.to_ahead.lines(r, count)];
+            let (table, table_ahead) = (lines(rows.table[r], count), lines(tables_ahead[r], count));
+            let weights = [V::splat(first_weights[r]), V::splat(second_weights[r])];
+            let mut fault = faults[r];
+            for line in 0..count {
+                ahead.iter().for_each(|ahead| ahead.prefetch(line));
+                table_ahead[line].chunks(LINE).for_each(|half| prefetch(half.as_ptr().cast()));
+                for column in (0..FLOATS / V::LANES).map(|vector| vector * V::LANES) {
+                    let mut sum = V::load(&table[line][column..]);
+                    sum = weights[0].mul_add(V::load(&first[line][column..]), sum);
+                    sum = weights[1].mul_add(V::load(&second[line][column..]), sum);
+                    sum = sign.mul_add(sum, from.read(line, column));
                     fault = sum.abs().if_below(limit, fault, one);
-                    if let Some(to) = &to {
-                        to.write(column, Some(DType::F32), [sum]);
-                    }
+                    to.write(line, column, sum);
                 }
             }
             faults[r] = fault;
