@@ -111,6 +111,7 @@ def test_pickles_whose_buffers_arrive_unaligned(effects):
     x, ids = corpus()
     config = vx.AtlasConfig(sink_positions=1, token_effects=effects)
     fitter = vx.AtlasFitter(config, np.bincount(ids.ravel()))
-    atlas = sent(sent(fitter.update(x, ids)).finish())
+    atlas = sent(sent(sent(fitter).update(x, ids)).finish())
+    fitter.update(x, ids)
     assert np.array_equal(atlas.transform(x, ids), fitter.finish().transform(x, ids))
     assert atlas.score(x, ids) == pytest.approx(atlas.variance_absorbed)

@@ -98,7 +98,7 @@ class Spread:
     @classmethod
     def of(cls, values: Array, rows: _rows.Selection, keys: Array | None = None) -> Self:
         """With `keys`, `values` has one for each key, and those past its end are −inf."""
-        mean, sd, low, high = _native.spread(values, keys, rows.indices)
+        mean, sd, low, high = _native.spread(_arrays.dense(values, np.float64), keys, rows.indices)
         if low == high:
             return cls(low, 0.0, low, high)
         if keys is None and max(-low, high) > 1e100:
