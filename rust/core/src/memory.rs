@@ -6,7 +6,9 @@
 use crate::error::{Error, Result};
 
 /// For what a job does not count: faer's packing buffers, threads' stacks and small vectors.
-const SLACK: usize = 32 << 20;
+/// With less address space than this, glibc also fails to make a thread's arena. It then tries again
+/// at each allocation, and takes 64 MB from under a running job.
+const SLACK: usize = 128 << 20;
 
 /// Fails unless there is room for this many `f64` values.
 pub fn require(values: usize) -> Result<()> {

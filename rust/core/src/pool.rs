@@ -48,6 +48,8 @@ impl Pool {
             .thread_name(|i| format!("vortex-rs-{i}"))
             .build()
             .map_err(|error| Error::Invalid(format!("cannot start {size} threads: {error}")))?;
+        // A thread's first allocation may reserve an arena. That must not follow `memory::require`.
+        threads.broadcast(|_| drop(std::hint::black_box(Box::new(0u8))));
         Ok(Pool { threads, idle: AtomicUsize::new(size) })
     }
 
