@@ -285,6 +285,8 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
     for module, name in ((_mixers, "SCAN"), (_mamba2, "ssd_scan"), (_cache, "CONV")):
         monkeypatch.delattr(module, name)
+    # A whole layer in one call makes its own products, and has its own tests.
+    monkeypatch.setattr(_mixers, "_step_at_once", lambda *_: None)
     with torch.no_grad():
         got = model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits
     # The first generation's step has the very bits of its scan.
