@@ -11,7 +11,7 @@ demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
 
 test: $(VENV)/.has-dev $(VENV)-saelens/.ready lint
-	cargo test --release --package vortex-core
+	cargo test --release --workspace
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.has-dev build
