@@ -1,6 +1,6 @@
 """Compiles the Triton kernels without a GPU, as real calls would, and reads the machine code.
 
-    python -m benches.triton_compile [ARCH]...
+    python -m benches.triton_compile ARCH [CALL]...
 
 It needs a process in which Triton's interpreter is off. It prints one JSON object a kernel.
 """
@@ -134,6 +134,5 @@ def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    for arch in map(int, sys.argv[1:] or ["80", "90"]):
-        for row in compile_all(arch, CALLS):
-            print(json.dumps({key: row[key] for key in row if key != "code"}), flush=True)
+    for row in compile_all(int(sys.argv[1]), sys.argv[2:] or CALLS):
+        print(json.dumps({key: row[key] for key in row if key != "code"}), flush=True)

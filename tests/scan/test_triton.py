@@ -22,10 +22,13 @@ pytestmark = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_every_kernel_compiles_without_spills(kernel, arch):
+# Each call takes about 20 s to compile, so the older card gets only enough to reach every kernel.
+@pytest.mark.parametrize(
+    "words", [["80", "long", "time-contiguous, odd length", "step"], ["90"]], ids=["sm80", "sm90"]
+)
+def test_every_kernel_compiles_without_spills(kernel, words):
     done = subprocess.run(
-        [sys.executable, "-m", "benches.triton_compile", str(arch)],
+        [sys.executable, "-m", "benches.triton_compile", *words],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
