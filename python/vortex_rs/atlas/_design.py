@@ -98,7 +98,7 @@ class Spread:
     @classmethod
     def of(cls, values: Array, rows: _rows.Selection, keys: Array | None = None) -> Self:
         """With `keys`, `values` has one for each key, and those past its end are −inf."""
-        mean, sd, low, high = _native.spread(_arrays.dense(values, np.float64), keys, rows.indices)
+        mean, sd, low, high = _native.spread(values, keys, rows.indices)
         if low == high:
             return cls(low, 0.0, low, high)
         if keys is None and max(-low, high) > 1e100:
@@ -113,7 +113,6 @@ class Spread:
         return type(self)(self.mean + share * gap, math.sqrt(variance), low, high)
 
     def powers(self, degree: int, values: Array, keys: Array | None = None) -> Powers:
-        values = _arrays.dense(values, np.float64)
         return Powers(degree, values, keys, (self.low, self.high), self.mean, self.sd)
 
 

@@ -1,6 +1,6 @@
 """Token counts, and what follows from them: log frequencies, and which tokens get effects."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,7 +37,11 @@ class Vocabulary:
     """The log frequency of each token id. It is −inf for a token that was never counted."""
 
     def __init__(self, log_frequency: Array) -> None:
-        self.log_frequency = log_frequency
+        self.log_frequency = _arrays.dense(log_frequency, np.float64)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An unpickled array may be unaligned.
+        vars(self).update(state, log_frequency=_arrays.dense(state["log_frequency"], np.float64))
 
     @classmethod
     def from_counts(cls, counts: Array) -> Self:
