@@ -4,8 +4,9 @@ import click
 
 from vortex_rs import __version__
 from vortex_rs.cli._common import Commands
-from vortex_rs.cli._corpus import apply, fit, harvest, score
+from vortex_rs.cli._corpus import apply, fit, score
 from vortex_rs.cli._demo import demo
+from vortex_rs.cli._harvest import harvest
 from vortex_rs.cli._info import info
 from vortex_rs.cli._parity import parity
 from vortex_rs.cli._run import run

@@ -1,11 +1,9 @@
-"""`vortex-rs harvest`, `fit`, `score` and `apply`."""
+"""`vortex-rs fit`, `score` and `apply`."""
 
 import dataclasses
 import importlib
-import itertools
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +16,6 @@ from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._fit import rope_base_of
-from vortex_rs.shards._harvest.run import DTYPES, Step
-from vortex_rs.shards._harvest.texts import DEFAULT_COLUMN
 
 _PATH = click.Path(path_type=Path)
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -39,58 +35,6 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         command = option(command)
     return command
-
-
-@click.command(context_settings={"show_default": True})
-@click.argument("model")
-@click.argument("texts", metavar="TEXT...", nargs=-1, required=True, type=_PATH)
-@click.option(
-    "--layer",
-    type=int,
-    required=True,
-    multiple=True,
-    help="An index into hidden_states. In most models 0 is the embedding's output; in Mamba "
-    "models it is the first block's. Repeat it to fill OUT/layer-N for each.",
-)
-@click.option("--context", type=int, required=True, help="Tokens in each window.")
-@click.option("--out", type=_FOLDER, required=True, help="The folder for the shards.")
-@click.option("--column", default=DEFAULT_COLUMN, help="The text, in JSON Lines and tables.")
-@click.option("--pack", is_flag=True, help="Join records with the end token, and pad only once.")
-@click.option("--max-tokens", type=int, metavar="N", help="Stop at N real tokens.")
-@click.option("--batch-size", default=8, help="Windows in each pass of the model.")
-@click.option("--dtype", type=click.Choice(DTYPES), default=DTYPES[0], help="Of model and shards.")
-@click.option("--device", default="cpu", help="Where the model runs, such as cuda.")
-@json_option
-def harvest(as_json: bool, **options: Any) -> None:
-    """Save a model's activations on some texts as safetensors shards.
-
-    MODEL is a transformers model's name or folder. Each TEXT is UTF-8 text, JSON Lines (.jsonl,
-    .jsonl.gz), Parquet, a dataset saved to disk, or a folder of such files. After an interruption,
-    the same command finishes the job.
-    """
-    written = shards.harvest(**options, progress=_token_progress)
-    if as_json:
-        echo_json({"written": list(map(str, written))})
-    else:
-        click.echo(f"Shards written to {options['out']}: {len(written)}")
-
-
-def _token_progress(steps: Iterable[Step], length: int | None, label: str) -> Iterator[Step]:
-    """click's bar has no rate, and its length cannot be an estimate that changes."""
-    from tqdm import tqdm
-
-    if (first := next(steps := iter(steps), None)) is None:
-        return
-    style = {
-        "unit": " tokens",
-        "unit_scale": True,
-        "mininterval": 0.2 if sys.stderr.isatty() else 10,
-    }
-    with tqdm(desc=label, total=first.expected, initial=first.tokens_before, **style) as bar:
-        for step in itertools.chain([first], steps):
-            bar.total = step.expected
-            yield step
-            bar.update(step.tokens_before + step.tokens - bar.n)
 
 
 @click.command(context_settings={"show_default": True})
