@@ -111,6 +111,26 @@ class Atlas(Fit):
         return self._blocks.token.table
 
     @property
+    def model(self) -> str | None:
+        """The name of the model whose activations were fitted, if the shards recorded one."""
+        return self._source.model
+
+    @property
+    def layer(self) -> int | None:
+        """The index into that model's `hidden_states`, if the shards recorded one."""
+        return self._source.layer
+
+    @property
+    def excluded_tokens(self) -> tuple[int, ...]:
+        """The tokens whose rows `shards.fit(exclude_tokens=…)` left out of the fit."""
+        return self._source.excluded_tokens or ()
+
+    @property
+    def outlier_threshold(self) -> float | None:
+        """The norm above which rows were left out of the fit, or None if there was no limit."""
+        return self._source.outlier_threshold
+
+    @property
     def held_out(self) -> Evaluation | None:
         """The result on the sequences that `shards.fit(holdout=…)` kept out of the fit, or None."""
         return self._source.held_out
@@ -229,7 +249,9 @@ class Atlas(Fit):
         model: Any,
         edit: Callable[[Any], Any],
         layer: int | None = None,
-        beyond: Literal["error", "clamp"] = "clamp",
+        beyond: Literal["error", "clamp"] = "error",
+        *,
+        check_origin: bool = True,
     ) -> AbstractContextManager[None]:
         """Within a `with` block, one layer's activations h become `edit(h − ν) + ν`, where ν is the
         prediction. Gradients flow, and token ids, padding and cache positions are followed.
@@ -237,14 +259,15 @@ class Atlas(Fit):
         Args:
             model: A transformers model.
             edit: Takes and returns (rows, dims), in the dtype of h. It is not shown sinks, padding,
-                or rows above the fit's outlier threshold, which stay as they are.
+                excluded tokens, or rows above the outlier threshold, which stay as they are.
             layer: The index into `hidden_states`. By default, the one that the atlas records.
             beyond: As in `to_torch`.
+            check_origin: False allows another model or layer than the one that the atlas records.
         """
         with needs("hf"):
             from vortex_rs.torch._atlas.splice import splice
 
-        return splice(self._model, self._source, model, edit, layer, beyond)
+        return splice(self._model, self._source, model, edit, layer, beyond, check_origin)
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""

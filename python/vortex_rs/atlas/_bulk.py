@@ -16,6 +16,7 @@ from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import FORMAT
 from vortex_rs.atlas._fitter import AtlasFitter
+from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._source import Source
@@ -31,10 +32,12 @@ __all__ = [
     "Atlas",
     "AtlasConfig",
     "Batch",
+    "Digest",
     "Evaluation",
     "Fitted",
     "Fitting",
     "Measurement",
+    "ModelIdentity",
     "Moments",
     "Selection",
     "Source",
@@ -45,6 +48,7 @@ __all__ = [
     "check_config",
     "combine",
     "count_tokens",
+    "public_name",
 ]
 
 

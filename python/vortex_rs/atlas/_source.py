@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from vortex_rs.atlas._evaluation import Evaluation
+from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 
 
 @dataclass(frozen=True)
 class Source:
     model: str | None = None
+    digest: Digest | None = None
     # The index into the model's `hidden_states`.
     layer: int | None = None
     # The name of the place in the model, in a SAELens cache.
@@ -24,6 +26,10 @@ class Source:
     holdout: float | None = None
     held_out: Evaluation | None = None
 
+    @property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(self.model, self.digest)
+
     def fields(self) -> dict[str, Any]:
         """Those that are known, for JSON, which has no NaN."""
         found = {name: value for name, value in asdict(self).items() if value is not None}
@@ -35,6 +41,7 @@ class Source:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         """Ignores any that a later release has added."""
         known = {name: fields.get(name) for name in vars(cls())}
+        known["model"] = known["model"] and public_name(known["model"])
         known["excluded_tokens"] = tuple(known["excluded_tokens"] or ()) or None
         if (found := known["held_out"]) is not None:
             before, after = (

@@ -20,7 +20,13 @@ Edit = Callable[[Tensor], Tensor]
 
 
 def splice(
-    atlas: Model, source: Source, model: Any, edit: Edit, layer: int | None, beyond: str
+    atlas: Model,
+    source: Source,
+    model: Any,
+    edit: Edit,
+    layer: int | None,
+    beyond: str,
+    check_origin: bool,
 ) -> AbstractContextManager[None]:
     """Checks everything at once, and changes the model only when the block is entered."""
     if not callable(edit):
