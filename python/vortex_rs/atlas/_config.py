@@ -1,6 +1,6 @@
 """The settings of an atlas, and its limits."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from vortex_rs import _checks
@@ -17,6 +17,13 @@ MAX_SINKS = 4096
 MAX_VOCABULARY = 1 << 24
 
 
+class _UnsetRopeBase(float):
+    """The default rotary base. It is a number like any other, but shows that nobody chose it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (AtlasConfig, "rope_base")
+
+
 @dataclass(frozen=True)
 class AtlasConfig:
     """What an atlas regresses out. A count of 0 turns its block off.
@@ -24,7 +31,8 @@ class AtlasConfig:
     Attributes:
         positional_harmonics: H. Position p gives cos(θₖp) and sin(θₖp) for k < H, where
             θₖ = rope_base^(−k/H).
-        rope_base: The `rope_theta` of the model that made the activations.
+        rope_base: The `rope_theta` of the model that made the activations. If it is not given,
+            or None, `shards.fit` takes the one that the shards record, and otherwise it is 10,000.
         token_frequency_degree: The highest power of the standardised log token frequency.
         ridge: Added to the diagonal of ZᵀZ, for every raw column and the intercept.
         sink_positions: How many leading positions get their own mean instead of the regression.
@@ -37,7 +45,7 @@ class AtlasConfig:
     """
 
     positional_harmonics: int = 8
-    rope_base: float = DEFAULT_ROPE_BASE
+    rope_base: float = _UnsetRopeBase(DEFAULT_ROPE_BASE)
     token_frequency_degree: int = 2
     ridge: float = 0.0
     sink_positions: int | Literal["auto"] = "auto"
@@ -49,16 +57,30 @@ class AtlasConfig:
         harmonics = _checks.integer("positional_harmonics", self.positional_harmonics, 0)
         degree = _checks.integer("token_frequency_degree", self.token_frequency_degree, 0)
         check_size("positional_harmonics and token_frequency_degree", 1 + 2 * harmonics + degree)
+        base = AtlasConfig.rope_base
+        if has_own_rope_base(self):
+            base = _checks.finite("rope_base", self.rope_base, 1.0)
         # NumPy scalars become plain numbers, which compare and serialise alike everywhere.
         vars(self).update(
             positional_harmonics=harmonics,
-            rope_base=_checks.finite("rope_base", self.rope_base, 1.0),
+            rope_base=base,
             token_frequency_degree=degree,
             ridge=_checks.finite("ridge", self.ridge, 0.0),
             sink_positions=_count_or("auto", "sink_positions", self.sink_positions, MAX_SINKS),
             token_effects=_count_or("all", "token_effects", self.token_effects),
             token_shrinkage=_checks.finite("token_shrinkage", self.token_shrinkage, 0, above=True),
         )
+
+
+def has_own_rope_base(config: AtlasConfig) -> bool:
+    return config.rope_base is not None and not isinstance(config.rope_base, _UnsetRopeBase)
+
+
+def with_default_rope_base(config: AtlasConfig, base: float | None) -> AtlasConfig:
+    """`base` fills in for a rotary base that the user did not give."""
+    if has_own_rope_base(config):
+        return config
+    return replace(config, rope_base=base or DEFAULT_ROPE_BASE)
 
 
 def _count_or(word: str, name: str, value: object, limit: int | None = None) -> int | str:
