@@ -270,7 +270,11 @@ class Atlas(Fit):
         return splice(self._model, self._source, model, edit, layer, beyond, check_origin)
 
     def save(self, path: StrPath) -> None:
-        """Writes one safetensors file. If that fails, an earlier file at `path` is kept."""
+        """Writes one safetensors file. If that fails, an earlier atlas at `path` is kept.
+
+        Raises:
+            FileExistsError: If `path` holds anything other than an atlas.
+        """
         _file.save(self._stored(), 2 if self.config.token_effects else 1, path)
 
     @classmethod

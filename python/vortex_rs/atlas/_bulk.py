@@ -12,9 +12,16 @@ from vortex_rs._files import StrPath
 from vortex_rs._native import Moments
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._blocks.base import Setup
-from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig, check_config, check_effects_size
+from vortex_rs.atlas._config import (
+    DEFAULT_ROPE_BASE,
+    AtlasConfig,
+    check_config,
+    check_effects_size,
+    has_own_rope_base,
+    with_default_rope_base,
+)
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
-from vortex_rs.atlas._file import FORMAT
+from vortex_rs.atlas._file import FORMAT, check_replaceable
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
@@ -46,9 +53,12 @@ __all__ = [
     "Vocabulary",
     "as_sequences",
     "check_config",
+    "check_replaceable",
     "combine",
     "count_tokens",
+    "has_own_rope_base",
     "public_name",
+    "with_default_rope_base",
 ]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +29,22 @@ class Stored(NamedTuple):
         return _checksum(json.dumps(self.fields), self.arrays)
 
 
+def check_replaceable(path: StrPath) -> None:
+    """Raises if saving an atlas at `path` would destroy a file that is not an atlas."""
+    path = Path(path)
+    if not path.exists() or path.is_dir() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(ValueError, KeyError, safetensors.SafetensorError):
+        if path.is_file() and read_header(path)[0].get("format") == FORMAT:
+            return
+    raise FileExistsError(
+        f"{path} exists and is not an atlas, so it is not replaced. "
+        "Remove it, or choose another name"
+    )
+
+
 def save(stored: Stored, version: int, path: StrPath) -> None:
+    check_replaceable(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in stored.arrays.items()}
     metadata = {
         "format": FORMAT,
