@@ -1,0 +1,154 @@
+"""Hashes a sample of a model's weights, to tell whether two models are the same.
+
+A hash of the checkpoint's files or of the config would not do: the same weights come with many
+heads, wrappers, settings and dtypes. So this reads only the text model's weights, ignores their
+names, and hashes them once for each precision that they could be rounded to.
+"""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vortex_rs.atlas._identity import Digest
+from vortex_rs.torch._atlas.text_model import text_model
+
+# Stored digests depend on this number, and on every detail of `_sample` and `_hash`.
+_SAMPLE_SIZE = 4096
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Only some heads build these parts of the text model, and no hidden state depends on them.
+_UNUSED = {"pooler"}
+# The attributes by which FSDP and DeepSpeed mark a weight that is spread over processes.
+_SHARDED = ("_is_flat_param", "_fsdp_flattened", "ds_id")
+
+# A weight's indices in the lists of modules above it, such as its block's number.
+Place = tuple[str, ...]
+
+
+class _Unreadable(Exception):
+    """The values that the model computes with are not at hand."""
+
+
+def digest(model: Any) -> Digest:
+    """Short hashes of the weights that `hidden_states` depend on, with any adapter merged.
+
+    The result is empty if a weight is offloaded, sharded, quantised or NaN.
+    """
+    text = text_model(model)
+    if _is_quantised_or_sharded(model):
+        return {}
+    try:
+        with torch.no_grad():
+            samples = [(place, _sample(weight)) for place, weight in _weights(text, ())]
+    except _Unreadable:
+        return {}
+    if not samples:
+        return {}
+    found = {
+        name: _hash([(place, values.to(_DTYPES[name]).float()) for place, values in samples])
+        for name in _precisions([values for _, values in samples])
+    }
+    # The sign bit survives even where a value is rounded to zero.
+    return found | {"signs": _hash([(place, values.signbit()) for place, values in samples])}
+
+
+def _is_quantised_or_sharded(model: nn.Module) -> bool:
+    marks = ("quantization_method", "_packed_params", "qweight")
+    return any(
+        getattr(module, mark, None) is not None for module in model.modules() for mark in marks
+    ) or any(hasattr(weight, mark) for weight in model.parameters() for mark in _SHARDED)
+
+
+def _weights(module: Any, place: Place) -> Iterator[tuple[Place, Tensor]]:
+    """The weights as the forward pass sees them, after adapters, pruning and parametrizations."""
+    children = dict(module.named_children())
+    if "base_layer" in children:
+        yield from _weights(_merged(module), place)
+        return
+    if "original_module" in children and "modules_to_save" in children:
+        # peft trains a copy of such a module, and keeps the original beside it.
+        copies = children["modules_to_save"]
+        active = [copies[name] for name in module.active_adapters if name in copies]
+        is_copy_used = active and not module.disable_adapters
+        yield from _weights(active[0] if is_copy_used else module.original_module, place)
+        return
+    for name, weight in module.named_parameters(recurse=False):
+        mask = getattr(module, name.removesuffix("_orig") + "_mask", None)
+        is_pruned = name.endswith("_orig") and mask is not None
+        yield place, weight * mask if is_pruned else weight
+    for name in children.pop("parametrizations", ()):
+        yield place, getattr(module, name)
+    for name, child in children.items():
+        if name not in _UNUSED:
+            yield from _weights(child, (*place, name) if name.isdigit() else place)
+
+
+def _merged(layer: Any) -> nn.Module:
+    """A copy of the layer that a peft adapter wraps, with the active adapters merged in float32."""
+    for weight in layer.parameters():
+        _check_readable(weight)
+    if layer.merged != layer.disable_adapters:
+        base: nn.Module = layer.base_layer
+        return base
+    try:
+        twin = copy.deepcopy(layer).float()
+        if layer.merged:
+            twin.unmerge()
+        else:
+            twin.merge()
+    except (NotImplementedError, ValueError, TypeError, RuntimeError) as error:
+        # Some kinds of adapter have no merged form.
+        raise _Unreadable from error
+    base = twin.base_layer
+    return base
+
+
+def _check_readable(weight: Tensor) -> None:
+    is_plain = type(weight) in (nn.Parameter, Tensor) and not weight.is_meta
+    if not is_plain or weight.dtype not in (torch.float64, *_DTYPES.values()):
+        raise _Unreadable
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """All of a small weight, or one value from each of `_SAMPLE_SIZE` equal stretches."""
+    _check_readable(weight)
+    count = weight.numel()
+    if count > _SAMPLE_SIZE:
+        index = torch.arange(_SAMPLE_SIZE, device="cpu")
+        # Even steps could land in one column alone, so a large prime scatters them.
+        where = index * count // _SAMPLE_SIZE + index * 2_654_435_761 % (count // _SAMPLE_SIZE)
+        weight = weight[torch.unravel_index(where.to(weight.device), weight.shape)]
+    values = weight.detach().flatten().to("cpu", copy=True)
+    if values.isnan().any():
+        raise _Unreadable
+    return values
+
+
+def _precisions(samples: list[Tensor]) -> list[str]:
+    """Rounding twice can differ from rounding once, so values that were already rounded to one
+    half precision say nothing of the other, nor of float32.
+    """
+    dtypes = {values.dtype for values in samples}
+    halves = [name for name in ("bfloat16", "float16") if _DTYPES[name] in dtypes]
+    if halves:
+        return halves if len(halves) == 1 else []
+    values = torch.cat([each.float() for each in samples])
+    # Initial zeros and ones are exact in any precision.
+    values = values[(values != 0) & (values != 1)]
+    for name in ("bfloat16", "float16"):
+        # Most and not all, since a model in half precision may keep a few weights in float32.
+        if 2 * (values.to(_DTYPES[name]) == values).sum() > len(values):
+            return [name]
+    return list(_DTYPES)
+
+
+def _hash(samples: list[tuple[Place, Tensor]]) -> str:
+    """Neither the order of the weights matters, nor how many modules share one."""
+    hashes = {
+        hashlib.sha256(".".join(place).encode() + b":" + values.numpy().tobytes()).digest()
+        for place, values in samples
+    }
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:16]

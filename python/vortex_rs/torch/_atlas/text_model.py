@@ -1,0 +1,44 @@
+"""Finds the part of a transformers model that turns token ids into `hidden_states`."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def unwrapped(model: object) -> Any:
+    """The transformers model inside any wrappers, such as those of peft and `torch.compile`."""
+    inner = model.modules() if isinstance(model, nn.Module) else ()
+    root = next((each for each in inner if isinstance(each, PreTrainedModel)), None)
+    if root is None:
+        raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
+    return root
+
+
+def text_model(model: object) -> Any:
+    """The innermost model that holds the token embeddings, so it has no head or vision tower.
+
+    Like `harvest`, it takes the encoder of an encoder and a decoder.
+    """
+    found = unwrapped(model)
+    if found.config.is_encoder_decoder:
+        found = found.get_encoder()
+    found = getattr(found, "base_model", found)
+    for name in ("language_model", "text_model"):
+        if isinstance(part := getattr(found, name, None), PreTrainedModel):
+            found = part.base_model
+    try:
+        table = found.get_input_embeddings().weight
+    except (NotImplementedError, AttributeError):
+        return found
+    while True:
+        holders = (
+            each
+            for each in found.modules()
+            if each is not found
+            and isinstance(each, PreTrainedModel)
+            and any(weight is table for weight in each.parameters())
+        )
+        if (inner := next(holders, None)) is None:
+            return found
+        found = inner
