@@ -22,9 +22,7 @@ class CharModel(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(256, WIDTH)
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(DEPTH))
-        self.layers = nn.ModuleList(
-            VortexSSM(WIDTH, stable=True, backend=backend) for _ in range(DEPTH)
-        )
+        self.layers = nn.ModuleList(VortexSSM(WIDTH, backend=backend) for _ in range(DEPTH))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -66,10 +66,10 @@ class Backend:
     def ssd(self, *args, **kwargs):
         return ssd_scan(*map(self.put, args), **self.put(kwargs), backend=self.name)
 
-    def layer(self, *args, **kwargs):
+    def layer(self, *args, stable=False, **kwargs):
         """With weights large enough that the scan matters."""
         torch.manual_seed(0)
-        layer = VortexSSM(*args, **kwargs, backend=self.name)
+        layer = VortexSSM(*args, **kwargs, stable=stable, backend=self.name)
         with torch.no_grad():
             for name, parameter in layer.named_parameters():
                 if name == "A_log":

@@ -8,9 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils import prune
 
 from tests.scan.checks import assert_near
 from vortex_rs.torch import SSMState, VortexSSM
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def sequences(backend, *shape):
@@ -22,9 +25,9 @@ def gradients(layer, y, *inputs):
 
 
 def test_a_known_checkpoint_is_reproduced(variant):
-    with np.load(Path(__file__).parents[1] / "fixtures" / "layer.npz") as file:
+    with np.load(FIXTURES / "layer.npz") as file:
         data = {name: variant.put(torch.from_numpy(array)) for name, array in file.items()}
-    layer = variant.layer(*data["config"].tolist())
+    layer = variant.layer(*data["config"].tolist(), stable=None)
     layer.load_state_dict(
         {k[6:]: v for k, v in data.items() if k.startswith("param.")}, strict=True
     )
@@ -125,7 +128,7 @@ def test_hooks_on_the_projections_take_effect(backend):
 
 def test_initial_values():
     torch.manual_seed(0)
-    layer = VortexSSM(256)
+    layer = VortexSSM(256, stable=False)
     assert (layer.d_inner, layer.dt_rank) == (512, 16)
     expected = {"A_log": (-4, 0.5), "D": (0, 0.1), "dt_proj.bias": (0, 0.25 / 3**0.5)}
     for name, parameter in layer.state_dict().items():
@@ -134,14 +137,69 @@ def test_initial_values():
         assert parameter.std().item() == pytest.approx(sd, rel=0.1)
 
 
-def test_the_stable_layer_remembers_and_cannot_overflow():
+def test_the_default_layer_remembers_and_cannot_train_into_overflow():
     torch.manual_seed(0)
-    layer, x = VortexSSM(8, stable=True), torch.zeros(1, 500, 8)
+    layer, x = VortexSSM(8), torch.zeros(1, 500, 8)
     assert layer(x, torch.ones(1, 16, 16), True)[1].scan.max() > 0.5
-    with pytest.raises(RuntimeError, match="log_neg_A"):
-        layer.load_state_dict(VortexSSM(8).state_dict())
-    torch.nn.init.constant_(layer.log_neg_A, 0.1)
-    assert layer(torch.randn(1, 3000, 8)).isfinite().all()
+    # Rewarding a large state pushes A upwards, which takes `stable=False` past 0.
+    for each, is_finite in ((layer, True), (VortexSSM(8, stable=False), False)):
+        optimizer = torch.optim.Adam([next(each.parameters())], lr=1.0)
+        for _ in range(12):
+            optimizer.zero_grad()
+            each(x[:, :2], torch.ones(1, 16, 16), True)[1].scan.sum().neg().backward()
+            optimizer.step()
+        assert each(torch.randn(1, 4096, 8)).isfinite().all() == is_finite
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_default_layer_takes_the_mode_of_its_checkpoint(assign, strict):
+    def stack(*modes):
+        return torch.nn.Sequential(*(VortexSSM(6, stable=mode) for mode in modes))
+
+    torch.manual_seed(0)
+    model, x = copy.deepcopy(stack(None, None)), torch.randn(2, 9, 6)
+    before = list(model.parameters())
+    for modes in ([False, True], [True, False]):
+        saved = stack(*modes)
+        assert model.load_state_dict(saved.state_dict(), strict, assign) == ([], [])
+        assert [layer.stable for layer in model] == modes
+        assert list(model.state_dict()) == list(saved.state_dict())
+        assert torch.equal(model(x), saved(x))
+        assert assign or list(map(id, model.parameters())) == list(map(id, before))
+
+
+def test_training_resumes_with_an_optimizer_made_before_the_load():
+    def train(layer, optimizer):
+        optimizer.zero_grad()
+        layer(x).sub(x).square().sum().backward()
+        optimizer.step()
+
+    torch.manual_seed(0)
+    old, new, x = VortexSSM(6, stable=False), VortexSSM(6), torch.randn(2, 9, 6)
+    optimizers = [torch.optim.Adam(layer.parameters(), lr=0.1) for layer in (old, new)]
+    train(old, optimizers[0])
+    new.load_state_dict(old.state_dict())
+    optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+    before = new.A_log.clone()
+    for pair in zip((old, new), optimizers, strict=True):
+        train(*pair)
+    assert not torch.equal(new.A_log, before)
+    assert all(map(torch.equal, old.parameters(), new.parameters()))
+
+
+def test_a_checkpoint_that_cannot_set_the_mode_is_refused():
+    weights = {mode: VortexSSM(6, stable=mode).state_dict() for mode in (False, True)}
+    released = torch.load(FIXTURES / "released" / "layer-and-state.pt", weights_only=False)[0]
+    for layer in (VortexSSM(6, stable=True), VortexSSM(6, stable=False), released):
+        with pytest.raises(RuntimeError, match=r"Missing key.*(A_log|log_neg_A)"):
+            layer.load_state_dict(weights[not layer.stable])
+    layer = VortexSSM(6, d_state=3)
+    with pytest.raises(ValueError, match="checkpoint's A_log has shape"):
+        layer.load_state_dict(weights[False], strict=False)
+    assert layer.stable
+    with pytest.raises(RuntimeError, match=r"pruned.*stable=False"):
+        prune.identity(VortexSSM(6), "log_neg_A").load_state_dict(weights[False], strict=False)
 
 
 def test_bad_arguments():

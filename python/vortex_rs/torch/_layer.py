@@ -25,10 +25,15 @@ class VortexSSM(nn.Module):
         d_conv: Taps of the convolution.
         expand: The scan has `d_inner = d_model · expand` channels.
         dt_rank: The rank of delta's projection; by default `max(1, d_model // 16)`.
-        stable: If false, the parameter `A_log` is A itself. It can train to above zero, where long
-            sequences overflow. If true, A is `−exp(log_neg_A)`, and starts with long memory.
+        stable: If true, A is `−exp(log_neg_A)`, and starts with long memory. If false, the
+            parameter `A_log` is A itself, which can train to above zero, where long sequences
+            overflow. With None, a new layer is stable, and `load_state_dict` switches it to
+            whichever of the two the checkpoint holds.
         backend: As in `selective_scan`.
     """
+
+    # A layer that was pickled without this attribute had its mode fixed at construction.
+    _follows_checkpoint = False
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class VortexSSM(nn.Module):
         expand: int = 2,
         dt_rank: int | None = None,
         *,
-        stable: bool = False,
+        stable: bool | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -51,7 +56,8 @@ class VortexSSM(nn.Module):
         rank = max(1, self.d_model // 16) if dt_rank is None else dt_rank
         self.dt_rank = _checks.integer("dt_rank", rank, 1)
         self.d_inner = inner = self.d_model * self.expand
-        self.stable, self.backend = bool(stable), _backends.check_name(backend)
+        self._follows_checkpoint = stable is None
+        self.stable, self.backend = stable is None or bool(stable), _backends.check_name(backend)
 
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         self.in_proj = nn.Linear(d_model, 2 * inner, bias=False, **where)
@@ -80,6 +86,31 @@ class VortexSSM(nn.Module):
             _fill_rows(self.log_neg_A, torch.linspace(math.log(1e-3), 0, self.d_state))
         else:
             self.A_log.normal_(-4, 0.5)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        own, other = ("log_neg_A", "A_log") if self.stable else ("A_log", "log_neg_A")
+        is_other_mode = prefix + other in state_dict and prefix + own not in state_dict
+        if self._follows_checkpoint and is_other_mode:
+            self._switch_mode(own, other, state_dict[prefix + other])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _switch_mode(self, old: str, new: str, stored: Tensor) -> None:
+        """Renames A's parameter. The object and its position stay, as optimizers rely on both."""
+        parameter = self._parameters.get(old)
+        if type(parameter) is not nn.Parameter:
+            raise RuntimeError(
+                f"the checkpoint has {new}, but this layer's {old} is sharded, pruned or "
+                f"parametrized, and so cannot be renamed; load the checkpoint first, or make the "
+                f"layer with stable={not self.stable}"
+            )
+        # torch would skip the values, and leave the old ones to be read in the new mode.
+        expect_shape(f"the checkpoint's {new}", stored, "d_inner d_state", *parameter.shape)
+        renamed = {new if name == old else name: each for name, each in self._parameters.items()}
+        self._parameters.clear()
+        self._parameters.update(renamed)
+        self.stable = not self.stable
 
     def extra_repr(self) -> str:
         names = ("d_model", "d_state", "d_conv", "expand", "dt_rank", "stable", "backend")
