@@ -45,6 +45,13 @@ def read_header(path: StrPath) -> Header:
     return found
 
 
+def write_header(file: BinaryIO, header: dict[str, object]) -> int:
+    """Pads it so that the arrays are aligned, and gives its size."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return file.write(len(text).to_bytes(8, "little") + text)
+
+
 class Writer:
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
         header: dict[str, object] = {"__metadata__": metadata}
@@ -54,9 +61,7 @@ class Writer:
             start, end = end, end + math.prod(shape) * dtype.itemsize
             header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
             self._places[name] = start
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        self._start = file.write(len(text).to_bytes(8, "little") + text)
+        self._start = write_header(file, header)
 
     def append(self, name: str, values: Array) -> None:
         """Writes an array's next values, in C order."""

@@ -45,8 +45,10 @@ def load(path):
     if path.suffix == ".arrow":
         table, found = pyarrow.ipc.open_stream(path.read_bytes()).read_all(), {}
         for name in table.column_names:
-            leaves = pyarrow.compute.list_flatten(table[name], recursive=True).to_numpy()
-            found[name] = leaves.reshape(np.shape(table[name].to_pylist()))
+            shape, leaves = np.shape(table[name].to_pylist()), table[name]
+            if len(shape) > 1:
+                leaves = pyarrow.compute.list_flatten(leaves, recursive=True)
+            found[name] = leaves.to_numpy().reshape(shape)
         return found
     found = dict(np.load(path)) if path.suffix == ".npz" else {"x": np.load(path)}
     return {k: x.view(_arrays.BFLOAT16) if x.dtype == "V2" else x for k, x in found.items()}

@@ -1,7 +1,6 @@
 import dataclasses
 import html.parser
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -38,24 +37,36 @@ def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("given", "base"), [(None, 1e5), (10_000, 1e4), (50, 50)])
+def test_the_recorded_rotary_base_serves_unless_one_is_given(tmp_path, given, base):
+    x, ids = corpus()
+    path = tmp_path / "a.safetensors"
+    safetensors.numpy.save_file({"x": x, "token_ids": ids}, path, {"rope_base": "100000.0"})
+    settings = {"token_effects": 10} | ({"rope_base": given} if given else {})
+    want = vx.fit_atlas(x, ids, config=vx.AtlasConfig(rope_base=base, token_effects=10))
+    atlas = shards.fit(path, config=vx.AtlasConfig(**settings))
+    assert atlas.config == want.config
+    np.testing.assert_allclose(atlas.transform(x, ids), want.transform(x, ids), atol=1e-6)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    assert command("fit", path, "--out", tmp_path / "atlas", *flags)["config"]["rope_base"] == base
+
+
 def test_info_alone():
     found = command("info")
     assert (found["isa"], found["backends"]["rust"]["available"]) == (_native.isa(), True)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_outliers_are_reported_or_left_out(tmp_path, isa, dtype):
+def test_outliers_are_left_out(tmp_path, isa, dtype):
     x, ids = corpus(dtype=dtype)
     x[:, 0] *= 100
-    save_corpus(tmp_path / "in", x=x, token_ids=ids)
-    with warnings.catch_warnings(action="error"):
-        shards.fit(tmp_path / "in")
     outliers = np.zeros(ids.shape, bool)
     outliers[[1, 5, 9], [7, 20, 33]] = True
     x[outliers] *= 100
     save_corpus(tmp_path / "in", x=x, token_ids=ids)
-    [warning] = command("fit", tmp_path / "in", "--out", tmp_path / "atlas")["warnings"]
-    assert warning.startswith("3 of 564 rows")
+    words = ["fit", tmp_path / "in", "--out", tmp_path / "atlas"]
+    assert command(*words, "--max-norm=none")["n_rows"] == ids.size
+    assert command(*words, "--max-norm=10")["n_rows"] == ids.size - 3
     config = dataclasses.replace(TAME, sink_positions="auto")
     atlas = shards.fit(tmp_path / "in", config=config, max_norm=10)
     counts = np.bincount(ids.ravel())

@@ -74,7 +74,7 @@ def test_files_as_users_save_them(tmp_path):
     atlas.save(folder / "atlas.safetensors")
     fortran, lone, notes, described = shards.apply(atlas, folder, tmp_path / "out").written
     assert (np.load(fortran).dtype, torch.load(notes)["model"]) == (">f4", "name")
-    assert safetensors.safe_open(described, "numpy").metadata() == {"note": "kept"}
+    assert safetensors.safe_open(described, "numpy").metadata()["note"] == "kept"
     for got in (np.load(fortran), torch.load(lone), torch.load(notes)["x"]):
         assert np.array_equal(got, atlas.transform(x))
 

@@ -118,8 +118,7 @@ def test_a_head_axis_that_ids_do_not_confirm(tmp_path):
     save(path, {"x": X.reshape(6, 16, 2, 4), "token_ids": IDS[:, :5]})
     assert "expected (6, 16) or (6, 2)" in refusal("fit", path, "--out=a")
     save(path, {"x": X.reshape(6, 4, 4, 8), "token_ids": IDS[:, :4]})
-    with pytest.warns(UserWarning, match="as many heads as steps"):
-        shards.fit(path, config=TAME)
+    assert "as many heads as steps" in refusal("fit", path, "--out=a")
 
 
 def test_a_column_of_tensors(tmp_path):

@@ -64,19 +64,135 @@ def test_the_file_of_ids_may_hold_a_mask(tmp_path):
     np.testing.assert_allclose(cleaned(atlas, "in", token_ids=ids), want, atol=1e-12)
 
 
+@pytest.mark.parametrize("rows", [7, 1000])
 @pytest.mark.parametrize(
-    ("more", "remark"),
+    ("suffix", "ids", "lengths"),
     [
-        ({"padding_mask": MASK}, "padding_mask is not used; only an array named attention_mask"),
-        ({"lengths": MASK.sum(1)}, "lengths is not used"),
-        ({"tokens": IDS}, "tokens is not used; only an array named token_ids"),
-        ({"attention_mask": MASK, "mask": ~MASK}, "mask differs from attention_mask"),
-        ({"token_ids": IDS, "log_frequency": IDS * 1.0}, "log_frequency is not used"),
+        (".safetensors", "tokens", "lengths"),
+        (".npz", "ids", "seq_len"),
+        (".pt", "Token_IDs", "num_tokens"),
+        (".arrow", "toks", "length"),
     ],
 )
-def test_what_seems_meant_for_the_fit_is_remarked_on(tmp_path, more, remark):
-    with pytest.warns(UserWarning, match=f"a.npz: {remark}"):
-        shards.fit(save(tmp_path / "a.npz", {"x": X} | more), config=TAME)
+def test_tokens_and_lengths_are_used(tmp_path, monkeypatch, suffix, ids, lengths, rows):
+    monkeypatch.setattr(_shard, "PIECE_ROWS", rows)
+    x = np.where(MASK[..., None], X, 0)
+    save_corpus(tmp_path / "in", suffix, x=x, **{ids: IDS, lengths: MASK.sum(1)})
+    atlas = shards.fit("in", config=TAME)
+    assert_same_atlas(atlas, vx.fit_atlas(x, IDS, mask=MASK, config=TAME))
+    np.testing.assert_allclose(cleaned(atlas, "in"), atlas.transform(x, IDS, mask=MASK), atol=1e-12)
+
+
+def test_lengths_cut_flat_rows_into_sequences():
+    np.savez("a.npz", x=X[MASK], tokens=IDS[MASK], lengths=MASK.sum(1))
+    atlas = shards.fit("a.npz", config=TAME)
+    assert_same_atlas(atlas, vx.fit_atlas(X, IDS, mask=MASK, config=TAME))
+    want = atlas.transform(X, IDS, mask=MASK)[MASK]
+    np.testing.assert_allclose(cleaned(atlas, "a.npz"), want, atol=1e-12)
+
+
+def test_the_file_of_ids_may_hold_lengths_and_shared_positions(tmp_path):
+    save_corpus(tmp_path / "in", ".npy", x=X)
+    np.savez("ids.npz", tokens=IDS, lengths=MASK.sum(1), positions=np.arange(48) + 5)
+    want = vx.fit_atlas(X, IDS, mask=MASK, positions=np.arange(48) + 5, config=TAME)
+    assert_same_atlas(shards.fit("in", config=TAME, token_ids="ids.npz"), want)
+
+
+def test_the_file_of_ids_must_agree_with_the_shards(tmp_path):
+    save_corpus(tmp_path / "in", x=X, mask=MASK)
+    np.savez("same.npz", token_ids=IDS, attention_mask=MASK * 1)
+    np.savez("other.npz", token_ids=IDS, attention_mask=MASK[::-1])
+    assert shards.fit("in", token_ids="same.npz").n_rows == MASK.sum()
+    assert "differs from mask" in refusal("fit", "in", "--out=a", "--token-ids=other.npz")
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_padding_that_comes_first_is_not_taken_for_real_rows(has_ids):
+    mask = MASK[:, ::-1]
+    ids = {"token_ids": np.where(mask, IDS, 0)} if has_ids else {}
+    np.savez("a.npz", x=X if has_ids else X * mask[..., None] + 0.0, lengths=mask.sum(1), **ids)
+    assert "lengths=left_padded_lengths" in refusal("fit", "a.npz", "--out=a")
+    atlas = shards.fit("a.npz", config=TAME, row_arrays={"lengths": "left_padded_lengths"})
+    assert_same_atlas(atlas, vx.fit_atlas(X, mask=mask, config=TAME, **ids))
+    np.savez("b.npz", x=X, lengths=mask.sum(1), attention_mask=mask, **ids)
+    assert_same_atlas(shards.fit("b.npz", config=TAME), atlas)
+
+
+@pytest.mark.parametrize(
+    ("role", "stored", "arguments"),
+    [
+        ("mask", MASK, {"mask": MASK}),
+        ("padding", ~MASK * 1, {"mask": MASK}),
+        ("exclude", EXCLUDE.astype(np.uint8), {"exclude": EXCLUDE}),
+        ("include", ~EXCLUDE * 1.0, {"exclude": EXCLUDE}),
+        ("ignore", MASK, {}),
+    ],
+)
+@pytest.mark.parametrize("name", ["padding_mask", "is_prompt"])
+def test_unknown_flags_are_refused_until_they_have_a_role(tmp_path, name, role, stored, arguments):
+    save_corpus(tmp_path / "in", x=X, token_ids=IDS, **{name: stored})
+    want = vx.fit_atlas(X, IDS, config=TAME, **arguments)
+    want.save("atlas")
+    for words in ("fit in --out=a", "score atlas in", "apply atlas in --out=out"):
+        assert f"--row-array {name}=ROLE" in refusal(*words.split(), "--key=x")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["atlas", "in"]
+
+    roles = {"row_arrays": {name: role}}
+    assert_same_atlas(shards.fit("in", config=TAME, **roles), want)
+    assert command("score", "atlas", "in", f"--row-array={name}={role}")["n_rows"] == want.n_rows
+    clean = want.transform(X, IDS, mask=arguments.get("mask"))
+    np.testing.assert_allclose(cleaned(want, "in", **roles), clean, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "cause"),
+    [
+        ({"attention_mask": MASK, "mask": ~MASK}, "mask", "differs from attention_mask"),
+        ({"token_ids": IDS, "tokens": IDS + 1}, "tokens", "differs from token_ids"),
+        ({"token_ids": IDS, "log_frequency": IDS * 1.0}, "log_frequency", "has both"),
+        ({"mask": MASK, "loss_mask": EXCLUDE}, "loss_mask", "sense is unknown"),
+        ({"attn_mask": np.ones((12, 48, 48), bool)}, "attn_mask", "sense is unknown"),
+        ({"valid": np.arange(12) > 3}, "valid", "sense is unknown"),
+        ({"tokens": IDS[:, 1:]}, "tokens", "has shape (12, 47)"),
+        ({"pos": IDS}, "pos", "may be the rows' positions"),
+        ({"cu_seqlens": np.array([0, 5, 576])}, "cu_seqlens", "several documents"),
+        ({"token_counts": np.arange(200)}, "token_counts", "counted in the files' own ids"),
+        ({"lengths": MASK.sum(1) + 9}, "lengths", "goes up to 55"),
+        ({"lengths": -MASK.sum(1)}, "lengths", "negative"),
+        ({"mask": MASK, "lengths": MASK.sum(1) - 1}, "lengths", "disagrees with mask"),
+    ],
+)
+def test_what_is_in_doubt_is_refused_and_can_be_ignored(more, name, cause):
+    np.savez("a.npz", x=X, **more)
+    line = refusal("fit", "a.npz", "--out=a")
+    assert cause in line and f"{name}=" in line
+    np.savez("b.npz", x=X, **{each: array for each, array in more.items() if each != name})
+    atlas = shards.fit("a.npz", config=TAME, row_arrays={name: "ignore"})
+    assert_same_atlas(atlas, shards.fit("b.npz", config=TAME))
+
+
+def test_arrays_that_have_no_bearing_need_no_role():
+    harmless = {
+        "token_type_ids": EXCLUDE * 1,
+        "labels": IDS,
+        "is_toxic": np.arange(12) > 3,
+        "ids": np.arange(12),
+        "pad_token_id": np.array([0]),
+        "is_pad": ~MASK,
+        "valid": X[:, ::-1],
+    }
+    np.savez("a.npz", x=X, mask=MASK, **harmless)
+    want = vx.fit_atlas(X, mask=MASK, config=TAME)
+    assert_same_atlas(shards.fit("a.npz", key="x", config=TAME), want)
+
+
+def test_bad_roles():
+    np.savez("a.npz", x=X, skip=IDS)
+    assert "no input has an array" in refusal("fit", "a.npz", "--out=a", "--row-array=skp=exclude")
+    assert "expected token_ids, mask" in refusal("fit", "a.npz", "--out=a", "--row-array=skip=no")
+    assert "expected 0 or 1" in refusal("fit", "a.npz", "--out=a", "--row-array=skip=padding")
+    with pytest.raises(TypeError, match="row_arrays"):
+        shards.fit("a.npz", row_arrays=["skip"])
 
 
 def test_what_cannot_be_used_is_refused(tmp_path):
@@ -100,6 +216,8 @@ def test_excluded_tokens_keep_their_positions(tmp_path):
     assert command("fit", "in", "--out=a", *flags)["n_rows"] == used
     assert command("info", "a")["excluded_tokens"] == [1, 2, 4]
     assert command("score", "a", "in")["n_rows"] == used
+    np.savez("no-ids.npz", x=X)
+    assert "no-ids.npz has no token ids" in refusal("score", "a", "no-ids.npz")
 
 
 def test_bad_lists_of_tokens(tmp_path):

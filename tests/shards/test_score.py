@@ -93,7 +93,9 @@ def test_the_source_is_recorded_and_its_threshold_is_used(tmp_path):
 
     other = tmp_path / "b.safetensors"
     safetensors.numpy.save_file({"x": X, "token_ids": IDS}, other, metadata | {"layer": "4"})
-    assert "layer" not in command("fit", path, other, "--out", tmp_path / "atlas")
+    assert "layer" not in command(
+        "fit", path, other, "--out", tmp_path / "atlas", "--no-check-origin"
+    )
     assert fingerprint(shards.fit(other)) == fingerprint(vx.fit_atlas(X, IDS))
 
 

@@ -33,7 +33,8 @@ def test_the_first_releases_shards_are_read_and_not_added_to(tmp_path, tiny_mode
 
 def test_an_unfinished_harvest_is_known_by_its_marker(tiny_model, text, tmp_path):
     folder = shutil.copytree(FIXTURES / "harvest-unfinished", tmp_path / "acts")
-    with pytest.warns(UserWarning, match="unfinished harvest"):
-        assert shards.fit(folder).n_rows == 32
+    with pytest.raises(ValueError, match="unfinished harvest"):
+        shards.fit(folder)
+    assert shards.fit(folder.glob("*.safetensors")).n_rows == 32
     with pytest.raises(ValueError, match="its model is tiny, and not"):
         shards.harvest(tiny_model, text, folder, **OPTIONS)

@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from vortex_rs.shards import OutlierWarning
-
 T = TypeVar("T")
-_WARNINGS, _OURS = "vortex_rs.warnings", (UserWarning, OutlierWarning)
+_WARNINGS = "vortex_rs.warnings"
 
 
 class Commands(click.Group):
@@ -40,7 +38,7 @@ class Commands(click.Group):
 
 def warnings_so_far() -> list[str]:
     seen = click.get_current_context().meta.get(_WARNINGS, {})
-    return [message for message, category in seen.items() if category in _OURS]
+    return [message for message, category in seen.items() if category is UserWarning]
 
 
 def progress(items: Iterable[T], length: int | None, label: str) -> Iterator[T]:

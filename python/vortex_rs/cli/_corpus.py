@@ -15,17 +15,50 @@ from vortex_rs.atlas._config import DEFAULT_CONFIG
 from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
 from vortex_rs.shards._corpus import find
-from vortex_rs.shards._fit import rope_base_of
+from vortex_rs.shards._roles import ROLES
 
 _PATH = click.Path(path_type=Path)
 _FILE = click.Path(path_type=Path, dir_okay=False)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 
 
+def _roles(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for pair in pairs:
+        name, _sign, role = pair.rpartition("=")
+        if not name:
+            raise click.BadParameter(f"{pair!r} is not NAME=ROLE, such as valid=mask")
+        if roles.setdefault(name, role) != role:
+            raise click.BadParameter(f"{name} is given two roles")
+    return roles
+
+
+def _max_norm(_: click.Context, __: click.Parameter, text: str) -> float | str | None:
+    if text.lower() in ("auto", "none"):
+        return "auto" if text.lower() == "auto" else None
+    try:
+        return float(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number, auto or none") from None
+
+
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--key", metavar="NAME", help="The activations, among several float arrays."),
         click.option("--token-ids", type=_FILE, help="The ids of all the inputs' rows, in order."),
+        click.option(
+            "--row-array",
+            "row_arrays",
+            multiple=True,
+            metavar="NAME=ROLE",
+            callback=_roles,
+            help=f"What an array is, where its name does not tell: {', '.join(ROLES)}.",
+        ),
+        click.option(
+            "--check-origin/--no-check-origin",
+            default=True,
+            help="Refuse a mismatch in model, layer or hook, or between raw and cleaned files.",
+        ),
         click.option(
             "--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers."
         ),
@@ -76,9 +109,11 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option(
     "--max-norm",
-    type=float,
-    metavar="K",
-    help="Leave out rows above K times the median norm, except at sink positions.",
+    default="auto",
+    metavar="K|auto|none",
+    callback=_max_norm,
+    help="Leave out rows above K times the median norm, except at sink positions. auto does so "
+    "if a few such rows hold much of the variance, and none keeps every row.",
 )
 @click.option(
     "--holdout",
@@ -104,10 +139,10 @@ def fit(
     """Fit an atlas to files of activations, and save it.
 
     Each INPUT is a file or a folder: safetensors, .npy, .npz, .pt, or a SAELens cache. A file's one
-    float array is the activations. Its token_ids or input_ids, attention_mask or mask, positions or
-    position_ids, exclude, log_frequency and covariates are used too.
+    float array is the activations. Its token_ids, attention_mask, lengths, positions, exclude,
+    log_frequency and covariates are used too, also under their usual other names.
     """
-    reading = {name: options[name] for name in ("key", "token_ids")}
+    reading = {name: options[name] for name in ("key", "token_ids", "row_arrays")}
     found, outputs = find(inputs, **reading), [out] if report is None else [out, report]
     found.refuse_inputs(outputs)
     _check_writable(outputs)
@@ -115,8 +150,6 @@ def fit(
         # A missing extra should not cost a whole fit.
         importlib.import_module("vortex_rs.shards._page")
     settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
-    if settings["rope_base"] is None:
-        settings["rope_base"] = rope_base_of(found.shards) or DEFAULT_ROPE_BASE
     for name in ("sink_positions", "token_effects"):
         settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]
     config = AtlasConfig(**settings)
@@ -126,7 +159,8 @@ def fit(
     if config.token_frequency_degree and atlas.frequency_moments is None:
         warn("the inputs have no token ids, so frequency is not fitted. See --token-ids")
     if report is not None:
-        shards.report(atlas, inputs, report, progress=progress, **reading)
+        # The fit has already checked the origins, if it was asked to.
+        shards.report(atlas, inputs, report, progress=progress, check_origin=False, **reading)
     echo_atlas(atlas, as_json, warnings=warnings_so_far())
 
 

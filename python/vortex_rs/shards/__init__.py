@@ -3,13 +3,11 @@
 from vortex_rs.shards._apply import Applied, apply
 from vortex_rs.shards._fit import fit, recorded_rope_base
 from vortex_rs.shards._harvest.run import harvest
-from vortex_rs.shards._outliers import OutlierWarning
 from vortex_rs.shards._report import report
 from vortex_rs.shards._score import score
 
 __all__ = [
     "Applied",
-    "OutlierWarning",
     "apply",
     "fit",
     "harvest",

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from vortex_rs._files import StrPath, locked, remove_partials, replacing
 from vortex_rs.atlas._bulk import Atlas, Fitted
 from vortex_rs.shards._corpus import Corpus, find
 from vortex_rs.shards._errors import ShardError, blaming
-from vortex_rs.shards._formats import arrow
+from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._matching import for_cleaning
-from vortex_rs.shards._origins import warn_of_other_origins
+from vortex_rs.shards._origins import refuse_other_origins
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, running
 from vortex_rs.shards._shard import Shard
@@ -47,6 +46,8 @@ def apply(
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
+    row_arrays: Mapping[str, str] | None = None,
+    check_origin: bool = True,
 ) -> Applied:
     """Writes each shard, cleaned, to the folder `out`: under its own name, in its own format, shape
     and dtype, and with its other arrays. Calling it again finishes an interrupted run.
@@ -55,11 +56,11 @@ def apply(
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     fitted, given, folder = Fitted.of(atlas), as_paths("inputs", inputs), Path(out).absolute()
-    corpus, maker = find(given, key, token_ids), fitted.fingerprint
+    corpus, maker = find(given, key, token_ids, row_arrays), fitted.fingerprint
+    if check_origin:
+        refuse_other_origins(fitted.source, corpus.shards)
     shards = for_cleaning(corpus.shards, fitted) + corpus.empty
     _check_outputs(corpus, folder)
-    corpus.warn()
-    warn_of_other_origins(fitted.source, corpus.shards)
     outputs = {shard.path: folder / shard.path.name for shard in shards}
     with locked(folder, "apply"):
         _check_others(folder, maker, set(outputs.values()))
@@ -96,13 +97,12 @@ def _check_others(folder: Path, maker: str, outputs: set[Path]) -> None:
 def _clean(shard: Shard, fitted: Fitted, folder: Path, maker: str) -> None:
     output, recipe = folder / shard.path.name, recipe_of(shard, maker)
     with replacing(output, folder / STAMPS) as file:
-        if shard.layout.n_rows:
-            source = shard.open()
-            with blaming(shard.path):
-                source.rewrite(file, shard.key, _cleaned(shard, source, fitted))
-        else:
-            with shard.path.open("rb") as whole:
-                shutil.copyfileobj(whole, file)
+        with blaming(shard.path):
+            if shard.layout.n_rows:
+                source = shard.open()
+                source.rewrite(file, shard.key, _cleaned(shard, source, fitted), maker)
+            else:
+                open_file(shard.path).copy(file, maker)
         file.flush()
         write_stamp(output, recipe, Path(file.name))
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from vortex_rs._arrays import Entry
 from vortex_rs._files import StrPath
-from vortex_rs._warn import warn
 from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
@@ -17,6 +16,8 @@ from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._harvest.output import LAYER_FOLDER, UNFINISHED
 from vortex_rs.shards._layout import Layout, is_plain, readings
 from vortex_rs.shards._paths import Paths, as_paths, in_folder, in_order
+from vortex_rs.shards._roles import IGNORE, Roles, check_roles, split_name
+from vortex_rs.shards._row_arrays import row_arrays
 from vortex_rs.shards._shard import Outside, Shard
 
 _RESUME = "an unfinished harvest. Run the same harvest command again to finish it"
@@ -27,16 +28,6 @@ class Corpus:
     shards: list[Shard] = field(default_factory=list)
     # Files with no rows, whose width and arrays may be unknown.
     empty: list[Shard] = field(default_factory=list)
-    # Each remark on the files, and the first file that it is true of.
-    remarks: dict[str, Path] = field(default_factory=dict)
-
-    def warn(self) -> None:
-        for remark, path in self.remarks.items():
-            warn(f"{path}: {remark}")
-
-    def remark(self, path: Path, *remarks: str) -> None:
-        for remark in remarks:
-            self.remarks.setdefault(remark, path)
 
     def with_rows(self) -> list[Shard]:
         if not self.shards:
@@ -57,22 +48,39 @@ class Corpus:
                 raise ShardError(f"{out} is an input, and inputs are never overwritten")
 
 
-def find(inputs: Paths, key: str | None = None, token_ids: StrPath | None = None) -> Corpus:
+def find(
+    inputs: Paths,
+    key: str | None = None,
+    token_ids: StrPath | None = None,
+    row_arrays: Roles | None = None,
+) -> Corpus:
     ids = None if token_ids is None else as_paths("token_ids", token_ids)[0]
-    corpus = Corpus()
+    corpus, roles = Corpus(), check_roles(row_arrays)
     for file in _files(as_paths("inputs", inputs), ids):
         with blaming(file.path):
-            _add(corpus, file, key, ids is not None)
+            _add(corpus, file, key, roles, ids is not None)
     if not corpus.shards and not corpus.empty:
         raise ValueError("inputs has no activation files")
     if ids is not None:
-        _add_outside(corpus, ids)
+        _add_outside(corpus, ids, roles)
     for shard in corpus.shards:
         check_width(shard, corpus.shards[0].layout.dims, str(corpus.shards[0].path))
-    for folder in dict.fromkeys(shard.path.parent for shard in corpus.shards):
-        if (folder / UNFINISHED).exists():
-            corpus.remark(folder, f"{folder.name} is {_RESUME}")
+    _check_roles_are_used(corpus.shards, roles)
     return corpus
+
+
+def _check_roles_are_used(shards: list[Shard], roles: Roles) -> None:
+    """A misspelt name would leave its array unused."""
+    wanted = {name for name, role in roles.items() if role != IGNORE}
+    paths = dict.fromkeys(path for s in shards for path in (s.path, s.holder("token_ids")))
+    for path in paths:
+        if wanted:
+            with reading(path):
+                wanted -= {
+                    n for full in open_file(path).entries for n in (full, split_name(full)[1])
+                }
+    if wanted and shards:
+        raise ValueError(f"{min(wanted)} is given a role, but no input has an array of that name")
 
 
 def check_width(shard: Shard, dims: int, source: str) -> None:
@@ -84,6 +92,8 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
     seen: set[Path] = set()
     for given in inputs:
         before = len(seen)
+        if (given / UNFINISHED).exists():
+            raise ShardError(f"{given} is {_RESUME}, or name its shards one by one")
         with reading(given):
             paths = arrow.dataset_files(given) if given.is_dir() else [given]
         for path in in_folder(given, FORMATS) if paths is None else paths:
@@ -95,7 +105,7 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
                 file = open_file(path)
             # Data frames of labels are often kept beside activations.
             is_labels = (
-                paths is None and path.suffix == ".feather" and not _contents.candidates(file)
+                paths is None and path.suffix == ".feather" and not _contents.candidates(file, {})
             )
             if not file.is_atlas and not is_labels:
                 seen.add(path.resolve())
@@ -109,11 +119,13 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
 def _way_out(folder: Path) -> str:
     if layers := [p.name for p in in_order(folder.iterdir()) if LAYER_FOLDER.fullmatch(p.name)]:
         return f". Give the folder of one layer: {', '.join(layers)}"
-    return f". It is {_RESUME}" if (folder / UNFINISHED).exists() else ""
+    return ""
 
 
-def _add(corpus: Corpus, file: ArrayFile, key: str | None, has_outside_ids: bool) -> None:
-    key = "" if file.is_empty else _contents.activations(file, key)
+def _add(
+    corpus: Corpus, file: ArrayFile, key: str | None, roles: Roles, has_outside_ids: bool
+) -> None:
+    key = "" if file.is_empty else _contents.activations(file, key, roles)
     entry = file.entries[key] if key else Entry((0, 0), np.dtype(float))
     starts = file.starts.get(key)
     if not math.prod(entry.shape):
@@ -124,42 +136,61 @@ def _add(corpus: Corpus, file: ArrayFile, key: str | None, has_outside_ids: bool
         # The ids will decide.
         layout = readings(entry.shape, starts)[0]
     else:
-        layout = _contents.layout_of(file, key)
-        names, remarks = _contents.row_arrays(file, key, layout)
-        corpus.remark(
-            file.path, *(r for r in remarks if not (has_outside_ids and "token_ids" in r))
-        )
+        layout = _contents.layout_of(file, key, roles)
+        _refuse_square_heads(key, layout)
+        names, layout = row_arrays(file, key, layout, roles, has_ids=has_outside_ids)
     corpus.shards.append(Shard(file.path, key, entry, layout, file.metadata, names))
 
 
-def _add_outside(corpus: Corpus, path: Path) -> None:
+def _refuse_square_heads(key: str, layout: Layout) -> None:
+    if len(layout.stored) == 4 and len(layout.rows) == 2 and layout.stored[1] == layout.stored[2]:
+        raise ValueError(
+            f"{key} has shape {layout.stored}, with as many heads as steps, so either axis could "
+            "be the heads. Reshape it to (sequences, length, dims)"
+        )
+
+
+def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
     """The file holds the ids of every shard, one shard after another."""
     with reading(path):
         file = open_file(path)
     integers = [name for name, e in file.entries.items() if e.dtype.kind in "iu" and e.shape]
-    named = [name for name in _contents.names_of("token_ids", file, "") if name in integers]
+    named = [name for name in _contents.token_id_arrays(file, "", roles) if name in integers]
     if len(chosen := named[:1] or integers) != 1:
         raise ShardError(f"{path} should have one integer array, or one named token_ids")
     shape = file.entries[chosen[0]].shape
     with blaming(path):
         layout = Layout(shape, shape, starts=file.starts.get(chosen[0]))
-        names, remarks = _contents.row_arrays(file, chosen[0], layout, strict=False)
-    corpus.remark(path, *(remark for remark in remarks if "token_ids" not in remark))
-    start, shards = 0, _laid_out(corpus, path, shape)
+        names = row_arrays(file, chosen[0], layout, roles)[0] | {"token_ids": chosen[0]}
+    start, shards = 0, _laid_out(corpus, path, shape, roles)
     for index, shard in enumerate(shards):
         rows = shard.layout.rows
         if len(shape) > 1 and len(rows) == 2 and shape[-1] != rows[1]:
             raise ShardError(f"{path} has shape {shape}, but {shard.path} has length {rows[1]}")
-        for argument in names.keys() & shard.names.keys() - {"token_ids"}:
-            corpus.remark(path, f"{names[argument]} is not used for shards that have their own")
-        own = {argument: name for argument, name in shard.names.items() if argument != "token_ids"}
-        given = {argument: name for argument, name in names.items() if argument not in own}
-        outside = Outside(path, given | {"token_ids": chosen[0]}, start, math.prod(shape[1:]))
+        outside = Outside(path, names, start, shape)
+        if shared := sorted(names.keys() & shard.names.keys()):
+            _check_agreement(shard, outside, shared)
+        own = {role: name for role, name in shard.names.items() if role not in names}
         corpus.shards[index] = replace(shard, names=own, outside=outside)
         start += shard.layout.n_rows
 
 
-def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...]) -> list[Shard]:
+def _check_agreement(shard: Shard, outside: Outside, shared: list[str]) -> None:
+    """Raises unless the shard and the file of ids say the same in the roles that both fill."""
+    for role in shared:
+        own = replace(shard, names={role: shard.names[role]})
+        given = replace(
+            shard, names={}, outside=outside._replace(names={role: outside.names[role]})
+        )
+        for a, b in zip(own.pieces(with_x=False), given.pieces(with_x=False), strict=True):
+            if not all(np.array_equal(x.ravel(), b.rows[k].ravel()) for k, x in a.rows.items()):
+                raise ShardError(
+                    f"{outside.names[role]} in {outside.path} differs from {shard.names[role]} in "
+                    f"{shard.path}. Keep only the one that is right"
+                )
+
+
+def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) -> list[Shard]:
     """Gives shards with a head axis the layout in which the corpus has a row for each id."""
     shards = corpus.shards
     is_open = [not is_plain(shard.entry.shape, shard.layout.starts) for shard in shards]
@@ -177,7 +208,7 @@ def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...]) -> list[Shard]:
         if is_open[index]:
             shard = shards[index]
             with blaming(shard.path):
-                names, remarks = _contents.row_arrays(shard.open(), shard.key, layout)
-            corpus.remark(shard.path, *remarks)
+                _refuse_square_heads(shard.key, layout)
+                names, layout = row_arrays(shard.open(), shard.key, layout, roles, has_ids=True)
             shards[index] = replace(shard, layout=layout, names=names)
     return shards

@@ -2,20 +2,21 @@
 
 import functools
 import math
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from vortex_rs import _checks
 from vortex_rs._files import StrPath
 from vortex_rs._warn import warn
 from vortex_rs.atlas._bulk import (
-    DEFAULT_ROPE_BASE,
     NO_ROWS,
     Atlas,
     AtlasConfig,
     Fitting,
     Sums,
     check_config,
+    has_own_rope_base,
+    with_default_rope_base,
 )
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
@@ -23,13 +24,11 @@ from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._holdout import marked_pieces, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
 from vortex_rs.shards._origins import common_origin
-from vortex_rs.shards._outliers import Histogram, OutlierWarning, norms_of, without_outliers
+from vortex_rs.shards._outliers import Histogram, norms_of, without_outliers
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
 from vortex_rs.shards._score import evaluate
 from vortex_rs.shards._shard import Shard
-
-_SAMPLE_EVERY = 37
 
 
 def fit(
@@ -38,12 +37,14 @@ def fit(
     config: AtlasConfig | None = None,
     key: str | None = None,
     token_ids: StrPath | None = None,
-    max_norm: float | None = None,
+    max_norm: float | Literal["auto"] | None = "auto",
     holdout: float | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
     exclude_tokens: Iterable[int] | None = None,
+    row_arrays: Mapping[str, str] | None = None,
+    check_origin: bool = True,
 ) -> Atlas:
     """Fits an atlas to files of activations, in memory that does not grow with their size.
 
@@ -51,25 +52,31 @@ def fit(
         inputs: Files or folders of safetensors, .npy, .npz, .pt or Arrow. Each file holds
             (sequences, length, dims) or (rows, dims) activations, perhaps ragged or with a head
             axis, and may hold the row arguments of `fit_atlas`.
-        config: By default `AtlasConfig()`, with the rotary base that the files record.
+        config: By default `AtlasConfig()`. Unless it is given a rotary base, it takes the one that
+            the files record.
         key: The name of the activations, in files with several float arrays.
         token_ids: A file with the ids of all shards' rows, in order, in place of their own.
         max_norm: Leaves out rows whose norm is over this many times the median, except at sink
-            positions. Without it, rows that dominate the variance give an `OutlierWarning`.
+            positions.
         holdout: Keeps this share of whole sequences out of the fit, the same ones in every run, and
             evaluates the atlas on them. The result is `atlas.held_out`.
         scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
         workers: Starts this many local Dask workers instead.
         progress: Called as `progress(items, length, label)` for each pass; yields the items.
         exclude_tokens: Leaves these tokens' rows out of the fit. They keep their positions.
+        row_arrays: The role of each array whose name does not tell it, such as
+            `{"valid": "mask", "is_pad": "padding", "labels": "ignore"}`.
+        check_origin: False allows files of different models, layers or hooks, or both raw and
+            cleaned ones. In `score`, `apply` and `report`, it allows files unlike the atlas's own.
     """
-    excluded, corpus = token_list(exclude_tokens), find(inputs, key, token_ids)
-    shards = corpus.with_rows()
-    corpus.warn()
-    origin = common_origin(shards)
-    if config is None:
-        config = AtlasConfig(rope_base=rope_base_of(shards) or DEFAULT_ROPE_BASE)
-    check_config(config)
+    excluded = token_list(exclude_tokens)
+    shards = find(inputs, key, token_ids, row_arrays).with_rows()
+    origin = common_origin(shards, check_origin)
+    config = AtlasConfig() if config is None else check_config(config)
+    if not has_own_rope_base(config):
+        config = with_default_rope_base(config, _rope_base_of(shards))
+    if max_norm == "auto":
+        max_norm = None
     if max_norm is not None:
         max_norm = _checks.finite("max_norm", max_norm, 0.0, above=True)
     shards = for_fit(shards, config, excluded)
@@ -82,18 +89,10 @@ def fit(
         fitting, limit = Fitting(config, counts, shards[0].layout.dims), None
         if max_norm is not None:
             limit = max_norm * _norms(runner, "Measuring norms", shards, config).median
-        sample, results = Histogram(), runner.map("Fitting", _sum, shards, fitting, limit)
-        for index, (sums, seen) in enumerate(results):
+        for index, sums in enumerate(runner.map("Fitting", _sum, shards, fitting, limit)):
             with blaming(shards[index].path):
                 fitting.add(sums)
-            sample = sample.merged(seen)
-        fitted, moments = fitting.finish(), fitting.moments
-        # Measuring every row costs half as much as the fit, so it waits for a sign of outliers.
-        if limit is None and moments is not None and not sample.accounts_for(moments):
-            every_norm = _norms(runner, "Looking for outliers", shards, config)
-            if message := every_norm.warning(moments):
-                warnings.warn(message, OutlierWarning, stacklevel=2)
-        fitted = fitted.with_source(
+        fitted = fitting.finish().with_source(
             **origin,
             excluded_tokens=excluded or None,
             outlier_threshold=limit if limit is not None and math.isfinite(limit) else None,
@@ -106,12 +105,14 @@ def fit(
     return fitted.atlas
 
 
-def recorded_rope_base(inputs: Paths, *, key: str | None = None) -> float | None:
+def recorded_rope_base(
+    inputs: Paths, *, key: str | None = None, row_arrays: Mapping[str, str] | None = None
+) -> float | None:
     """The rotary base that `harvest` recorded in these files, or None if it recorded none."""
-    return rope_base_of(find(inputs, key).shards)
+    return _rope_base_of(find(inputs, key, row_arrays=row_arrays).shards)
 
 
-def rope_base_of(shards: list[Shard]) -> float | None:
+def _rope_base_of(shards: list[Shard]) -> float | None:
     found: dict[float, Shard] = {}
     for shard in shards:
         if "rope_base" in shard.metadata:
@@ -135,13 +136,9 @@ def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
     return total
 
 
-def _sum(shard: Shard, fitting: Fitting, limit: float | None) -> tuple[Sums, Histogram]:
-    """Without a limit on the norm, it also gives a sample of the norms."""
-    sums, seen, config = fitting.start(), Histogram(), fitting.config
+def _sum(shard: Shard, fitting: Fitting, limit: float | None) -> Sums:
+    sums = fitting.start()
     for piece, held in marked_pieces(shard):
         with blaming(shard.path, piece.first_row):
-            batch = without_outliers(piece.batch(held), config, limit)
-            if limit is None:
-                seen = seen.merged(Histogram.of(norms_of(batch, config, _SAMPLE_EVERY)))
-            sums.add(batch)
-    return sums.packed(), seen
+            sums.add(without_outliers(piece.batch(held), fitting.config, limit))
+    return sums.packed()

@@ -8,6 +8,7 @@ from vortex_rs._warn import warn
 from vortex_rs.atlas._bulk import AtlasConfig, Fitted
 from vortex_rs.shards._corpus import check_width
 from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._roles import IGNORE, how_to_say
 from vortex_rs.shards._shard import Shard
 
 _IDS, _LOGS = "token_ids", "log_frequency"
@@ -35,7 +36,10 @@ def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...])
         if not shards[0].has(_IDS):
             _require_in_all_or_none(shards, _LOGS)
         elif by_ids and (both := _first_with(shards, _LOGS)):
-            warn(f"{both.holder(_LOGS)}: {_LOGS} is not used, since the token ids give frequency")
+            raise ShardError(
+                f"{both.path} has both token ids and {_LOGS}, and frequency comes from only one. "
+                f"To count the ids, pass {how_to_say(_LOGS, IGNORE)}; or else ignore the ids"
+            )
     _require_in_all_or_none(shards, "covariates")
     unused = frozenset({_LOGS if by_ids else _IDS})
     return [replace(shard, unused=unused, excluded_tokens=excluded) for shard in shards]
@@ -50,9 +54,12 @@ def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> lis
     """Rows are left out as in the fit. `counting` keeps ids that the atlas has no use for."""
     excluded = fitted.source.excluded_tokens or ()
     if excluded and (bare := _first_without(shards, _IDS)):
-        warn(f"{bare.path} has no token ids, so the tokens that the fit left out are not left out")
+        raise ShardError(
+            f"{bare.path} has no token ids, which are needed to leave out the tokens that the fit "
+            "left out; see --token-ids"
+        )
     found = _for_atlas(shards, fitted, set() if counting or fitted.uses_tokens else {_IDS})
-    return [replace(s, excluded_tokens=excluded if s.has(_IDS) else ()) for s in found]
+    return [replace(shard, excluded_tokens=excluded) for shard in found]
 
 
 def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Shard]:

@@ -1,66 +1,116 @@
-"""Where shards came from, and warnings when that differs among them or from an atlas's."""
+"""Where shards came from, and refusals when that differs among them or from an atlas's."""
 
-import os
+import itertools
+import json
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
-from vortex_rs._warn import warn
-from vortex_rs.atlas._bulk import Source
+from vortex_rs.atlas._bulk import Digest, ModelIdentity, Source, public_name
+from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._shard import Shard
 from vortex_rs.shards._stamps import is_cleaned
 
-# SAELens names a cache's column after the place in the model.
-_HOOK = re.compile(r"\bhook_|^blocks\.\d+\.")
+T = TypeVar("T")
+# An array that is named after a place in the model, as the column of a SAELens cache is.
+_HOOK = re.compile(r"\bhook_|\b(blocks|h)\.\d+|(layers?|hidden_states?)[._/-]?\d+", re.IGNORECASE)
+_WAY_OUT = "If that is intended, pass --no-check-origin (in Python, check_origin=False)"
 
 
 class Origin(NamedTuple):
     """The fields of a `Source` that a shard can have. None is unknown."""
 
-    model: str | None
+    model: ModelIdentity
     layer: int | None
     hook: str | None
     cleaned: bool
 
     @classmethod
     def of(cls, shard: Shard) -> "Origin":
-        layer = shard.metadata.get("layer", "")
+        name, layer = shard.metadata.get("model"), shard.metadata.get("layer", "")
+        # Another tool may record a layer by its name.
+        named_layer = None if layer.isdecimal() else layer or None
         return cls(
-            shard.metadata.get("model"),
+            ModelIdentity(name and public_name(name), _digest(shard.metadata)),
             int(layer) if layer.isdecimal() else None,
-            shard.key if _HOOK.search(shard.key) else None,
-            is_cleaned(shard.path),
+            shard.key if _HOOK.search(shard.key) else named_layer,
+            CLEANED_BY in shard.metadata or is_cleaned(shard.path),
         )
 
     def differs_from(self, other: "Origin") -> bool:
-        a, b = (o._replace(model=o.model and os.path.normpath(o.model)) for o in (self, other))
-        return any(None not in pair and pair[0] != pair[1] for pair in zip(a, b, strict=True))
+        pairs = zip(self[1:], other[1:], strict=True)
+        return self.model.differs_from(other.model) or any(
+            None not in pair and pair[0] != pair[1] for pair in pairs
+        )
 
     def __str__(self) -> str:
         layer = None if self.layer is None else f"layer {self.layer}"
-        known = ", ".join(filter(None, (self.model, layer, self.hook)))
+        known = ", ".join(filter(None, (self.model.name, layer, self.hook)))
         return f"{'cleaned' if self.cleaned else 'raw'} activations" + f" of {known}" * bool(known)
 
 
-def _distinct(shards: list[Shard]) -> dict[Origin, Shard]:
-    found: dict[Origin, Shard] = {}
+def _digest(metadata: dict[str, str]) -> Digest | None:
+    """`weights` depends on the harvest's dtype, and is the only hash that older shards have."""
+    found: Digest = {}
+    # Another tool may use the same key for something else.
+    with suppress(ValueError, AttributeError):
+        hashes = json.loads(metadata.get("digest", "{}")).items()
+        found = {key: value for key, value in hashes if isinstance(value, str)}
+    if {"weights", "dtype"} <= metadata.keys():
+        found[f"harvest-{metadata['dtype']}"] = metadata["weights"]
+    return found or None
+
+
+def _distinct(shards: list[Shard]) -> list[tuple[Origin, Shard]]:
+    """Each origin, and the first shard that has it."""
+    found: dict[str, tuple[Origin, Shard]] = {}
     for shard in shards:
-        found.setdefault(Origin.of(shard), shard)
-    return found
+        origin = Origin.of(shard)
+        found.setdefault(repr(origin), (origin, shard))
+    return list(found.values())
 
 
-def common_origin(shards: list[Shard]) -> dict[str, Any]:
-    """The fields on which all shards agree. Warns if any two disagree."""
-    found = _distinct(shards)
-    if pair := next(((a, b) for a in found for b in found if a.differs_from(b)), None):
-        sides = " and ".join(f"{origin} in {found[origin].path}" for origin in pair)
-        warn(f"one atlas is being fitted to both {sides}")
-    columns = zip(Origin._fields, zip(*found, strict=True), strict=True)
-    agreed = {name: values[0] for name, values in columns if len(set(values)) == 1}
-    return agreed | {"cleaned": agreed.get("cleaned") or None}
+def _other_weights(a: Origin, b: Origin) -> str:
+    """Two models of one name need a word on what differs."""
+    by_name = ModelIdentity(a.model.name).differs_from(ModelIdentity(b.model.name))
+    return ", from other weights" * (a.model.differs_from(b.model) and not by_name)
 
 
-def warn_of_other_origins(source: Source, shards: list[Shard]) -> None:
-    own = Origin(source.model, source.layer, source.hook, bool(source.cleaned))
-    for origin, shard in _distinct(shards).items():
+def _agreed(values: Iterable[T | None]) -> T | None:
+    known = set(values) - {None}
+    return known.pop() if len(known) == 1 else None
+
+
+def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
+    """The fields of a `Source` on which no two shards disagree. Raises if any do, when checking."""
+    found, is_one_model = _distinct(shards), True
+    for (a, first), (b, second) in itertools.combinations(found, 2):
+        if check_origin and a.differs_from(b):
+            raise ShardError(
+                f"one atlas cannot suit both {a} in {first.path} and {b} in {second.path}"
+                f"{_other_weights(a, b)}. Fit an atlas to each. {_WAY_OUT}"
+            )
+        is_one_model &= not a.model.differs_from(b.model)
+    origins = [origin for origin, _ in found]
+    models = [origin.model for origin in origins if is_one_model]
+    digests = [model.digest for model in models if model.digest]
+    hashes = {key: _agreed(each.get(key) for each in digests) for own in digests for key in own}
+    return {
+        "model": next((model.name for model in models if model.name), None),
+        "digest": {key: value for key, value in hashes.items() if value} or None,
+        "layer": _agreed(origin.layer for origin in origins),
+        "hook": _agreed(origin.hook for origin in origins),
+        "cleaned": all(origin.cleaned for origin in origins) or None,
+    }
+
+
+def refuse_other_origins(source: Source, shards: list[Shard]) -> None:
+    own = Origin(source.identity, source.layer, source.hook, bool(source.cleaned))
+    for origin, shard in _distinct(shards):
         if origin.differs_from(own):
-            warn(f"the atlas was fitted on {own}, but {shard.path} has {origin}")
+            raise ShardError(
+                f"the atlas was fitted on {own}, but {shard.path} has {origin}"
+                f"{_other_weights(own, origin)}. {_WAY_OUT}"
+            )

@@ -1,17 +1,17 @@
 """The report on a corpus."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from vortex_rs._files import StrPath
-from vortex_rs.atlas._bulk import Atlas, Fitted, Survey
+from vortex_rs.atlas._bulk import Atlas, Fitted, Survey, public_name
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._matching import for_measuring
-from vortex_rs.shards._origins import warn_of_other_origins
+from vortex_rs.shards._origins import refuse_other_origins
 from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
@@ -33,6 +33,8 @@ def report(
     key: str | None = None,
     token_ids: StrPath | None = None,
     progress: Progress | None = None,
+    row_arrays: Mapping[str, str] | None = None,
+    check_origin: bool = True,
 ) -> None:
     """Writes one self-contained HTML page on what the atlas finds in these files, and removes.
 
@@ -45,11 +47,11 @@ def report(
     from vortex_rs.shards import _page
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
-    corpus, survey = find(given, key, token_ids), Survey(fitted.atlas)
+    corpus, survey = find(given, key, token_ids, row_arrays), Survey(fitted.atlas)
+    if check_origin:
+        refuse_other_origins(fitted.source, corpus.shards)
     shards = for_measuring(corpus.with_rows(), fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
-    corpus.warn()
-    warn_of_other_origins(fitted.source, shards)
     sample, before = shards[:: math.ceil(len(shards) / _SHARDS)], 0
     share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
     config, threshold = fitted.atlas.config, fitted.source.outlier_threshold
@@ -60,7 +62,7 @@ def report(
         before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
-        source += f": {recorded['model']}, layer {recorded['layer']}"
+        source += f": {public_name(recorded['model'])}, layer {recorded['layer']}"
     _page.write(survey, source, out)
 
 

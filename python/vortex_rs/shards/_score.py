@@ -1,6 +1,7 @@
 """Evaluates an atlas on a corpus."""
 
 import functools
+from collections.abc import Mapping
 
 from vortex_rs._files import StrPath
 from vortex_rs.atlas._bulk import (
@@ -17,7 +18,7 @@ from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._matching import for_measuring
-from vortex_rs.shards._origins import warn_of_other_origins
+from vortex_rs.shards._origins import refuse_other_origins
 from vortex_rs.shards._outliers import without_outliers
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
@@ -36,17 +37,19 @@ def score(
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
+    row_arrays: Mapping[str, str] | None = None,
+    check_origin: bool = True,
 ) -> Evaluation:
     """`Atlas.evaluate` on these files, without the kinds of row that the fit left out.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
-    fitted, corpus = Fitted.of(atlas), find(inputs, key, token_ids)
-    corpus.warn()
-    warn_of_other_origins(fitted.source, corpus.with_rows())
+    fitted, shards = Fitted.of(atlas), find(inputs, key, token_ids, row_arrays).with_rows()
+    if check_origin:
+        refuse_other_origins(fitted.source, shards)
     with running(scheduler, workers, progress) as runner:
-        found = evaluate(runner, fitted, corpus.shards)
+        found = evaluate(runner, fitted, shards)
     if found is None:
         raise ValueError(f"inputs {NO_ROWS}")
     return found

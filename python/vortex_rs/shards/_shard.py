@@ -10,13 +10,21 @@ import numpy as np
 
 from vortex_rs._arrays import Array, Entry
 from vortex_rs.atlas._bulk import Batch, Selection
-from vortex_rs.shards._contents import ROW_ARRAYS, is_float
+from vortex_rs.shards._contents import is_float
 from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, Shape
+from vortex_rs.shards._lengths import real_rows
+from vortex_rs.shards._roles import LENGTHS, ROW_ARGUMENTS
 
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
+# The roles that flag rows: the row argument that each adds to, and whether it is its opposite.
+_FLAGS = dict.fromkeys(("mask", *LENGTHS), ("mask", False)) | {
+    "padding": ("mask", True),
+    "exclude": ("exclude", False),
+    "include": ("exclude", True),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Piece:
         return real if exclude is None else real.where(~exclude.reshape(-1))
 
     def batch(self, left_out: Array | None = None) -> Batch:
-        given = {argument: self.rows.get(argument) for argument in ROW_ARRAYS}
+        given = {argument: self.rows.get(argument) for argument in ROW_ARGUMENTS}
         return Batch(self.x, **given | {"exclude": self._exclude(left_out)})
 
     def _exclude(self, left_out: Array | None) -> Array | None:
@@ -70,9 +78,9 @@ class Outside(NamedTuple):
 
     path: Path
     names: dict[str, str]
-    # The flat index of this shard's first row, and the number of rows in a line of the first axis.
+    # The flat index of this shard's first row, and the shape of the token ids.
     start: int
-    width: int
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Shard:
     entry: Entry
     layout: Layout
     metadata: dict[str, str]
-    # The file's array for each row argument.
+    # The file's array for each role that it fills.
     names: dict[str, str] = field(default_factory=dict)
     outside: Outside | None = None
     # Row arguments that pieces do not give, and tokens whose rows they exclude.
@@ -120,9 +128,9 @@ class Shard:
             with reading(self.path):
                 x = layout.as_rows(file.read(self.key, part)) if with_x else None
                 rows = {
-                    argument: _read_rows(file, name, part, shape, argument == "positions")
-                    for argument, name in self.names.items()
-                    if argument == "token_ids" or argument not in self.unused
+                    role: _read_rows(file, role, name, part, shape)
+                    for role, name in self.names.items()
+                    if role == "token_ids" or role not in self.unused
                 }
             if other is not None and self.outside is not None:
                 rows |= _read_outside(other, self.outside, first, shape)
@@ -132,11 +140,15 @@ class Shard:
 
     def _completed(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
         real = Selection.all(shape)
-        for argument in ("mask", "exclude"):
-            if argument in rows:
-                with blaming(self.holder(argument), first):
-                    flags = real.booleans(argument, _without_floats(rows[argument]))
-                rows[argument], real = flags.reshape(shape), real.where(flags)
+        for role, (argument, is_opposite) in _FLAGS.items():
+            if role in rows:
+                with blaming(self.holder(role), first):
+                    flags = real.booleans(role, _without_floats(rows.pop(role))) != is_opposite
+                if argument == "mask":
+                    real = real.where(flags)
+                    rows["mask"] = flags.reshape(shape) & rows.get("mask", True)
+                else:
+                    rows["exclude"] = flags.reshape(shape) | rows.get("exclude", False)
         if self.excluded_tokens:
             listed = np.isin(rows["token_ids"], self.excluded_tokens)
             rows["exclude"] = listed | rows.get("exclude", False)
@@ -147,10 +159,12 @@ class Shard:
         return {argument: each for argument, each in rows.items() if argument not in self.unused}
 
 
-def _read_rows(file: ArrayFile, name: str, part: slice, shape: Shape, may_share: bool) -> Array:
-    """One row of positions may stand for every sequence."""
+def _read_rows(file: ArrayFile, role: str, name: str, part: slice, shape: Shape) -> Array:
+    """Gives a value for each row, also from lengths, or from positions that all sequences share."""
     stored = file.entries[name].shape
-    if may_share and (len(stored) < len(shape) or stored[0] == 1):
+    if role in LENGTHS:
+        return real_rows(role, file.read(name, part), shape[1])
+    if role == "positions" and (len(stored) < len(shape) or stored[0] == 1):
         return np.broadcast_to(file.read(name, slice(None)), shape)
     return file.read(name, part)
 
@@ -158,14 +172,15 @@ def _read_rows(file: ArrayFile, name: str, part: slice, shape: Shape, may_share:
 def _read_outside(
     file: ArrayFile, outside: Outside, first_row: int, shape: Shape
 ) -> dict[str, Array]:
-    count, found = math.prod(shape), {}
-    first, skip = divmod(outside.start + first_row, outside.width)
-    part = slice(first, first + math.ceil((skip + count) / outside.width))
-    for argument, name in outside.names.items():
+    count, width, found = math.prod(shape), math.prod(outside.shape[1:]), {}
+    first, skip = divmod(outside.start + first_row, width)
+    n_lines = math.ceil((skip + count) / width)
+    part, lines_shape = slice(first, first + n_lines), (n_lines, *outside.shape[1:])
+    for role, name in outside.names.items():
         with reading(outside.path):
-            lines = file.read(name, part)
-        values = lines.reshape(len(lines) * outside.width, -1)[skip : skip + count]
-        found[argument] = values.reshape((*shape, -1) if argument == "covariates" else shape)
+            lines = _read_rows(file, role, name, part, lines_shape)
+        values = lines.reshape(n_lines * width, -1)[skip : skip + count]
+        found[role] = values.reshape((*shape, -1) if role == "covariates" else shape)
     return found
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._extras import needs
-from vortex_rs.shards._formats.base import ArrayFile, assemble
+from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, assemble
 
 # What makes a folder of streams a dataset. The second lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"
@@ -104,6 +104,8 @@ class ArrowFile(ArrayFile):
         schema, batches, self._is_stream = open_batches(pyarrow.memory_map(str(path)))
         self._table = pyarrow.Table.from_batches(batches, schema)
         self.is_empty = not len(self._table)
+        if maker := (schema.metadata or {}).get(CLEANED_BY.encode()):
+            self.metadata = {CLEANED_BY: maker.decode()}
         # For each column: the length of its lists at each level.
         self._sizes: dict[str, list[int]] = {}
         for name, column in zip(schema.names, self._table.columns, strict=True):
@@ -158,14 +160,15 @@ class ArrowFile(ArrayFile):
         flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return flat.reshape(-1, *self.entries[name].shape[1:])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         import pyarrow
 
         schema, (shape, dtype), done = self._table.schema, self.entries[name], 0
         # How many values precede each row of the table.
         starts = self.starts.get(name, np.arange(shape[0] + 1)) * math.prod(shape[1:])
         start_file = pyarrow.ipc.new_stream if self._is_stream else pyarrow.ipc.new_file
-        with start_file(out, schema) as writer:
+        marked = schema.with_metadata((schema.metadata or {}) | {CLEANED_BY.encode(): maker})
+        with start_file(out, marked) as writer:
             for piece in pieces:
                 end = starts[starts.searchsorted(starts[done] + piece.size)]
                 if piece.size < (size := end - starts[done]):

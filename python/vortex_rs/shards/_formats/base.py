@@ -1,5 +1,6 @@
 """What every format offers."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from vortex_rs.atlas._bulk import FORMAT
 
 # The name of the array in a file that gives it none.
 UNNAMED = "array"
+# The metadata key that marks a file as `apply`'s output. Its value is the atlas's fingerprint.
+CLEANED_BY = "vortex_rs_cleaned_by"
 
 
 class ArrayFile(ABC):
@@ -48,8 +51,26 @@ class ArrayFile(ABC):
         """Part of an array's first axis, without a copy if possible."""
 
     @abstractmethod
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
-        """Writes this file with one array replaced by the `pieces`, which follow in C order."""
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+        """Writes this file with one array replaced by the `pieces`, which follow in C order.
+
+        If the format has room for it, `CLEANED_BY` is set to `maker`.
+        """
+
+    def copy(self, out: BinaryIO, maker: str) -> None:
+        """Writes the cleaned copy of a file that has no rows."""
+        with self.path.open("rb") as whole:
+            shutil.copyfileobj(whole, out)
+
+
+def zip_comment(maker: str) -> bytes:
+    """A zip archive keeps the mark in its comment, which NumPy and torch pass over."""
+    return f"{CLEANED_BY}={maker}".encode()
+
+
+def zip_metadata(comment: bytes) -> dict[str, str]:
+    key, _, maker = comment.decode(errors="replace").partition("=")
+    return {key: maker} if key == CLEANED_BY else {}
 
 
 def assemble(entry: Entry, pieces: Iterator[Array]) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile
+from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, zip_comment, zip_metadata
 
 # NumPy has no code for bfloat16, and saves it as two opaque bytes.
 _OPAQUE = np.dtype("V2")
@@ -40,7 +40,7 @@ class NpyFile(ArrayFile):
     def read(self, name: str, part: slice) -> Array:
         return self._map()[part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         _write(out, self.entries[name], pieces)
 
 
@@ -51,6 +51,7 @@ class NpzFile(ArrayFile):
         super().__init__(path)
         self._loaded: dict[str, Array] = {}
         with zipfile.ZipFile(path) as archive:
+            self.metadata = zip_metadata(archive.comment)
             for member in archive.namelist():
                 if member.endswith(".npy"):
                     with archive.open(member) as file:
@@ -71,8 +72,9 @@ class NpzFile(ArrayFile):
                 self._loaded[name] = _typed(archive[name])
         return self._loaded[name][part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         with zipfile.ZipFile(self.path) as source, zipfile.ZipFile(out, "w") as target:
+            target.comment = zip_comment(maker)
             for member in source.infolist():
                 info = zipfile.ZipInfo(member.filename, member.date_time)
                 info.compress_type = member.compress_type

@@ -1,5 +1,7 @@
 """safetensors. Its arrays are mapped."""
 
+import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import BinaryIO
 import numpy as np
 
 from vortex_rs._arrays import Array, as_bytes
-from vortex_rs._safetensors import read_header
-from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs._safetensors import read_header, write_header
+from vortex_rs.atlas._bulk import public_name
+from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile
 
 
 class SafetensorsFile(ArrayFile):
@@ -23,12 +26,24 @@ class SafetensorsFile(ArrayFile):
         # Each piece has its own mapping, so that pages leave the resident set when it is done.
         return np.asarray(np.memmap(self.path, dtype, "r", self._offsets[name], shape))[part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         with self.path.open("rb") as source:
+            self._copy_header(source, out, maker)
             while (left := self._offsets[name] - source.tell()) > 0:
                 if not out.write(source.read(min(left, 1 << 24))):
                     raise ValueError("it was truncated while being read")
-            for piece in pieces:
-                out.write(as_bytes(piece))
-            source.seek(out.tell())
+            source.seek(sum(out.write(as_bytes(piece)) for piece in pieces), os.SEEK_CUR)
             shutil.copyfileobj(source, out)
+
+    def copy(self, out: BinaryIO, maker: str) -> None:
+        with self.path.open("rb") as source:
+            self._copy_header(source, out, maker)
+            shutil.copyfileobj(source, out)
+
+    def _copy_header(self, source: BinaryIO, out: BinaryIO, maker: str) -> None:
+        header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
+        metadata = (header.get("__metadata__") or {}) | {CLEANED_BY: maker}
+        # Earlier harvests recorded a local model by its absolute path.
+        if "model" in metadata:
+            metadata["model"] = public_name(metadata["model"])
+        write_header(out, header | {"__metadata__": metadata})

@@ -1,6 +1,7 @@
 """torch's .pt: tensors and lists, alone or in dicts. Only weights are loaded."""
 
 import copy
+import os
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from vortex_rs import _arrays
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._extras import needs
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble
+from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble, zip_comment, zip_metadata
 
 _WAY_OUT = "save a dict of tensors, or of lists with a tensor for each sequence"
 
@@ -21,6 +22,8 @@ class TorchFile(ArrayFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._content = _load(path)
+        with zipfile.ZipFile(path) as archive:
+            self.metadata = zip_metadata(archive.comment)
         # For each array: the keys that lead to it, and its values, or those of each sequence.
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._values: dict[str, Array | list[Array]] = {}
@@ -72,7 +75,7 @@ class TorchFile(ArrayFile):
         items, within = self.covering(name, part)
         return np.concatenate(values[items])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array]) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         import torch
 
         cleaned = _arrays.to_tensor(assemble(self.entries[name], pieces))
@@ -83,6 +86,10 @@ class TorchFile(ArrayFile):
         except RuntimeError as error:
             # After a failed write, torch fails again in closing the archive, and hides the cause.
             raise error.__context__ or error from None
+        # An archive ends with the length of its comment, which torch leaves empty.
+        comment = zip_comment(maker)
+        out.seek(-2, os.SEEK_END)
+        out.write(len(comment).to_bytes(2, "little") + comment)
 
 
 def _replaced(old: Any, keys: tuple[Any, ...], new: Any) -> Any:
