@@ -28,6 +28,17 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_differentiated(*values: object) -> bool:
+    """Whether any of these is a tensor whose derivative torch is following, in either mode."""
+    tensors: list[Any] = [value for value in values if is_tensor(value)]
+    if not tensors:
+        return False
+    torch = sys.modules["torch"]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    return any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
 def to_numpy(name: str, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass plain data")

@@ -190,21 +190,6 @@ def test_whole_sequences_get_no_warning(rng):
         vx.fit_atlas(x, config=vx.AtlasConfig(0, sink_positions=0)).transform(x[:, 5:6])
 
 
-def test_a_lost_gradient_gets_a_warning(fitted):
-    x, ids, atlas = fitted
-    tensor = torch.from_numpy(x).requires_grad_()
-    logs = torch.zeros(ids.shape, requires_grad=True)
-    for method in (atlas.transform, atlas.inverse_transform):
-        with pytest.warns(UserWarning, match="x requires a gradient.*to_torch"):
-            method(tensor, ids)
-        with pytest.warns(UserWarning, match="log_frequency requires a gradient.*to_torch"):
-            method(x, log_frequency=logs)
-        with warnings.catch_warnings(action="error"), torch.no_grad():
-            method(tensor, ids)
-    with pytest.warns(UserWarning, match="x requires a gradient"):
-        vx.fit_ols(x[0], x[1]).residual(tensor[0], x[1])
-
-
 def test_a_large_batch_has_the_bits_of_its_sequences(isa, rng):
     """Only a large one goes in the order of memory. It has sinks, and a row of padding."""
     x, ids = rng.standard_normal((70, 300, 203), np.float32), rng.integers(0, 50, (70, 300))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from vortex_rs import _arrays
 from vortex_rs._extras import needs
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
 from vortex_rs.atlas._cautions import (
-    warn_of_lost_gradient,
     warn_of_missing_sink,
     warn_of_single_steps,
 )
@@ -34,7 +34,6 @@ Support = _released.Support
 # The attributes that a file has under the same names.
 _FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
 _ARRAYS = ("coefficients", "per_dim_absorbed")
-_KEEP_IT = "Use atlas.to_torch() to keep the gradient, or detach() to drop it"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,12 +158,11 @@ class Atlas(Fit):
 
         Returns:
             `out`, or a new array in the shape of `x`: float32, or float64 if `x` is. A tensor
-            gives a tensor, with no gradient; `to_torch` keeps it.
+            gives a tensor, which keeps the gradients of `x`, `log_frequency` and `covariates`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
         self._check(batch)
-        warn_of_lost_gradient(_KEEP_IT, x=x, log_frequency=log_frequency, covariates=covariates)
-        return self._model.apply(batch, batch.real, -1.0, out)
+        return self._apply(batch, -1.0, out, x, log_frequency=log_frequency, covariates=covariates)
 
     def inverse_transform(
         self,
@@ -180,8 +178,7 @@ class Atlas(Fit):
         """Adds the prediction back to cleaned `x`. Shapes and arguments are as in `transform`."""
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
         self._check(batch, is_cleaned=True)
-        warn_of_lost_gradient(_KEEP_IT, x=x, log_frequency=log_frequency, covariates=covariates)
-        return self._model.apply(batch, batch.real, 1.0, out)
+        return self._apply(batch, 1.0, out, x, log_frequency=log_frequency, covariates=covariates)
 
     def score(
         self,
@@ -292,6 +289,20 @@ class Atlas(Fit):
             warn_of_single_steps(batch)
         if not is_cleaned:
             warn_of_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
+
+    def _apply(self, batch: Batch, sign: float, out: Any, x: Any, **arguments: Any) -> Any:
+        """`x` and the row `arguments` are the user's own, from which `batch` was made."""
+        if not batch.x.is_tensor or not _arrays.is_differentiated(x, *arguments.values()):
+            return self._model.apply(batch, batch.real, sign, out)
+        if out is not None:
+            raise ValueError(
+                "out cannot receive the gradient that an argument requires. Leave out unset, or "
+                "call this under torch.no_grad()"
+            )
+        from vortex_rs.atlas._gradient import with_atlas_gradient
+
+        result = self._model.apply(batch, batch.real, sign)
+        return with_atlas_gradient(result, x, self._model, batch, sign, **arguments)
 
     def _measure(self, batch: Batch, vocabulary: Vocabulary | None = None) -> Measurement | None:
         self._check(self._model.without_unused(batch))

@@ -1,11 +1,7 @@
 """Warnings for calls that are accepted, but probably do not do what their author meant."""
 
-import sys
-from typing import Any
-
 import numpy as np
 
-from vortex_rs import _arrays
 from vortex_rs._warn import warn
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._rows import Batch
@@ -13,14 +9,6 @@ from vortex_rs.atlas._rows import Batch
 # How many sequences are looked at, and how much nearer to an ordinary row than to the sink's mean a
 # first row must be, in squared distance, to count as ordinary.
 _SAMPLE, _NEARER = 16, 4
-
-
-def warn_of_lost_gradient(remedy: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if _arrays.is_tensor(value) and value.requires_grad:
-            if sys.modules["torch"].is_grad_enabled():
-                warn(f"{name} requires a gradient, and the result has none. {remedy}")
-            return
 
 
 def warn_of_single_steps(batch: Batch) -> None:

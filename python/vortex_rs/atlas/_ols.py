@@ -10,7 +10,6 @@ from vortex_rs import _arrays, _checks, _native
 from vortex_rs._arrays import Array
 from vortex_rs._errors import RowError
 from vortex_rs.atlas._apply import apply
-from vortex_rs.atlas._cautions import warn_of_lost_gradient
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, as_sequences
@@ -70,16 +69,19 @@ class OlsFit(Fit):
         """`x − z @ coefficients`, computed in float64 and rounded once.
 
         `x` is (rows, dims) and `z` is (rows, columns). The result is like `x`, in float32, or
-        float64 if `x` is.
+        float64 if `x` is. A tensor keeps its gradient.
         """
         data, design, columns = _arguments(x, z)
         data.require_dims(self.coefficients.shape[1])
         if columns != self.n_design:
             raise ValueError(f"z has {columns} columns; the fit had {self.n_design}")
-        remedy = "Subtract z @ coefficients in torch to keep the gradient, or detach() to drop it"
-        warn_of_lost_gradient(remedy, x=x, z=z)
         predictor = _native.Predictor(design, np.zeros(data.dims), self.coefficients, data.threads)
-        return apply(predictor, design, data, data.rows, -1.0)
+        result = apply(predictor, design, data, data.rows, -1.0)
+        if data.is_tensor and _arrays.is_differentiated(x, z):
+            from vortex_rs.atlas._gradient import with_gradient
+
+            return with_gradient(result, x, z, -self.coefficients)
+        return result
 
 
 def fit_ols(x: Any, z: ArrayLike, *, ridge: float = 0.0) -> OlsFit:

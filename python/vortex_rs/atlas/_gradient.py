@@ -1,0 +1,73 @@
+"""Connects a result that the kernels computed to torch's autograd.
+
+This imports torch, so it is imported only when a user's tensor needs a gradient.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vortex_rs import _arrays
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._model import Model
+from vortex_rs.atlas._rows import Batch
+
+
+class _Affine(torch.autograd.Function):
+    """Gives `result`, which is `x + columns @ slopes` plus a constant, its derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, x: Tensor, columns: Tensor, slopes: Tensor) -> Tensor:
+        ctx.slopes, ctx.dtype = slopes, result.dtype
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_columns = grad.double() @ ctx.slopes.T if ctx.needs_input_grad[2] else None
+        return None, grad, of_columns, None
+
+    @staticmethod
+    def jvp(ctx: Any, result: Tensor, x: Tensor, columns: Tensor, _: Tensor) -> Tensor:
+        return result.add_((x + columns @ ctx.slopes).to(ctx.dtype))
+
+
+def with_gradient(result: Tensor, x: Tensor, columns: Any, slopes: Array) -> Tensor:
+    """`result` is `x + columns @ slopes` plus a constant. `columns` is (…, len(slopes))."""
+    found: Tensor = _Affine.apply(result, x, _as_tensor(columns), torch.tensor(slopes))
+    return found
+
+
+def with_atlas_gradient(
+    result: Tensor, x: Tensor, model: Model, batch: Batch, sign: float, **arguments: Any
+) -> Tensor:
+    """`result` is `x` plus `sign` times the prediction, from the user's own row `arguments`."""
+    blocks, shape, rows = model.blocks, x.shape[:-1], batch.real
+    if len(sinks := np.flatnonzero(blocks.sinks.counts)):
+        rows = rows.where(~np.isin(batch.require_positions("the sinks"), sinks))
+    is_regressed = torch.ones(shape, dtype=torch.bool)
+    if rows.flags is not None:
+        is_regressed = torch.tensor(rows.flags).view(shape)
+
+    def masked(name: str, width: int) -> Tensor:
+        """Other rows do not depend on the argument, which may be NaN there."""
+        return _as_tensor(arguments[name]).reshape(*shape, width).where(is_regressed[..., None], 0)
+
+    columns, slopes = [torch.empty(*shape, 0, dtype=torch.float64)], [model.slopes[:0]]
+    spread, start = blocks.frequency.spread, blocks.position.width
+    if batch.log_frequency is not None and spread is not None and spread.sd:
+        s = (masked("log_frequency", 1).clamp(spread.low, spread.high) - spread.mean) / spread.sd
+        columns += [s ** (power + 1) for power in range(blocks.frequency.width)]
+        slopes.append(model.slopes[start:][: blocks.frequency.width])
+    if blocks.covariates.width:
+        columns.append(masked("covariates", blocks.covariates.width))
+        slopes.append(model.slopes[start + blocks.frequency.width :])
+    return with_gradient(result, x, torch.cat(columns, -1), sign * np.vstack(slopes))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.double()
+    return torch.from_numpy(_arrays.numbers("z", value).astype(np.float64))
