@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -154,7 +153,7 @@ def test_tables_that_are_kept_or_made_in_bands(rng, length, dims):
     assert np.array_equal(x, before, equal_nan=True)
 
 
-def test_a_slice_without_positions_gets_a_warning(rng):
+def test_a_slice_without_positions_is_refused(rng):
     x = rng.normal(size=(8, 16, 4))
     no_sink = vx.fit_atlas(x)
     x[:, 0] += 1000
@@ -169,25 +168,26 @@ def test_a_slice_without_positions_gets_a_warning(rng):
         lambda: no_sink.transform(x[:, 5:6]),
         lambda: vx.AtlasFitter().update(x[:, 5:6]),
     ):
-        with pytest.warns(UserWarning, match="positions") as caught:
+        with pytest.raises(ValueError, match="positions is missing"):
             call()
-        assert [each.filename for each in caught] == [__file__]
 
 
-def test_whole_sequences_get_no_warning(rng):
+def test_whole_sequences_are_not_taken_for_slices(rng):
     x, left_padded = rng.normal(size=(8, 16, 4)), np.tile(np.arange(19) > 2, (8, 1))
-    with warnings.catch_warnings(action="error"):
-        for first in (x[:, 0].copy(), x[:, 0] + 1000, x[:, 0] * 100):
-            x[:, 0] = first
-            for sinks in ("auto", 1, 4):
-                atlas = vx.fit_atlas(x, config=vx.AtlasConfig(sink_positions=sinks))
-                atlas.inverse_transform(atlas.transform(x))
-                for sequence in x:
-                    atlas.transform(sequence[None, :2])
-                atlas.transform(np.pad(x, [(0, 0), (3, 0), (0, 0)]), mask=left_padded)
-                atlas.transform(x[:, 5:6], positions=[5])
-                atlas.transform(x[:0])
-        vx.fit_atlas(x, config=vx.AtlasConfig(0, sink_positions=0)).transform(x[:, 5:6])
+    for first in (x[:, 0].copy(), x[:, 0] + 1000, x[:, 0] * 100):
+        x[:, 0] = first
+        for sinks in ("auto", 1, 4):
+            atlas = vx.fit_atlas(x, config=vx.AtlasConfig(sink_positions=sinks))
+            clean = atlas.transform(x)
+            assert_allclose(atlas.inverse_transform(clean), x)
+            for sequence, own in zip(x, clean, strict=True):
+                assert_allclose(atlas.transform(sequence[None, :2])[0], own[:2])
+            padded = atlas.transform(np.pad(x, [(0, 0), (3, 0), (0, 0)]), mask=left_padded)
+            assert_allclose(padded[:, 3:], clean)
+            assert_allclose(atlas.transform(x[:, 5:6], positions=[5]), clean[:, 5:6])
+            assert atlas.transform(x[:0]).shape == (0, 16, 4)
+    unplaced = vx.fit_atlas(x, config=vx.AtlasConfig(0, sink_positions=0))
+    assert_allclose(unplaced.transform(x[:, 5:6]), unplaced.transform(x)[:, 5:6])
 
 
 def test_a_large_batch_has_the_bits_of_its_sequences(isa, rng):

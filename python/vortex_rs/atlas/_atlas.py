@@ -13,10 +13,6 @@ from vortex_rs._extras import needs
 from vortex_rs._files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
-from vortex_rs.atlas._cautions import (
-    warn_of_missing_sink,
-    warn_of_single_steps,
-)
 from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import Stored
@@ -24,6 +20,7 @@ from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
+from vortex_rs.atlas._slices import refuse_missing_sink, refuse_single_steps
 from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._tokens import Vocabulary
 
@@ -286,9 +283,9 @@ class Atlas(Fit):
     def _check(self, batch: Batch, *, is_cleaned: bool = False) -> None:
         self._model.check(batch, batch.used)
         if self.config.positional_harmonics or self.sink_positions:
-            warn_of_single_steps(batch)
+            refuse_single_steps(batch)
         if not is_cleaned:
-            warn_of_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
+            refuse_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
 
     def _apply(self, batch: Batch, sign: float, out: Any, x: Any, **arguments: Any) -> Any:
         """`x` and the row `arguments` are the user's own, from which `batch` was made."""

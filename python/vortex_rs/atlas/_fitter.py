@@ -13,9 +13,9 @@ from vortex_rs.atlas import _groups, _released
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.tokens import TokenSums
-from vortex_rs.atlas._cautions import warn_of_single_steps
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 from vortex_rs.atlas._rows import Batch
+from vortex_rs.atlas._slices import refuse_single_steps
 from vortex_rs.atlas._solve import solve
 from vortex_rs.atlas._tally import Layout, Tally, combine
 from vortex_rs.atlas._tokens import count_tokens
@@ -127,7 +127,7 @@ class AtlasFitter:
         if self._tally is not None:
             self._tally.layout.check_same(layout, "this batch")
         if layout.has_positions:
-            warn_of_single_steps(batch)
+            refuse_single_steps(batch)
         tally = Tally.of(batch, self._setup, layout, tokens)
         with _SUMS:
             self._absorb(tally, None if tokens is None else tokens.add_to, "this batch")

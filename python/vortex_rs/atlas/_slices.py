@@ -1,8 +1,7 @@
-"""Warnings for calls that are accepted, but probably do not do what their author meant."""
+"""Refuses slices of sequences that come without `positions`, and so would count from 0 again."""
 
 import numpy as np
 
-from vortex_rs._warn import warn
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._rows import Batch
 
@@ -11,15 +10,15 @@ from vortex_rs.atlas._rows import Batch
 _SAMPLE, _NEARER = 16, 4
 
 
-def warn_of_single_steps(batch: Batch) -> None:
+def refuse_single_steps(batch: Batch) -> None:
     if batch.positions_are_assumed and batch.real.shape[1] == 1 and len(batch.real):
-        warn(
-            "x has length 1 and positions is missing, so every row counts as position 0. If these "
-            "are later steps, pass their positions"
+        raise ValueError(
+            "x has length 1 and positions is missing, so every row would count as position 0. "
+            "Pass positions, which is [0] if these really are first tokens"
         )
 
 
-def warn_of_missing_sink(batch: Batch, sinks: Sinks, sink_share: float, n_rows: int) -> None:
+def refuse_missing_sink(batch: Batch, sinks: Sinks, sink_share: float, n_rows: int) -> None:
     """Sequences whose first row is no sink have probably been cut from longer ones."""
     if not batch.positions_are_assumed or not sinks.counts[:1].any():
         return
@@ -43,7 +42,7 @@ def warn_of_missing_sink(batch: Batch, sinks: Sinks, sink_share: float, n_rows: 
         to_sink, to_last = (np.square(first - other).sum(1) for other in (sinks.means[0], last))
         are_ordinary = _NEARER * to_last < to_sink
     if are_ordinary.mean() >= 0.5:
-        warn(
-            "positions is missing, so each sequence counts from 0, but its first row does not look "
-            "like the sink that the fit found there. If x starts later, pass its positions"
+        raise ValueError(
+            "positions is missing, so each sequence would count from 0, but its first row does not "
+            "look like the sink that the fit found there. Pass positions, to say where x starts"
         )
