@@ -59,7 +59,7 @@ def test_fitters_of_every_other_kind():
     assert_same_atlas(stored["only sinks"].merge(rest).finish(), want)
     assert_same_atlas(
         stored["no positions"].update(flat[120:], log_frequency=logs[120:]).finish(),
-        vx.fit_atlas(flat, log_frequency=logs, config=vx.AtlasConfig(0)),
+        vx.fit_atlas(flat, log_frequency=logs, config=vx.AtlasConfig(0), max_norm=None),
     )
     assert_same_atlas(stored["no frequency"].update(X[3:]).finish(), vx.fit_atlas(X, config=config))
     z = COVARIATES.reshape(-1, 2)

@@ -205,11 +205,18 @@ def test_a_failed_update_changes_nothing():
 
 
 def test_fitter_size_does_not_follow_rows_or_positions(rng):
-    fitter, sizes = vx.AtlasFitter(), []
+    fitter, sizes = vx.AtlasFitter(max_norm=None), []
     for count in (50, 50_000):
         fitter.update(rng.normal(size=(count, 4)), positions=np.arange(count) * 10**6)
         sizes.append(len(pickle.dumps(fitter)))
     assert sizes[1] < sizes[0] + 20
+
+
+def test_the_counts_of_norms_do_not_follow_the_rows(rng):
+    x, fitter, sizes = rng.normal(size=(20, 100, 8)), vx.AtlasFitter(), []
+    for _ in range(30):
+        sizes.append(len(pickle.dumps(fitter.update(x))))
+    assert sizes[-1] < 1.5 * sizes[0]
 
 
 X, IDS = np.ones((2, 3, 4)), np.zeros((2, 3), int)

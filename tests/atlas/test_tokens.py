@@ -95,7 +95,9 @@ def test_with_every_other_feature(
     x[~mask] = np.nan
     config = vx.AtlasConfig(harmonics, 30.0, degree, ridge, sinks, effects, shrinkage)
     given = {"token_ids": np.where(mask, ids, -100), "covariates": covariates, "mask": mask}
-    atlas = vx.fit_atlas(x, **given, exclude=exclude, token_counts=counts, config=config)
+    atlas = vx.fit_atlas(
+        x, **given, exclude=exclude, token_counts=counts, config=config, max_norm=None
+    )
     assert atlas.sink_positions == (has_sink if sinks == "auto" else sinks)
 
     used = mask & ~exclude & (positions >= atlas.sink_positions)

@@ -18,6 +18,7 @@ from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
+from vortex_rs.atlas._outliers import norms_of
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 from vortex_rs.atlas._slices import refuse_missing_sink, refuse_single_steps
@@ -46,7 +47,7 @@ class Atlas(Fit):
         rank: That of the design, whatever the ridge.
         factorization: "llt", "ldlt" or "lblt": the rung that solved the normal equations.
         config: The settings of the fit.
-        n_rows: The rows used, sinks included.
+        n_rows: The rows used, with the sinks and without the outliers.
         sink_positions: How many leading positions have their own mean.
         sink_share: The share of the variance of all rows used that goes with the sinks.
     """
@@ -188,14 +189,14 @@ class Atlas(Fit):
         mask: ArrayLike | None = None,
         exclude: ArrayLike | None = None,
     ) -> float:
-        """The variance absorbed on other data, about its own mean and without its sinks.
+        """The variance absorbed on other data, about its own mean. It can be negative.
 
-        It can be negative. `x` is (sequences, length, dims) or (rows, dims), and the row arguments
-        are those of `fit_atlas`.
+        Sinks, rows above `outlier_threshold` and rows of `excluded_tokens` are left out. `x` is
+        (sequences, length, dims) or (rows, dims), and the row arguments are those of `fit_atlas`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
-        self._check(batch)
-        rows = scored_rows(self._model, batch)
+        self._check(self._model.without_unused(batch) if self.excluded_tokens else batch)
+        rows = scored_rows(self._model, self._without_outliers(self._without_tokens(batch)))
         if not len(rows):
             raise ValueError(f"x {NO_ROWS}")
         found = squares(self._model, batch, rows)
@@ -219,7 +220,7 @@ class Atlas(Fit):
         frequency block takes `token_ids` too, and counts them.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
-        if (found := self._measure(batch)) is None:
+        if (found := self._measure(self._without_tokens(batch))) is None:
             raise ValueError(f"x {NO_ROWS}")
         return found.evaluation()
 
@@ -301,9 +302,22 @@ class Atlas(Fit):
         result = self._model.apply(batch, batch.real, sign)
         return with_atlas_gradient(result, x, self._model, batch, sign, **arguments)
 
+    def _without_tokens(self, batch: Batch) -> Batch:
+        if not self.excluded_tokens:
+            return batch
+        if batch.token_ids is None:
+            raise ValueError("token_ids is missing, and is needed to find the excluded_tokens")
+        return batch.without(np.isin(batch.token_ids, self.excluded_tokens))
+
+    def _without_outliers(self, batch: Batch) -> Batch:
+        if self.outlier_threshold is None:
+            return batch
+        rows = scored_rows(self._model, batch)
+        return batch.without(rows.scatter(norms_of(batch.x, rows) > self.outlier_threshold))
+
     def _measure(self, batch: Batch, vocabulary: Vocabulary | None = None) -> Measurement | None:
         self._check(self._model.without_unused(batch))
-        return Measurement.of(self._model, batch, vocabulary)
+        return Measurement.of(self._model, self._without_outliers(batch), vocabulary)
 
     def _stored(self) -> Stored:
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}

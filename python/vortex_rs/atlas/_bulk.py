@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath
-from vortex_rs._native import Moments
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._config import (
@@ -24,6 +23,7 @@ from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import FORMAT, check_replaceable
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
+from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm
 from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._source import Source
@@ -43,9 +43,9 @@ __all__ = [
     "Evaluation",
     "Fitted",
     "Fitting",
+    "MaxNorm",
     "Measurement",
     "ModelIdentity",
-    "Moments",
     "Selection",
     "Source",
     "Sums",
@@ -54,6 +54,7 @@ __all__ = [
     "as_sequences",
     "check_config",
     "check_replaceable",
+    "checked_max_norm",
     "combine",
     "count_tokens",
     "has_own_rope_base",
@@ -63,10 +64,10 @@ __all__ = [
 
 
 class Sums:
-    """Those of some rows of a fit."""
+    """Sufficient statistics of one shard's rows."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._fitter = AtlasFitter(setup.config)._with_setup(setup)
+    def __init__(self, fitter: AtlasFitter) -> None:
+        self._fitter = fitter
 
     def add(self, batch: Batch) -> None:
         if len(batch.real):
@@ -79,26 +80,33 @@ class Sums:
 
 
 class Fitting:
-    """A fit whose rows are summed in any process, and added up in one."""
+    """A fit whose rows are summed in any process, and added up in one.
 
-    def __init__(self, config: AtlasConfig, token_counts: Array | None, dims: int) -> None:
-        self.config, self._total = config, AtlasFitter(config, token_counts)
+    The first pass over the rows finds their median norm. If it also finds outliers, `start_again`
+    begins a second pass, which sets them aside.
+    """
+
+    def __init__(
+        self, config: AtlasConfig, token_counts: Array | None, dims: int, max_norm: MaxNorm
+    ) -> None:
+        self._limits = NO_LIMITS
+        self._total = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)
         self._setup = self._total._setup
         if self._setup.chosen is not None:
             check_effects_size(len(self._setup.chosen), dims)
 
     def start(self) -> Sums:
-        return Sums(self._setup)
+        return Sums(self._total._emptied(self._limits))
 
     def add(self, sums: Sums) -> None:
         """Uses up `sums`."""
         self._total.merge(sums._fitter._with_setup(self._setup))
 
-    @property
-    def moments(self) -> Moments | None:
-        """Those of the rows so far that cannot be sinks."""
-        body = self._total._tally and self._total._tally.body
-        return body.moments if body else None
+    def start_again(self) -> bool:
+        """After the first pass: whether a second is needed. If so, the sums so far are dropped."""
+        if limits := self._total._limits_for_second_pass():
+            self._limits, self._total = limits, self._total._emptied(limits)
+        return limits is not None
 
     def finish(self) -> "Fitted":
         return Fitted(self._total.finish())

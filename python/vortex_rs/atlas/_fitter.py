@@ -14,10 +14,11 @@ from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
+from vortex_rs.atlas._outliers import NO_LIMITS, Limits, MaxNorm, OutlierRule, checked_max_norm
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._slices import refuse_single_steps
 from vortex_rs.atlas._solve import solve
-from vortex_rs.atlas._tally import Layout, Tally, combine
+from vortex_rs.atlas._tally import Layout, Strata, Tally, combine
 from vortex_rs.atlas._tokens import count_tokens
 
 _Sums = _native.GroupSums | None
@@ -37,12 +38,19 @@ class AtlasFitter:
 
     Args:
         token_counts: (vocabulary,): each token's count in the corpus. Needed to use `token_ids`.
+        max_norm: As in `fit_atlas`. A fitter sees each row once, so it compares a row with the
+            median of the rows so far. Where outliers are clear-cut, the atlas is the same.
     """
 
     def __init__(
-        self, config: AtlasConfig = DEFAULT_CONFIG, token_counts: ArrayLike | None = None
+        self,
+        config: AtlasConfig = DEFAULT_CONFIG,
+        token_counts: ArrayLike | None = None,
+        *,
+        max_norm: MaxNorm = "auto",
     ) -> None:
         self._setup = Setup.of(config, token_counts)
+        self._rule = OutlierRule(checked_max_norm(max_norm))
         self._tally: Tally | None = None
         self._sums: _Sums = None
 
@@ -57,7 +65,7 @@ class AtlasFitter:
             return vars(self) | {"_sums": self._sums and _groups.as_arrays(self._sums)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = _released.fitter_state(state) if "_config" in state else state
+        state = state if "_rule" in state else _released.fitter_state(state)
         vars(self).update(state, _sums=state["_sums"] and _groups.from_arrays(**state["_sums"]))
 
     @property
@@ -86,7 +94,7 @@ class AtlasFitter:
     def merge(self, other: "AtlasFitter") -> Self:
         """Adds the rows of `other`, which is unchanged, and returns this fitter.
 
-        Both need the same config, token counts, dims and blocks.
+        Both need the same config, token counts, max_norm, dims and blocks.
         """
         if not isinstance(other, AtlasFitter):
             raise TypeError(f"other is a {type(other).__name__}; expected an AtlasFitter")
@@ -103,32 +111,57 @@ class AtlasFitter:
             return own
 
         with _SUMS:
+            rule = self._rule.merged(other._rule, self._strata, other._strata)
             if other._tally is not None:
                 self._absorb(other._tally, add_sums, "other")
+                self._rule = rule
         return self
 
     def finish(self) -> Atlas:
         """Solves for the atlas of the rows so far. The fitter can still be updated."""
         with _SUMS:
             if self._sums is not None:
-                return solve(self._tally, self._sums, self._setup)
+                return solve(self._tally, self._sums, self._setup, self._rule)
             tally = self._tally
-        return solve(tally, None, self._setup)
+        return solve(tally, None, self._setup, self._rule)
+
+    @property
+    def _strata(self) -> Strata:
+        return {} if self._tally is None else self._tally.strata
 
     def _with_setup(self, setup: Setup) -> Self:
         """Swaps the vocabulary's tables, in this fitter itself."""
         self._setup, self._tally = setup, self._tally and self._tally.with_setup(setup)
         return self
 
+    def _emptied(self, limits: Limits) -> Self:
+        """A fitter like this one with no rows, for a caller that can read its rows twice.
+
+        It sets aside the rows above `limits`, in place of judging by the rows so far.
+        """
+        empty = object.__new__(type(self))
+        vars(empty).update(
+            vars(self), _rule=self._rule.with_limits(limits), _tally=None, _sums=None
+        )
+        return empty
+
+    def _limits_for_second_pass(self) -> Limits | None:
+        return self._rule.limits_for_second_pass(self._strata)
+
     def _add(self, batch: Batch) -> Self:
-        layout, tokens = Layout.of(batch, self.config), None
-        if self.config.token_effects:
-            tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
-        if self._tally is not None:
-            self._tally.layout.check_same(layout, "this batch")
-        if layout.has_positions:
-            refuse_single_steps(batch)
-        tally = Tally.of(batch, self._setup, layout, tokens)
+        layout, earlier = Layout.of(batch, self.config), self._strata
+        for hopeful in (True, False):
+            tokens = None
+            if self.config.token_effects:
+                tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
+            if self._tally is not None:
+                self._tally.layout.check_same(layout, "this batch")
+            if layout.has_positions:
+                refuse_single_steps(batch)
+            split = self._rule.splitter(batch.x, earlier, hopeful)
+            tally = Tally.of(batch, self._setup, layout, tokens, split)
+            if not self._rule.missed_suspects(earlier, tally.strata):
+                break
         with _SUMS:
             self._absorb(tally, None if tokens is None else tokens.add_to, "this batch")
         return self
@@ -158,8 +191,10 @@ def fit_atlas(
     exclude: ArrayLike | None = None,
     token_counts: ArrayLike | None = None,
     config: AtlasConfig = DEFAULT_CONFIG,
+    max_norm: MaxNorm = "auto",
 ) -> Atlas:
-    """Regresses position and token frequency out of activations, reading them once.
+    """Regresses position and token frequency out of activations. It reads them once, and again
+    only if they have outliers.
 
     Row arguments have the shape of `x` without its last axis. Errors number rows in C order.
 
@@ -175,7 +210,10 @@ def fit_atlas(
         mask: False on padding, which may hold anything.
         exclude: True on real rows to leave out of the fit. They keep their position.
         token_counts: (vocabulary,): each token's count in the corpus. By default, the counts in
-            the rows used.
+            the rows that are neither padding nor excluded.
+        max_norm: Leaves out the rows whose norm is over this many times the median, sinks aside.
+            "auto" leaves out those over 4 times the median if they are under 5% of the rows and
+            hold over a tenth of the variance. None keeps every row.
     """
     batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
     if not len(batch.used):
@@ -183,4 +221,8 @@ def fit_atlas(
     needs_counts = check_config(config).token_frequency_degree or config.token_effects
     if needs_counts and token_counts is None and batch.token_ids is not None:
         token_counts = count_tokens(batch.token_ids, batch.used)
-    return AtlasFitter(config, token_counts)._add(batch).finish()
+    fitter = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)._add(batch)
+    if limits := fitter._limits_for_second_pass():
+        fitter = fitter._emptied(limits)
+        fitter._add(batch)
+    return fitter.finish()

@@ -1,4 +1,4 @@
-"""Turns what the first release's pickles hold into today's objects.
+"""Turns what earlier releases' pickles hold into today's objects.
 
 Those pickles name private classes. Each name must stay importable from its module, and pickle then
 fills an instance with the old attributes, whatever the class has become.
@@ -7,13 +7,15 @@ fills an instance with the old attributes, whatever the class has become.
 import dataclasses
 from typing import Any
 
+from vortex_rs._native import Histogram
 from vortex_rs.atlas._blocks.base import Columns, Setup
 from vortex_rs.atlas._blocks.covariates import Covariates
 from vortex_rs.atlas._blocks.frequency import Frequency
 from vortex_rs.atlas._blocks.position import Position
 from vortex_rs.atlas._design import angles
 from vortex_rs.atlas._file import Stored
-from vortex_rs.atlas._tally import Layout, Part, Tally
+from vortex_rs.atlas._outliers import OutlierRule
+from vortex_rs.atlas._tally import BODY, FIRST, Layout, Part, Tally
 
 
 class Support:
@@ -35,25 +37,30 @@ def stored_atlas(state: dict[str, Any]) -> Stored:
 
 
 def fitter_state(state: dict[str, Any]) -> dict[str, Any]:
-    setup, old = Setup(state["_config"], state["_vocabulary"]), state["_tally"]
+    """Those fitters kept every row, and so continue with `max_norm=None`."""
+    old, is_first_release = state["_tally"], "_config" in state
+    setup = Setup(state["_config"], state["_vocabulary"]) if is_first_release else state["_setup"]
+    rule = OutlierRule(None, is_implicit=True)
+    new = {"_setup": setup, "_rule": rule, "_sums": state.get("_sums"), "_tally": None}
     if old is None:
-        return {"_setup": setup, "_tally": None, "_sums": None}
-    was = old.layout
+        return new
+    was = layout = old.layout
 
-    def part(rows: Any) -> Part | None:
-        if rows is None:
-            return None
+    def blocks_of(rows: Any) -> dict[str, Columns]:
+        if not is_first_release:
+            return dict(rows.blocks)
         degree = setup.config.token_frequency_degree
-        blocks: dict[str, Columns] = {
+        return {
             "position": Position(angles(setup.config), rows.positions),
             "frequency": Frequency(
                 degree, rows.frequency, setup.vocabulary if was.degree else None
             ),
             "covariates": Covariates(was.n_covariates),
         }
-        return Part(blocks, rows.moments)
 
-    widths = {"position": was.fourier, "frequency": was.degree, "covariates": was.n_covariates}
-    layout = Layout(was.dims, widths, was.has_positions)
-    tally = Tally(layout, old.seen, part(old.body), part(old.undecided), old.sinks)
-    return {"_setup": setup, "_tally": tally, "_sums": None}
+    if is_first_release:
+        widths = {"position": was.fourier, "frequency": was.degree, "covariates": was.n_covariates}
+        layout = Layout(was.dims, widths, was.has_positions)
+    parts = {BODY: old.body, FIRST: old.undecided}
+    strata = {n: Part(blocks_of(own), own.moments, Histogram()) for n, own in parts.items() if own}
+    return new | {"_tally": Tally(layout, old.seen, strata, old.sinks)}

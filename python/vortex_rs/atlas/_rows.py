@@ -53,6 +53,12 @@ class Selection:
     def where(self, flags: Array) -> Self:
         return type(self)(self.shape, flags if self.flags is None else flags & self.flags)
 
+    def scatter(self, flags: Array) -> Array:
+        """Turns flags for the selected rows into flags for all rows, which are False elsewhere."""
+        found = np.zeros(math.prod(self.shape), bool)
+        found[self.indices[flags]] = True
+        return found
+
     def take(self, values: Array) -> Array:
         return values if self.flags is None else values[self.flags]
 

@@ -11,7 +11,7 @@ from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 
-NO_ROWS = "has no rows to score, apart from padding, exclusions and sinks"
+NO_ROWS = "has no rows to score, apart from padding, exclusions, outliers and sinks"
 
 
 class Squares(NamedTuple):

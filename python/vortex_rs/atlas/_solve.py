@@ -15,14 +15,18 @@ from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._ols import absorbed, shares
-from vortex_rs.atlas._tally import Part, Tally, combine
+from vortex_rs.atlas._outliers import OutlierRule
+from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._tally import BODY, FIRST, Part, Strata, Tally, of_population
 
 
-def solve(tally: Tally | None, sums: _native.GroupSums | None, setup: Setup) -> Atlas:
+def solve(
+    tally: Tally | None, sums: _native.GroupSums | None, setup: Setup, rule: OutlierRule
+) -> Atlas:
     config = setup.config
-    part, sinks = (None, []) if tally is None else _resolve_sinks(tally, config)
-    if tally is None or part is None:
-        raise ValueError("x has no rows to fit, apart from padding, exclusions and sinks")
+    strata, sinks, threshold = ({}, [], None) if tally is None else _sort_out(tally, config, rule)
+    if tally is None or (part := _joined(strata)) is None:
+        raise ValueError("x has no rows to fit, apart from padding, exclusions, outliers and sinks")
     moments, layout, is_projection = part.moments, tally.layout, config.ridge == 0
 
     def regress(columns: range) -> tuple[Array, float, Array, int, str]:
@@ -35,7 +39,7 @@ def solve(tally: Tally | None, sums: _native.GroupSums | None, setup: Setup) -> 
     if sums is None:
         tokens, figures = Tokens.off(layout.dims), regress(range(sum(layout.widths.values())))
     else:
-        tokens, fit = fit_jointly(part.blocks, moments, sums, 1 if sinks else 2, setup)
+        tokens, fit = fit_jointly(part.blocks, moments, sums, sorted(strata), setup)
         found = shares(moments.x_squares, fit.left, is_projection)
         figures = np.vstack([fit.intercept, fit.slopes]), *found, fit.rank, fit.factorization
         alone["token"] = shares(moments.x_squares, fit.left_by_effects, is_projection)[0]
@@ -53,19 +57,45 @@ def solve(tally: Tally | None, sums: _native.GroupSums | None, setup: Setup) -> 
         sink_share=float(1 - moments.x_squares.sum() / total) if total else 0.0,
         _shares=alone,
         _blocks=Blocks(**blocks),
+        _source=Source(outlier_threshold=threshold),
     )
 
 
-def _resolve_sinks(
-    tally: Tally, config: AtlasConfig
-) -> tuple[Part | None, list[_native.Moments | None]]:
-    """The regression's rows, and the rows of each sink position."""
-    body, first = tally.body, tally.undecided
+def _sort_out(
+    tally: Tally, config: AtlasConfig, rule: OutlierRule
+) -> tuple[Strata, list[_native.Moments | None], float | None]:
+    """The regression's strata, the rows of each sink position, and the outlier threshold.
+
+    Outliers can hide a sink, or mimic one, so position 0 is judged without them. If it is a sink,
+    all of its rows are kept.
+    """
+    strata, suspects = tally.strata, rule.suspects(tally.strata)
+    has_sink = _is_sink(_without(strata, suspects))
+    candidates = of_population(strata, BODY) if has_sink else strata
+    outliers, threshold = rule.sift(candidates, suspects & candidates.keys())
+    if threshold is None and suspects:
+        has_sink = _is_sink(strata)
+    kept = _without(strata, outliers)
     if config.sink_positions != "auto":
-        return body, [tally.sinks.get(position) for position in range(config.sink_positions)]
-    if body is not None and first is not None:
-        rest, zero = body.moments, first.moments
-        distance = zero.x_squares.sum() / zero.count + np.square(zero.x_mean - rest.x_mean).sum()
-        if distance > SINK_RATIO * rest.x_squares.sum() / rest.count:
-            return body, [zero.without_design()]
-    return combine(body, first, Part.merged), []
+        return kept, [tally.sinks.get(place) for place in range(config.sink_positions)], threshold
+    if has_sink and (first := _joined(of_population(strata, FIRST))):
+        return of_population(kept, BODY), [first.moments.without_design()], threshold
+    return kept, [], threshold
+
+
+def _without(strata: Strata, numbers: set[int]) -> Strata:
+    return {number: part for number, part in strata.items() if number not in numbers}
+
+
+def _joined(strata: Strata) -> Part | None:
+    parts = [part for each in (BODY, FIRST) for part in of_population(strata, each).values()]
+    return functools.reduce(Part.merged, parts) if parts else None
+
+
+def _is_sink(strata: Strata) -> bool:
+    body, first = (_joined(of_population(strata, each)) for each in (BODY, FIRST))
+    if body is None or first is None:
+        return False
+    rest, zero = body.moments, first.moments
+    distance = zero.x_squares.sum() / zero.count + np.square(zero.x_mean - rest.x_mean).sum()
+    return bool(distance > SINK_RATIO * rest.x_squares.sum() / rest.count)

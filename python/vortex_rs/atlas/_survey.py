@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from vortex_rs import _native
 from vortex_rs._arrays import Array
-from vortex_rs._threads import Threads
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._design import nuisance_design
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
-from vortex_rs.atlas._rows import Batch, as_sequences
+from vortex_rs.atlas._outliers import norms_of
+from vortex_rs.atlas._rows import Activations, Batch
 from vortex_rs.atlas._tally import combine
 
 _POSITION_BINS, _FREQUENCY_BINS, _FIRST_POSITIONS = 256, 24, 16
@@ -51,13 +50,14 @@ class Survey:
         if atlas.held_out is None:
             self._sums = combine(self._sums, atlas._measure(batch), Measurement.merged)
         atlas._model.check(batch, batch.used)
+        batch = atlas._without_outliers(batch)
         clean = atlas._model.apply(batch, batch.used, -1.0)
         both, body = (batch.x.array.astype(clean.dtype, copy=False), clean), batch.used
         self.n_rows += len(body)
         if (places := batch.positions) is not None:
             first = body.where(places < _FIRST_POSITIONS)
             at = first.take(places)
-            self.norms.add(at, at, *(first.take(_norms(each, batch.x.threads)) for each in both))
+            self.norms.add(at, at, *(norms_of(Activations(each), first) for each in both))
             body = body.where(places >= atlas.sink_positions)
         with np.errstate(all="ignore"):
             directions = self._directions.astype(clean.dtype)
@@ -70,12 +70,6 @@ class Survey:
             low, high = frequency.spread.low, frequency.spread.high
             at = frequency.vocabulary.look_up(body.take(batch.token_ids)).clip(low, high)
             self.trend.add(even_bins(at, low, high, _FREQUENCY_BINS), at, *(e[:, 3] for e in seen))
-
-
-def _norms(x: Array, threads: Threads) -> Array:
-    norms = np.empty(x.size // x.shape[-1])
-    _native.norms(as_sequences(x), norms, threads)
-    return norms
 
 
 def _directions(atlas: Atlas) -> Array:

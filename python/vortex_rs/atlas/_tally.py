@@ -1,5 +1,6 @@
 """What a fitter remembers of its rows, apart from sums by token: immutable values that merge."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
@@ -17,6 +18,9 @@ from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Extent, Selection, as_sequences, span
 
 T = TypeVar("T")
+# The strata of ordinary rows: those past the possible sinks, and those of position 0 under "auto",
+# which join them unless it proves to be a sink. `_outliers.py` numbers the other strata.
+BODY, FIRST = 0, 1
 
 
 def combine(a: T | None, b: T | None, merge: Callable[[T, T], T]) -> T | None:
@@ -67,27 +71,37 @@ class Part:
 
     blocks: dict[str, Columns]
     moments: _native.Moments
+    # Empty if the fit keeps every row.
+    norms: _native.Histogram
 
     @classmethod
     def of(
-        cls, batch: Batch, rows: Selection, setup: Setup, tokens: TokenSums | None, layer: int
-    ) -> Self | None:
-        if not len(rows):
-            return None
+        cls,
+        batch: Batch,
+        rows: Selection,
+        setup: Setup,
+        tokens: TokenSums | None,
+        stratum: int,
+        counts_norms: bool,
+    ) -> Self:
         blocks = {name: kind.of(batch, rows, setup) for name, kind in COLUMNS.items()}
         design, x = design_of(blocks.values(), batch), batch.x
-        groups = None if tokens is None else tokens.include(rows, blocks, layer)
+        groups = None if tokens is None else tokens.include(rows, blocks, stratum)
         data = as_sequences(x.array)
-        return cls(blocks, _native.accumulate(data, design, rows.indices, x.threads, groups))
+        found = _native.accumulate_for_fit(
+            data, design, rows.indices, x.threads, groups, counts_norms
+        )
+        return cls(blocks, *found)
 
     def merged(self, other: Self) -> Self:
         share = other.moments.count / (self.moments.count + other.moments.count)
         blocks = {name: own.merged(other.blocks[name], share) for name, own in self.blocks.items()}
-        return type(self)(blocks, self._moments_for(blocks).merged(other._moments_for(blocks)))
+        moments = self._moments_for(blocks).merged(other._moments_for(blocks))
+        return type(self)(blocks, moments, self.norms.merged(other.norms))
 
     def with_setup(self, setup: Setup) -> Self:
         blocks = {name: block.with_setup(setup) for name, block in self.blocks.items()}
-        return type(self)(blocks, self.moments)
+        return replace(self, blocks=blocks)
 
     def _moments_for(self, blocks: dict[str, Columns]) -> _native.Moments:
         moments, first = self.moments, 0
@@ -97,21 +111,35 @@ class Part:
         return moments
 
 
+Strata = dict[int, Part]
+# Deals the rows of `BODY` or `FIRST` to strata.
+Split = Callable[[int, Selection], dict[int, Selection]]
+
+
+def of_population(strata: Strata, population: int) -> Strata:
+    """`BODY` or `FIRST`, and the strata that were set aside from it, in order."""
+    return {number: strata[number] for number in sorted(strata) if number % 2 == population}
+
+
 @dataclass(frozen=True)
 class Tally:
     layout: Layout
     # The positions of real rows, excluded ones too.
     seen: Extent | None
-    # Rows past the possible sinks.
-    body: Part | None
-    # Position 0 under "auto", which joins the body unless it proves to be a sink.
-    undecided: Part | None
+    strata: Strata
     # With a fixed number of sinks: the moments of x alone at each of their positions.
     sinks: dict[int, _native.Moments]
 
     @classmethod
-    def of(cls, batch: Batch, setup: Setup, layout: Layout, tokens: TokenSums | None) -> Self:
-        """Also fills `tokens`: layer 0 from the body, and layer 1 from the undecided rows."""
+    def of(
+        cls,
+        batch: Batch,
+        setup: Setup,
+        layout: Layout,
+        tokens: TokenSums | None,
+        split: Split | None,
+    ) -> Self:
+        """Also fills `tokens`. Without `split`, no row is set aside and no norm is taken."""
         seen, body, first, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
             positions, count = batch.require_positions("the fit"), setup.config.sink_positions
@@ -123,26 +151,33 @@ class Tally:
                 sinks = _sink_moments(batch, positions, count)
                 body = batch.used.where(positions >= count)
         # The body comes first, so that a sink is not the origin of the sums by token.
-        main = Part.of(batch, body, setup, tokens, 0)
-        undecided = None if first is None else Part.of(batch, first, setup, tokens, 1)
-        return cls(layout, seen, main, undecided, sinks)
+        strata = {}
+        for population, rows in ((BODY, body), (FIRST, first)):
+            if rows is not None and len(rows):
+                for number, some in (
+                    split(population, rows) if split else {population: rows}
+                ).items():
+                    strata[number] = Part.of(batch, some, setup, tokens, number, split is not None)
+        return cls(layout, seen, strata, sinks)
 
     def merged(self, other: Self) -> Self:
-        shared = self.sinks.keys() & other.sinks.keys()
-        sinks = {
-            position: self.sinks[position].merged(other.sinks[position]) for position in shared
-        }
+        strata = _merged(self.strata, other.strata, Part.merged)
+        if strata.keys() - {BODY, FIRST}:
+            # Sums that overflow when joined must fail now, while the fitter can stay as it was.
+            functools.reduce(_native.Moments.merged, (part.moments for part in strata.values()))
         return type(self)(
             self.layout,
             combine(self.seen, other.seen, span),
-            combine(self.body, other.body, Part.merged),
-            combine(self.undecided, other.undecided, Part.merged),
-            self.sinks | other.sinks | sinks,
+            strata,
+            _merged(self.sinks, other.sinks, _native.Moments.merged),
         )
 
     def with_setup(self, setup: Setup) -> Self:
-        body, undecided = (part and part.with_setup(setup) for part in (self.body, self.undecided))
-        return replace(self, body=body, undecided=undecided)
+        return replace(self, strata={n: part.with_setup(setup) for n, part in self.strata.items()})
+
+
+def _merged(a: dict[int, T], b: dict[int, T], merge: Callable[[T, T], T]) -> dict[int, T]:
+    return a | b | {key: merge(a[key], b[key]) for key in a.keys() & b.keys()}
 
 
 def _sink_moments(batch: Batch, positions: Array, count: int) -> dict[int, _native.Moments]:

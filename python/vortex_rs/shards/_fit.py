@@ -1,11 +1,7 @@
 """Fits an atlas to a corpus."""
 
-import functools
-import math
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
-from vortex_rs import _checks
 from vortex_rs._files import StrPath
 from vortex_rs._warn import warn
 from vortex_rs.atlas._bulk import (
@@ -13,8 +9,10 @@ from vortex_rs.atlas._bulk import (
     Atlas,
     AtlasConfig,
     Fitting,
+    MaxNorm,
     Sums,
     check_config,
+    checked_max_norm,
     has_own_rope_base,
     with_default_rope_base,
 )
@@ -24,7 +22,6 @@ from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._holdout import marked_pieces, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
 from vortex_rs.shards._origins import common_origin
-from vortex_rs.shards._outliers import Histogram, norms_of, without_outliers
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
 from vortex_rs.shards._score import evaluate
@@ -37,7 +34,7 @@ def fit(
     config: AtlasConfig | None = None,
     key: str | None = None,
     token_ids: StrPath | None = None,
-    max_norm: float | Literal["auto"] | None = "auto",
+    max_norm: MaxNorm = "auto",
     holdout: float | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
@@ -56,8 +53,8 @@ def fit(
             the files record.
         key: The name of the activations, in files with several float arrays.
         token_ids: A file with the ids of all shards' rows, in order, in place of their own.
-        max_norm: Leaves out rows whose norm is over this many times the median, except at sink
-            positions.
+        max_norm: Which rows of huge norm to leave out, as in `fit_atlas`. If there are any, the
+            files are read twice.
         holdout: Keeps this share of whole sequences out of the fit, the same ones in every run, and
             evaluates the atlas on them. The result is `atlas.held_out`.
         scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
@@ -69,16 +66,12 @@ def fit(
         check_origin: False allows files of different models, layers or hooks, or both raw and
             cleaned ones. In `score`, `apply` and `report`, it allows files unlike the atlas's own.
     """
-    excluded = token_list(exclude_tokens)
+    excluded, max_norm = token_list(exclude_tokens), checked_max_norm(max_norm)
     shards = find(inputs, key, token_ids, row_arrays).with_rows()
     origin = common_origin(shards, check_origin)
     config = AtlasConfig() if config is None else check_config(config)
     if not has_own_rope_base(config):
         config = with_default_rope_base(config, _rope_base_of(shards))
-    if max_norm == "auto":
-        max_norm = None
-    if max_norm is not None:
-        max_norm = _checks.finite("max_norm", max_norm, 0.0, above=True)
     shards = for_fit(shards, config, excluded)
     if holdout:
         shards = with_holdout(shards, holdout)
@@ -86,17 +79,11 @@ def fit(
         is_counted = config.token_frequency_degree or config.token_effects
         has_ids = all(shard.has("token_ids") for shard in shards)
         counts = count_corpus(runner, shards) if is_counted and has_ids else None
-        fitting, limit = Fitting(config, counts, shards[0].layout.dims), None
-        if max_norm is not None:
-            limit = max_norm * _norms(runner, "Measuring norms", shards, config).median
-        for index, sums in enumerate(runner.map("Fitting", _sum, shards, fitting, limit)):
-            with blaming(shards[index].path):
-                fitting.add(sums)
-        fitted = fitting.finish().with_source(
-            **origin,
-            excluded_tokens=excluded or None,
-            outlier_threshold=limit if limit is not None and math.isfinite(limit) else None,
-        )
+        fitting = Fitting(config, counts, shards[0].layout.dims, max_norm)
+        _sum_all(runner, "Fitting", shards, fitting)
+        if fitting.start_again():
+            _sum_all(runner, "Fitting without outliers", shards, fitting)
+        fitted = fitting.finish().with_source(**origin, excluded_tokens=excluded or None)
         if holdout:
             found = evaluate(runner, fitted, shards)
             fitted = fitted.with_source(holdout=float(holdout), held_out=found)
@@ -124,21 +111,15 @@ def _rope_base_of(shards: list[Shard]) -> float | None:
     return next(iter(found), None)
 
 
-def _norms(runner: Runner, label: str, shards: list[Shard], config: AtlasConfig) -> Histogram:
-    return functools.reduce(Histogram.merged, runner.map(label, _measure, shards, config))
+def _sum_all(runner: Runner, label: str, shards: list[Shard], fitting: Fitting) -> None:
+    for index, sums in enumerate(runner.map(label, _sum, shards, fitting)):
+        with blaming(shards[index].path):
+            fitting.add(sums)
 
 
-def _measure(shard: Shard, config: AtlasConfig) -> Histogram:
-    total = Histogram()
-    for piece, held in marked_pieces(shard):
-        with blaming(shard.path, piece.first_row):
-            total = total.merged(Histogram.of(norms_of(piece.batch(held), config)))
-    return total
-
-
-def _sum(shard: Shard, fitting: Fitting, limit: float | None) -> Sums:
+def _sum(shard: Shard, fitting: Fitting) -> Sums:
     sums = fitting.start()
     for piece, held in marked_pieces(shard):
         with blaming(shard.path, piece.first_row):
-            sums.add(without_outliers(piece.batch(held), fitting.config, limit))
+            sums.add(piece.batch(held))
     return sums.packed()

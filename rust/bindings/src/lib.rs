@@ -20,8 +20,8 @@ mod token;
 mod _native {
     #[pymodule_export]
     use super::atlas::{
-        GroupSums, JointFit, Moments, Predictor, accumulate, design_matrix, extent, norms,
-        regress_jointly, solve_symmetric, spread,
+        GroupSums, Histogram, JointFit, Moments, Predictor, accumulate, accumulate_for_fit,
+        design_matrix, extent, norms, regress_jointly, solve_symmetric, spread,
     };
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward, conv_step};

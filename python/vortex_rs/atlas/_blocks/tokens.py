@@ -68,7 +68,7 @@ class TokenSums:
     A large batch is summed apart during the fit's own pass. A small one is still in cache after
     that pass, and goes straight into the fitter's sums.
 
-    Rows come in layers, each with groups of its own, so that the fit can leave out the later ones.
+    Each stratum of rows has a layer of groups of its own, so that the fit can leave it out.
     """
 
     def __init__(self, batch: Batch, setup: Setup, columns: int) -> None:
@@ -121,8 +121,8 @@ class Problem:
 
     moments: _native.Moments
     sums: _native.GroupSums
-    # How many layers of the sums are among the moments' rows.
-    layers: int
+    # The layers of the sums that are among the moments' rows.
+    layers: list[int]
     # For each column: its value for each token, or None if the sums have it.
     constants: list[Array | None]
     fourier: int
@@ -134,7 +134,7 @@ def fit_jointly(
     blocks: dict[str, Columns],
     moments: _native.Moments,
     sums: _native.GroupSums,
-    layers: int,
+    layers: list[int],
     setup: Setup,
 ) -> tuple[Tokens, _native.JointFit]:
     config, chosen = setup.config, setup.chosen

@@ -103,7 +103,7 @@ impl GroupSums {
 pub struct Problem<'py> {
     moments: Bound<'py, Moments>,
     sums: PyRef<'py, GroupSums>,
-    layers: usize,
+    layers: Vec<usize>,
     constants: Vec<Option<PyReadonlyArray1<'py, f64>>>,
     fourier: usize,
     ridge: f64,
@@ -143,7 +143,7 @@ pub fn regress_jointly(
     let model = Model { columns: &columns, fourier, intercept: 1.0, ridge };
     let slices = constants.iter().map(|values| values.as_ref().map(|v| v.as_slice()).transpose());
     let constants = slices.collect::<Result<_, _>>()?;
-    let effects = Effects { sums: &sums.0, count, layers, constants, shrinkage };
+    let effects = Effects { sums: &sums.0, count, layers: &layers, constants, shrinkage };
     let fit = run(py, threads, true, |workers| {
         atlas::regress_jointly(workers, moments, &model, &effects, table)
     })?;

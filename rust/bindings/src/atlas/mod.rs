@@ -7,18 +7,18 @@ use numpy::{
 use pyo3::prelude::*;
 use vortex_core::atlas::{self, Mat, MatRef};
 
-use crate::array::Array;
-use crate::runtime::{python_error, run};
-use crate::threads::Threads;
+use crate::runtime::python_error;
 
 mod design;
 mod groups;
 mod moments;
+mod outliers;
 mod predictor;
 
 pub use design::design_matrix;
 pub use groups::{GroupSums, JointFit, regress_jointly};
-pub use moments::{Moments, accumulate};
+pub use moments::{Moments, accumulate, accumulate_for_fit};
+pub use outliers::{Histogram, norms};
 pub use predictor::Predictor;
 
 type Vector<'py> = Bound<'py, PyArray1<f64>>;
@@ -31,12 +31,6 @@ fn matrix<'a>(array: &'a PyReadonlyArray2<f64>) -> PyResult<MatRef<'a, f64>> {
 
 fn to_numpy<'py>(py: Python<'py>, matrix: &Mat<f64>) -> Matrix<'py> {
     Array2::from_shape_fn(matrix.shape(), |index| matrix[index]).into_pyarray(py)
-}
-
-#[pyfunction]
-pub fn norms(py: Python, x: Array, out: Array, threads: Threads) -> PyResult<()> {
-    let (x, out) = (x.view(), out.output()?);
-    run(py, threads, true, |workers| atlas::norms(workers, &x, &out))
 }
 
 #[pyfunction]

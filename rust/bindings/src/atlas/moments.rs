@@ -11,6 +11,7 @@ use vortex_core::memory;
 
 use super::design::Design;
 use super::groups::Groups;
+use super::outliers::Histogram;
 use super::{Matrix, Vector, matrix, to_numpy};
 use crate::array::Array;
 use crate::runtime::{python_error, run};
@@ -124,15 +125,30 @@ impl Moments {
     }
 }
 
-#[pyfunction(signature = (x, design, rows, threads, groups = None))]
+#[pyfunction]
 pub fn accumulate(
     py: Python,
     x: Array,
     design: Design,
     rows: PyReadonlyArray1<usize>,
     threads: Threads,
-    mut groups: Option<Groups>,
 ) -> PyResult<Moments> {
+    let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
+    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows, None, None))
+        .map(Moments)
+}
+
+/// The pass of an atlas's fit, which can also fill `groups` and count the rows' norms.
+#[pyfunction]
+pub fn accumulate_for_fit(
+    py: Python,
+    x: Array,
+    design: Design,
+    rows: PyReadonlyArray1<usize>,
+    threads: Threads,
+    mut groups: Option<Groups>,
+    counts_norms: bool,
+) -> PyResult<(Moments, Histogram)> {
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
     let summed;
     let groups = match &mut groups {
@@ -142,6 +158,9 @@ pub fn accumulate(
         }
         None => None,
     };
-    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows, groups))
-        .map(Moments)
+    let mut norms = atlas::Histogram::default();
+    let moments = run(py, threads, true, |workers| {
+        atlas::accumulate(workers, &x, &design, rows, groups, counts_norms.then_some(&mut norms))
+    })?;
+    Ok((Moments(moments), Histogram(norms)))
 }

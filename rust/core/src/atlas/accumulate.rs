@@ -12,7 +12,9 @@ use faer::{Accum, MatMut, MatRef, Par};
 
 use super::design::{Design, USUAL_COLUMNS};
 use super::groups::{GroupSums, Grouping, Hot, HotSums, Sorted};
+use super::histogram::Histogram;
 use super::moments::{Mean, Moments, add_outer};
+use super::norms::squared_norms;
 use super::order::{by_position, deal};
 use crate::array::{DType, InOrder, Rows, View};
 use crate::error::{Error, Result};
@@ -31,14 +33,16 @@ const ROW_TILE: usize = 256;
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
 ///
 /// The rows are also added to any `groups`, a slab at a time, so that a mapped file is read once.
+/// For the same reason their norms are added to any `histogram`, while the rows are in cache.
 pub fn accumulate(
     workers: &Workers,
     x: &View,
     design: &Design,
     rows: &[usize],
     mut groups: Option<(&mut GroupSums, Grouping)>,
+    mut histogram: Option<&mut Histogram>,
 ) -> Result<Moments> {
-    let mut total = None::<Moments>;
+    let (mut total, counts_norms) = (None::<Moments>, histogram.is_some());
     let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
         // Tasks depend on the rows alone, so the sums do not depend on the thread count.
@@ -69,20 +73,17 @@ pub fn accumulate(
             |index, stop| {
                 let (rows, sizes) = by_position(tasks[index], &design.waves);
                 // Summing by position is wasted on rows that seldom share one, as in one sequence.
-                let task = match 3 * sizes.len() < 2 * rows.len() {
-                    true => Task { x, design, hot, rows: &rows, sizes: &sizes, stop },
-                    false => Task {
-                        x,
-                        design: &all_dense,
-                        hot,
-                        rows: tasks[index],
-                        sizes: &[rows.len()],
-                        stop,
-                    },
+                let whole = [rows.len()];
+                let (design, rows, sizes) = match 3 * sizes.len() < 2 * rows.len() {
+                    true => (design, &rows[..], &sizes[..]),
+                    false => (&all_dense, tasks[index], &whole[..]),
                 };
-                workers.isa.run(task)
+                workers.isa.run(Task { x, design, hot, counts_norms, rows, sizes, stop })
             },
-            |_, (part, hot_part)| {
+            |_, (part, hot_part, norms)| {
+                if let Some(histogram) = &mut histogram {
+                    histogram.merge(&norms);
+                }
                 match &mut total {
                     Some(total) => total.merge(&part),
                     None => total = Some(part),
@@ -112,6 +113,7 @@ struct Task<'a> {
     x: &'a View<'a>,
     design: &'a Design<'a>,
     hot: Option<&'a Hot<'a>>,
+    counts_norms: bool,
     rows: &'a [usize],
     /// Of each run of rows that share a position.
     sizes: &'a [usize],
@@ -119,15 +121,16 @@ struct Task<'a> {
 }
 
 impl Kernel for Task<'_> {
-    type Output = Result<(Moments, Option<HotSums>)>;
+    type Output = Result<(Moments, Option<HotSums>, Histogram)>;
 
     #[inline(always)]
     fn run<S: Simd>(self) -> Self::Output {
-        let Task { x, design, hot, rows, sizes, stop } = self;
+        let Task { x, design, hot, counts_norms, rows, sizes, stop } = self;
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
         if let Some(hot) = hot {
             data.hot = Some((hot, HotSums::new(hot, unpack(&data.origin, 1, x.shape()[2]))?));
         }
+        data.squared_norms = counts_norms.then(|| Vec::with_capacity(rows.len()));
         let mut sums = DesignSums::new(design, rows[0], x.shape()[2]);
         let mut rest = rows;
         let groups: Vec<&[usize]> =
@@ -142,15 +145,19 @@ impl Kernel for Task<'_> {
                 ahead.iter().for_each(|&row| design.prefetch(row));
                 let (weights, total) = sums.add_rows(group, some);
                 match some.len() {
-                    1 => data.add::<1>(x, some, weights, total, ahead),
-                    2..=4 => data.add::<4>(x, some, weights, total, ahead),
-                    _ => data.add::<TOGETHER>(x, some, weights, total, ahead),
+                    1 => data.add::<S, 1>(x, some, weights, total, ahead),
+                    2..=4 => data.add::<S, 4>(x, some, weights, total, ahead),
+                    _ => data.add::<S, TOGETHER>(x, some, weights, total, ahead),
                 }
             }
             sums.add_groups(tile);
         }
         let hot = data.hot.take().map(|(_, sums)| sums);
-        Ok((data.finish(sums, rows.len()), hot))
+        let mut norms = data.squared_norms.take().unwrap_or_default();
+        for norm in &mut norms {
+            *norm = norm.sqrt();
+        }
+        Ok((data.finish(sums, rows.len()), hot, Histogram::of(&norms)))
     }
 }
 
@@ -177,6 +184,7 @@ struct DataSums<'a, V> {
     products: Vec<V>,
     weights: Vec<[f64; TOGETHER]>,
     hot: Option<(&'a Hot<'a>, HotSums)>,
+    squared_norms: Option<Vec<f64>>,
 }
 
 impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
@@ -194,12 +202,13 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
             origin,
             squares: zeros,
             hot: None,
+            squared_norms: None,
         }
     }
 
     /// Adds up to `R` rows, whose dense columns are the rows of `dense`, and their sum to `total`.
     #[inline(always)]
-    fn add<const R: usize>(
+    fn add<S: Simd, const R: usize>(
         &mut self,
         x: &View,
         rows: &[usize],
@@ -237,6 +246,9 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
             other => self.sweep::<R, false>(&rows, starts, total, 0..whole, Some(other)),
         }
         self.sweep::<R, false>(&rows, starts, total, whole..self.origin.len(), None);
+        if let Some(found) = &mut self.squared_norms {
+            found.extend(&squared_norms::<S, R>(x, &rows[0], None)[..count]);
+        }
     }
 
     /// `USUAL` promises the usual number of columns and no sums by token. The weights then stay in

@@ -26,8 +26,8 @@ const TILE: usize = 32;
 pub struct Effects<'a> {
     pub sums: &'a GroupSums,
     pub count: usize,
-    /// Effect `i` has the rows of the groups `i`, `i + count`, …, this many in all.
-    pub layers: usize,
+    /// Effect `i` has the rows of the group `i + layer * count`, for each of these layers.
+    pub layers: &'a [usize],
     /// For each column of the design: its value for each effect, if that is the same in all of an
     /// effect's rows. The other columns are those of `sums`, in order.
     pub constants: Vec<Option<&'a [f64]>>,
@@ -58,7 +58,7 @@ pub fn regress_jointly(
     let (tasks, copy) = (effects.count.div_ceil(size), Moments::size(columns, dims));
     let per_task = 3 * copy + TILE * (dims + 4 * columns);
     let running = workers.threads_for(work).min(tasks);
-    let indices = effects.count * effects.layers * size_of::<Option<Sums>>() / 8;
+    let indices = effects.count * effects.layers.len() * size_of::<Option<Sums>>() / 8;
     memory::require(COPIES * copy + (running + 1) * per_task + 2 * tasks * dims + indices)?;
     let groups = Centred::new(moments, effects);
     let mut total = Discounts::new(columns, dims);
@@ -116,7 +116,7 @@ pub fn regress_jointly(
 /// Each effect's sums, about the means of all rows.
 struct Centred<'a> {
     effects: &'a Effects<'a>,
-    /// `layers` for each effect.
+    /// For each effect, one for each layer.
     sums: Vec<Option<Sums<'a>>>,
     /// The means, less the origin of the sums. That of a constant column is 0.
     mean_z: Vec<f64>,
@@ -145,9 +145,11 @@ impl Weights {
 impl<'a> Centred<'a> {
     fn new(moments: &Moments, effects: &'a Effects) -> Self {
         let Effects { count, layers, .. } = *effects;
-        let mut sums = vec![None; count * layers];
-        for (group, own) in effects.sums.iter().filter(|(group, _)| *group < count * layers) {
-            sums[group % count * layers + group / count] = Some(own);
+        let mut sums = vec![None; count * layers.len()];
+        for (group, own) in effects.sums.iter() {
+            if let Some(place) = layers.iter().position(|&layer| layer == group / count) {
+                sums[group % count * layers.len() + place] = Some(own);
+            }
         }
         let about = |mean: &Mean, origin: &[f64]| -> Vec<f64> {
             (0..origin.len()).map(|i| (mean.origin[i] - origin[i]) + mean.offset[i]).collect()
@@ -167,7 +169,8 @@ impl<'a> Centred<'a> {
     #[inline(always)]
     fn read(&self, effect: usize, z: &mut [f64], x: &mut [f64]) -> Weights {
         let Effects { layers, constants, shrinkage, .. } = self.effects;
-        let parts = self.sums[effect * layers..][..*layers].iter().flatten();
+        let layers = layers.len();
+        let parts = self.sums[effect * layers..][..layers].iter().flatten();
         let n = parts.clone().map(|part| part.count).sum::<u64>() as f64;
         let mut summed = 0;
         for ((sum, mean), constant) in z.iter_mut().zip(&self.mean_z).zip(constants) {

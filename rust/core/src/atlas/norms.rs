@@ -1,22 +1,29 @@
-//! The length of each row, by which outliers are found.
+//! The Euclidean norm of each row, by which outliers are found.
+//!
+//! Norms are only compared with a threshold, so they are summed in `f32` where its range allows.
+//! That is four times less work than widening, which lets a fit take them in its own pass.
 
-use crate::array::{DType, Output, View};
+use crate::array::{DType, InOrder, Output, Rows, View};
 use crate::error::Result;
 use crate::pool::Workers;
-use crate::simd::{Kernel, Simd, Vector};
+use crate::simd::{Kernel, Real, Simd, Vector, outlined};
 
 /// Rows read side by side, so that their sums do not wait for each other.
-const TOGETHER: usize = 4;
+const TOGETHER: usize = 8;
 /// Elements in a task.
 const TASK: usize = 1 << 20;
+/// A sum of `f32` squares below this may have lost terms to underflow.
+const SMALLEST: f64 = 1e-25;
 
-/// Fills `out`, which is `(rows)`, with the Euclidean norms of `x`, `(sequences, length, dims)`.
-pub fn norms(workers: &Workers, x: &View, out: &Output) -> Result<()> {
-    let [sequences, length, dims, _] = x.shape();
-    let (rows, size) = (sequences * length, TASK.div_ceil(dims.max(1)));
-    workers.for_each(rows.div_ceil(size), rows * dims, |index, _| {
-        let rows: Vec<usize> = (index * size..rows.min((index + 1) * size)).collect();
-        workers.isa.run(Task { x, out, rows: &rows });
+/// Writes the norms of some `rows` of `x`, which is `(sequences, length, dims)`, to `out`, which
+/// has one place for each of them.
+pub fn norms(workers: &Workers, x: &View, rows: &[usize], out: &Output) -> Result<()> {
+    let dims = x.shape()[2];
+    let size = TASK.div_ceil(dims.max(1));
+    workers.for_each(rows.len().div_ceil(size), rows.len() * dims, |index, _| {
+        let start = index * size;
+        let rows = &rows[start..rows.len().min(start + size)];
+        workers.isa.run(Task { x, out, start, rows });
         Ok(())
     })
 }
@@ -24,6 +31,7 @@ pub fn norms(workers: &Workers, x: &View, out: &Output) -> Result<()> {
 struct Task<'a> {
     x: &'a View<'a>,
     out: &'a Output<'a>,
+    start: usize,
     rows: &'a [usize],
 }
 
@@ -32,40 +40,76 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        match self.x.dtype() {
-            DType::F32 => self.sum::<S::F64>(DType::F32),
-            DType::BF16 => self.sum::<S::F64>(DType::BF16),
-            other => self.sum::<S::F64>(other),
+        let Task { x, out, start, rows } = self;
+        for (turn, some) in rows.chunks(TOGETHER).enumerate() {
+            let later = rows.get((turn + 1) * TOGETHER..).unwrap_or_default();
+            let (read, ahead) = (x.rows(some, some[0]), x.rows(later, some[0]));
+            let squares = squared_norms::<S, TOGETHER>(x, &read, Some(&ahead));
+            for (r, square) in squares[..some.len()].iter().enumerate() {
+                out.set_row(start + turn * TOGETHER + r, &[square.sqrt()]);
+            }
         }
     }
 }
 
-impl Task<'_> {
-    #[inline(always)]
-    fn sum<V: Vector<Scalar = f64>>(&self, dtype: DType) {
-        let (x, whole) = (self.x, self.x.whole_vectors::<V>());
-        let all = x.shape()[2].div_ceil(V::LANES);
-        for (turn, some) in self.rows.chunks(TOGETHER).enumerate() {
-            let later = self.rows.get((turn + 1) * TOGETHER..).unwrap_or_default();
-            let [rows, ahead] = [x.rows::<TOGETHER>(some, some[0]), x.rows(later, some[0])];
-            let mut sums = [V::zero(); TOGETHER];
-            for v in 0..whole {
-                ahead.prefetch(v * V::LANES, dtype);
-                add_squares(&mut sums, rows.read(v * V::LANES, Some(dtype)));
-            }
-            for v in whole..all {
-                add_squares(&mut sums, rows.read(v * V::LANES, None));
-            }
-            for (&row, sum) in some.iter().zip(sums) {
-                self.out.set_row(row, &[sum.lanes()[..V::LANES].iter().sum::<f64>().sqrt()]);
-            }
+/// Each is within 1e-5 of the truth, and does not depend on the rows that it is read with.
+#[inline(always)]
+pub(super) fn squared_norms<S: Simd, const R: usize>(
+    x: &View,
+    rows: &Rows<R>,
+    ahead: Option<&Rows<R>>,
+) -> [f64; R] {
+    let mut squares = match x.dtype() {
+        DType::F32 => sum::<S::F32, R>(x, rows, ahead, DType::F32),
+        DType::BF16 => sum::<S::F32, R>(x, rows, ahead, DType::BF16),
+        DType::F16 => sum::<S::F32, R>(x, rows, ahead, DType::F16),
+        DType::F64 => return sum::<S::F64, R>(x, rows, ahead, DType::F64),
+    };
+    let is_in_range = |square: f64| (SMALLEST..f64::INFINITY).contains(&square);
+    if !squares.into_iter().all(is_in_range) {
+        let wide = outlined!(S::F64, { sum::<S::F64, R>(x, rows, None, x.dtype()) });
+        for r in 0..R {
+            squares[r] = if is_in_range(squares[r]) { squares[r] } else { wide[r] };
         }
     }
+    squares
 }
 
 #[inline(always)]
-fn add_squares<V: Vector>(sums: &mut [V; TOGETHER], values: [V; TOGETHER]) {
-    for r in 0..TOGETHER {
+fn sum<V: Vector, const R: usize>(
+    x: &View,
+    rows: &Rows<R>,
+    ahead: Option<&Rows<R>>,
+    dtype: DType,
+) -> [f64; R] {
+    let (whole, all) = (x.whole_vectors::<V>(), x.shape()[2].div_ceil(V::LANES));
+    let (mut sums, mut ahead) = ([V::zero(); R], ahead.map(InOrder::new));
+    for v in 0..whole {
+        if let Some(ahead) = &mut ahead {
+            ahead.fetch::<V>(dtype);
+        }
+        add_squares(&mut sums, rows.read(v * V::LANES, Some(dtype)));
+    }
+    for v in whole..all {
+        add_squares(&mut sums, rows.read(v * V::LANES, None));
+    }
+    let mut squares = [0.0; R];
+    for r in 0..R {
+        let (mut lanes, mut half) = (sums[r].lanes(), V::LANES / 2);
+        while half > 0 {
+            for i in 0..half {
+                lanes[i] = lanes[i] + lanes[half + i];
+            }
+            half /= 2;
+        }
+        squares[r] = lanes[0].to_f64();
+    }
+    squares
+}
+
+#[inline(always)]
+fn add_squares<V: Vector, const R: usize>(sums: &mut [V; R], values: [V; R]) {
+    for r in 0..R {
         sums[r] = values[r].mul_add(values[r], sums[r]);
     }
 }

@@ -14,6 +14,8 @@ use crate::error::Result;
 const VALUES: usize = 3 << 14;
 /// The fewest rows in a task that repay a group's place there.
 const ROWS: usize = 4;
+/// Slots are a dense table by group, so later groups are never hot.
+const GROUPS: usize = 1 << 24;
 
 /// Gives each hot group a slot, from 1 on. The rows of all others have slot 0, which is not summed.
 pub struct Hot<'a> {
@@ -25,7 +27,9 @@ pub struct Hot<'a> {
 impl<'a> Hot<'a> {
     /// `None` if no group is large enough.
     pub fn new(sorted: &Sorted<'a>, tasks: usize, dims: usize) -> Option<Self> {
-        let mut large: Vec<_> = sorted.spans.iter().filter(|s| s.1.len() >= ROWS * tasks).collect();
+        let spans = sorted.spans.iter();
+        let mut large: Vec<_> =
+            spans.filter(|s| s.1.len() >= ROWS * tasks && s.0 < GROUPS).collect();
         large.sort_by_key(|(_, span)| Reverse(span.len()));
         large.truncate(VALUES / dims);
         let mut slots = vec![0; large.iter().map(|(group, _)| group).max()? + 1];

@@ -1,0 +1,217 @@
+"""Outliers: a few rows whose norm is far above the rest, such as sinks in mid-sequence.
+
+Whether a row is one depends on all rows, which a fit knows only at its end. Subtracting outliers
+from finished sums would cost digits, and need the rows again. So suspects are summed apart, in
+*strata*, and the end of the fit decides which strata to keep.
+
+Stratum 0 has the ordinary rows past the possible sinks, and stratum 1 those of position 0 while it
+may still prove to be a sink. Rows that are set aside from either have a higher number of the same
+parity, which also encodes their norm to within a factor of 1.5. That parity is their *population*.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+
+from vortex_rs import _checks, _native
+from vortex_rs._arrays import Array
+from vortex_rs._native import Histogram
+from vortex_rs.atlas._rows import Activations, Selection, as_sequences
+from vortex_rs.atlas._tally import BODY, FIRST, Split, Strata, of_population
+
+MaxNorm = float | Literal["auto"] | None
+# The norm above which a row is a suspect, for each population.
+Limits = tuple[float, float]
+NO_LIMITS = (math.inf, math.inf)
+
+# "auto" leaves out the rows above this many times the median norm, if they are under this share of
+# the rows and hold over this share of the variance.
+_FACTOR, _FEW_ROWS, _MUCH_VARIANCE = 4.0, 0.05, 0.1
+# The median of fewer rows is not trusted, so a fitter sets all of them aside.
+_TRUSTED_ROWS = 1024
+
+
+def checked_max_norm(max_norm: object) -> MaxNorm:
+    if isinstance(max_norm, str):
+        if max_norm != "auto":
+            raise ValueError(f'max_norm is {max_norm!r}; expected "auto", a number or None')
+        return "auto"
+    return None if max_norm is None else _checks.finite("max_norm", max_norm, 0.0, above=True)
+
+
+def norms_of(x: Activations, rows: Selection) -> Array:
+    """One for each of `rows`. It is NaN for a row that is not finite, which is never an outlier:
+    the pass that reads it has to refuse it.
+    """
+    norms = np.empty(len(rows))
+    _native.norms(as_sequences(x.array), rows.indices, norms, x.threads)
+    norms[np.isinf(norms)] = np.nan
+    return norms
+
+
+@dataclass(frozen=True)
+class OutlierRule:
+    """How a fit deals its rows to strata, and which strata it keeps."""
+
+    max_norm: MaxNorm
+    # If None, each batch is judged by the rows so far.
+    limits: Limits | None = None
+    # True for a fitter that was pickled before `max_norm` existed, and so kept every row unasked.
+    is_implicit: bool = False
+
+    def merged(self, other: Self, own: Strata, theirs: Strata) -> Self:
+        """The rule of two fitters' rows together."""
+        if self.max_norm == other.max_norm:
+            return self
+        for stored, rule, strata in ((self, other, theirs), (other, self, own)):
+            if stored.is_implicit and not rule.suspects(strata):
+                return stored
+        raise ValueError(f"other has max_norm {other.max_norm!r}; expected {self.max_norm!r}")
+
+    def with_limits(self, limits: Limits) -> Self:
+        return replace(self, limits=limits)
+
+    @property
+    def _factor(self) -> float:
+        return _FACTOR if self.max_norm == "auto" else self.max_norm or math.inf
+
+    @property
+    def _is_judging(self) -> bool:
+        return self.max_norm is not None and self.limits is None
+
+    def splitter(self, x: Activations, earlier: Strata, hopeful: bool) -> Split | None:
+        """None if every row is kept."""
+        return (
+            None if self.max_norm is None else functools.partial(self._split, x, earlier, hopeful)
+        )
+
+    def _split(
+        self, x: Activations, earlier: Strata, hopeful: bool, population: int, rows: Selection
+    ) -> dict[int, Selection]:
+        """The strata of some rows of one population.
+
+        If `hopeful`, and no earlier row was a suspect, it does not read the rows. The pass that
+        sums them takes their norms anyway, and `missed_suspects` checks those.
+        """
+        if self._is_judging:
+            seen = _norms(earlier, population)
+            is_trusted = seen.count + len(rows) >= _TRUSTED_ROWS
+            had_suspects = any(map(_is_suspect, of_population(earlier, population)))
+            if hopeful and is_trusted and not had_suspects:
+                return {population: rows}
+            numbers = self._judge(norms_of(x, rows), seen, is_trusted)
+        elif self.limits is None or self.limits[population] == math.inf:
+            return {population: rows}
+        else:
+            limit = self.limits[population]
+            numbers = np.where(norms_of(x, rows) > limit, _number(np.array(limit), True), 0)
+        return {
+            int(n) + population: rows.where(rows.scatter(numbers == n)) for n in np.unique(numbers)
+        }
+
+    def _judge(self, norms: Array, seen: Histogram, is_trusted: bool) -> Array:
+        own = Histogram.of(norms)
+        are_suspects = norms > self._factor * seen.merged(own).median
+        if is_trusted:
+            return np.where(are_suspects, _number(norms, True), 0)
+        # The batch's typical rows stay together, so that ordinary data is summed as in one fit.
+        are_apart = are_suspects | (norms > _FACTOR * own.median) | (_FACTOR * norms < own.median)
+        return _number(np.where(are_apart, norms, own.median), are_suspects)
+
+    def missed_suspects(self, earlier: Strata, new: Strata) -> bool:
+        """Whether a hopeful split left a suspect among the ordinary rows of a batch."""
+
+        def has_suspect(population: int) -> bool:
+            median = _norms(earlier, population).merged(_norms(new, population)).median
+            return bool(len(new[population].norms.above(self._factor * median)[0]))
+
+        return self._is_judging and any(has_suspect(each) for each in (BODY, FIRST) if each in new)
+
+    def _limits_of(self, strata: Strata) -> Limits:
+        """A row at position 0 has to stand out from the others there too."""
+        medians = [_norms(strata, population).median for population in (BODY, FIRST)]
+        # Where most rows are zero, the others are the data.
+        if self.max_norm == "auto" and medians[BODY] < np.finfo(float).tiny:
+            return NO_LIMITS
+        return self._factor * medians[BODY], self._factor * max(medians)
+
+    def limits_for_second_pass(self, strata: Strata) -> Limits | None:
+        """After a pass that set nothing aside: None if that pass shows that no row is left out."""
+        if self.max_norm is None or BODY not in strata:
+            return None
+        limits = self._limits_of(strata)
+        above = [_norms(strata, each).above(limits[each]) for each in (BODY, FIRST)]
+        norms, counts = map(np.concatenate, zip(*above, strict=True))
+        if not len(norms):
+            return None
+        if self.max_norm != "auto":
+            return limits
+        body, whole = strata[BODY].moments, _pooled(strata, strata)
+        # By the triangle inequality, no row is further than this from the mean.
+        reach = norms + max(np.linalg.norm(body.x_mean), np.linalg.norm(whole.x_mean))
+        may_matter = counts @ reach**2 > _MUCH_VARIANCE * body.x_squares.sum()
+        return limits if may_matter and above[BODY][1].sum() < _FEW_ROWS * whole.count else None
+
+    def suspects(self, strata: Strata) -> set[int]:
+        """The strata that lie above the limits of all rows."""
+        limits = self._limits_of(strata)
+        aside = strata.keys() - {BODY, FIRST}
+        return {number for number in aside if strata[number].norms.median > limits[number % 2]}
+
+    def sift(self, strata: Strata, suspects: set[int]) -> tuple[set[int], float | None]:
+        """Of the regression's strata: those to leave out, and the atlas's outlier threshold."""
+        limit = self._limits_of(strata)[BODY]
+        if limit == math.inf:
+            return set(), None
+        self._refuse_strays(strata, suspects, limit)
+        if self.max_norm != "auto":
+            return suspects, limit
+        if suspects:
+            far, whole = _pooled(strata, suspects), _pooled(strata, strata)
+            held = far.x_squares.sum() + far.count * np.square(far.x_mean - whole.x_mean).sum()
+            is_few = far.count < _FEW_ROWS * whole.count
+            if is_few and held > _MUCH_VARIANCE * whole.x_squares.sum():
+                return suspects, limit
+        return set(), None
+
+    def _refuse_strays(self, strata: Strata, suspects: set[int], limit: float) -> None:
+        """A fitter cannot take back outliers that were the usual rows when it met them."""
+        ordinary = {n: part for n, part in of_population(strata, BODY).items() if n not in suspects}
+        norms, counts = _norms(ordinary, BODY).above(2 * limit)
+        if not self._is_judging or not len(norms):
+            return
+        every_norm, rest = _norms(strata, BODY), _pooled(ordinary, ordinary)
+        is_few = every_norm.above(limit)[1].sum() < _FEW_ROWS * every_norm.count
+        held = counts @ np.maximum(norms - np.linalg.norm(rest.x_mean), 0) ** 2
+        if (is_few or self.max_norm != "auto") and held > _MUCH_VARIANCE * rest.x_squares.sum():
+            raise ValueError(
+                f"{int(counts.sum()):,} rows with norms far above {limit:.4g} are outliers, but "
+                "were fitted, since a fitter met them before it met ordinary rows. Start each "
+                "fitter with whole, typical sequences, or leave those rows out with exclude"
+            )
+
+
+def _number(norms: Array, are_suspects: Array | bool) -> Array:
+    """The stratum for rows of the body that are set aside."""
+    # The exponent and the first bit of the fraction.
+    bands = np.abs(norms).view(np.int64) >> 51
+    return np.asarray(4 * (bands + 1) + 2 * are_suspects)
+
+
+def _is_suspect(number: int) -> bool:
+    return bool(number & 2)
+
+
+def _norms(strata: Strata, population: int) -> Histogram:
+    found = (part.norms for part in of_population(strata, population).values())
+    return functools.reduce(Histogram.merged, found, Histogram())
+
+
+def _pooled(strata: Strata, numbers: Iterable[int]) -> _native.Moments:
+    """The moments of x alone."""
+    found = (strata[number].moments.without_design() for number in sorted(numbers))
+    return functools.reduce(_native.Moments.merged, found)
