@@ -153,6 +153,31 @@ def test_tables_that_are_kept_or_made_in_bands(rng, length, dims):
     assert np.array_equal(x, before, equal_nan=True)
 
 
+@pytest.mark.parametrize("way", ["positions", "exclude", "pieces"])
+def test_positions_in_a_wide_gap_are_refused(tmp_path, rng, way):
+    """The curve there is over a hundred times the data."""
+    x, seen = rng.normal(size=(16, 964, 8)), np.r_[0:64, 900:964]
+    if way == "positions":
+        atlas = vx.fit_atlas(x[:, seen], positions=seen)
+    elif way == "exclude":
+        atlas = vx.fit_atlas(x, exclude=np.tile(~np.isin(np.arange(964), seen), (16, 1)))
+    else:
+        atlas = vx.AtlasFitter().update(x[:, :64]).update(x[:, 900:], positions=seen[64:]).finish()
+    atlas.save(tmp_path / "atlas")
+    for each in (atlas, vx.Atlas.load(tmp_path / "atlas")):
+        assert np.abs(each.transform(x[:, seen], positions=seen) - x[:, seen]).max() < 0.5
+        with pytest.raises(ValueError, match="row 64; the fit had no rows at positions 64 to 899"):
+            each.transform(x)
+
+
+def test_narrow_gaps_are_bridged_and_later_rows_close_wide_ones(rng):
+    wave = 5 * np.cos(np.arange(964))[:, None]
+    x, fitter = rng.normal(size=(16, 964, 8)) + wave, vx.AtlasFitter()
+    for start, stop in ((0, 64), (900, 964), (64, 900)):
+        fitter.update(x[:, start:stop:4], positions=np.arange(start, stop, 4))
+    assert np.abs(fitter.finish().transform(x[:, :960]) - (x - wave)[:, :960]).max() < 0.5
+
+
 def test_a_slice_without_positions_is_refused(rng):
     x = rng.normal(size=(8, 16, 4))
     no_sink = vx.fit_atlas(x)

@@ -14,6 +14,7 @@ from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
+from vortex_rs.atlas._gaps import unbridged
 from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._outliers import OutlierRule
 from vortex_rs.atlas._source import Source
@@ -48,7 +49,16 @@ def solve(
     everything = functools.reduce(_native.Moments.merged, filled, moments.without_design())
     total = everything.x_squares.sum()
     blocks: dict[str, Any] = part.blocks | {"token": tokens, "sinks": Sinks.of(sinks, layout.dims)}
-    blocks["position"] = replace(blocks["position"], seen=tally.seen or (0, 0))
+    position, variance = blocks["position"], moments.x_squares.sum() / moments.count
+    slopes = figures[0][1 : 1 + position.width]
+    gaps = unbridged(
+        position.gaps if position.width else (),
+        position.angles,
+        slopes,
+        variance,
+        alone["position"],
+    )
+    blocks["position"] = replace(position, seen=tally.seen or (0, 0), gaps=gaps)
     return Atlas(
         *figures,
         config=config,

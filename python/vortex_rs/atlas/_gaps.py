@@ -1,0 +1,64 @@
+"""Gaps: runs of positions that have no rows, between positions that do.
+
+The position block's coefficients are huge, and cancel only where the fit had rows. Across a narrow
+gap the curve stays smooth, but across a wide one it can reach thousands of times the data.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+from vortex_rs import _native
+from vortex_rs._arrays import Array
+from vortex_rs.atlas._design import Design, Waves
+from vortex_rs.atlas._rows import Extent, span
+
+# The first and last position of each, in ascending order.
+Gaps = tuple[Extent, ...]
+# Only the widest are kept, so that a fitter stays small.
+_MOST_GAPS = 16
+# The positions at which the curve is looked at, in each gap.
+_SAMPLES = 64
+
+
+def gaps_in(positions: Array, extent: Extent) -> Gaps:
+    low, high = extent
+    if high - low <= 4 * len(positions):
+        distinct = np.flatnonzero(np.bincount(positions - low)) + low
+    else:
+        distinct = np.unique(positions)
+    steps = np.diff(distinct)
+    places = np.flatnonzero(steps > 1)
+    places = np.sort(places[np.argsort(-steps[places], kind="stable")[:_MOST_GAPS]])
+    return tuple((int(distinct[i]) + 1, int(distinct[i + 1]) - 1) for i in places)
+
+
+def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
+    """Those of two sets of rows together, from the extent and the gaps of each."""
+    low, high = span(a[0], b[0])
+    empty = ([(low, first - 1), *gaps, (last + 1, high)] for (first, last), gaps in (a, b))
+    overlaps = ((max(x[0], y[0]), min(x[1], y[1])) for x, y in itertools.product(*empty))
+    found = sorted((gap for gap in overlaps if gap[0] <= gap[1]), key=lambda gap: gap[0] - gap[1])
+    return tuple(sorted(found[:_MOST_GAPS]))
+
+
+def unbridged(
+    gaps: Gaps, angles: tuple[float, ...], slopes: Array, variance: float, position_share: float
+) -> Gaps:
+    """The gaps in which the fitted curve strays further than position moves any real row.
+
+    Args:
+        slopes: (2 × len(angles), dims): the coefficients of the Fourier columns.
+        variance: That of the regression's rows, summed over dims.
+        position_share: The share of it that position absorbs.
+    """
+    reach = math.sqrt(variance) * (0.5 + 3 * math.sqrt(max(position_share, 0)))
+
+    def strays(gap: Extent) -> bool:
+        points = np.linspace(gap[0] - 1, gap[1] + 1, _SAMPLES).round().astype(np.int64)
+        curve = _native.design_matrix(Design(Waves(angles, points)), _SAMPLES)[:, 1:] @ slopes
+        to_ends = [np.linalg.norm(curve - end, axis=1) for end in curve[[0, -1]]]
+        return bool(np.minimum(*to_ends).max() > reach)
+
+    return tuple(filter(strays, gaps))
