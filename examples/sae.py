@@ -106,28 +106,38 @@ class Result:
     cross_entropy: float
 
 
+def ordinary(atlas: vx.Atlas, x: Tensor) -> Tensor:
+    """False on sinks and outliers, which the fit left out and `splice` leaves alone."""
+    return (x.norm(dim=-1) <= (atlas.outlier_threshold or torch.inf)) & (
+        torch.arange(x.shape[1]) > 0
+    )
+
+
 def compare(
     model: nn.Module, seen: Tensor, unseen: Tensor, layer: int, steps: int
 ) -> Iterator[Result]:
     """Fits and trains on the windows of token ids in `seen`, and measures on those in `unseen`."""
     x, held_out = activations(model, seen, layer), activations(model, unseen, layer)
     counts = torch.bincount(seen.flatten(), minlength=model.config.vocab_size)
-    log_frequency = counts[unseen[:, 1:]].flatten().clamp(min=1).log()
-    positions = torch.arange(1, unseen.shape[1]).repeat(len(unseen))
-    variance = held_out[:, 1:].flatten(0, 1).var(0, correction=0).mean()
+    log_frequency = counts[unseen].clamp(min=1).log()
+    positions = torch.arange(unseen.shape[1]).expand_as(unseen)
     for name, config in CONFIGS.items():
         atlas = vx.fit_atlas(x, seen, config=config)
-        autoencoder = train(atlas.transform(x, seen)[:, 1:].flatten(0, 1), steps)
+        autoencoder = train(atlas.transform(x, seen)[ordinary(atlas, x)], steps)
 
-        rows = atlas.transform(held_out, unseen)[:, 1:].flatten(0, 1)
+        kept = ordinary(atlas, held_out)
+        rows, variance = (
+            atlas.transform(held_out, unseen)[kept],
+            held_out[kept].var(0, correction=0).mean(),
+        )
         values, which = autoencoder.encode(rows)
         latents = torch.zeros(len(rows), LATENTS).scatter(1, which, values)
         with atlas.splice(model, autoencoder, layer):
             spliced = cross_entropy(model, unseen)
         yield Result(
             name,
-            count_echoes(latents, positions, POSITION_BINS),
-            count_echoes(latents, log_frequency, FREQUENCY_BINS),
+            count_echoes(latents, positions[kept], POSITION_BINS),
+            count_echoes(latents, log_frequency[kept], FREQUENCY_BINS),
             atlas.evaluate(held_out, unseen).after["frequency"],
             float(nn.functional.mse_loss(autoencoder(rows), rows) / variance),
             spliced,
