@@ -54,10 +54,15 @@ def run() -> Iterator[Result]:
     atlas, wide = vx.fit_atlas(x, ids), vx.AtlasConfig(positional_harmonics=64)
     np.testing.assert_allclose(atlas.variance_absorbed, blocked_numpy(flat, z), atol=2e-5)
 
+    spiked = x.copy()
+    spiked[rng.random(ids.shape) < 0.01] *= 15
+
     extra = extra_memory(lambda: vx.fit_atlas(x, ids))
     took = race(
         {
             "fit": lambda: vx.fit_atlas(x, ids),
+            "every row": lambda: vx.fit_atlas(x, ids, max_norm=None),
+            "outliers": lambda: vx.fit_atlas(spiked, ids),
             "wide": lambda: vx.fit_atlas(x, ids, config=wide),
             "ordered": lambda: vx.fit_atlas(flat, flat_ids, positions=positions),
             "shuffled": lambda: vx.fit_atlas(flat, flat_ids, positions=shuffled),
@@ -71,6 +76,8 @@ def run() -> Iterator[Result]:
         burst=0.3,
     )
     yield times("`fit_atlas` / one read of X", took["fit"], took["read"], at_most=1.5)
+    yield times("`fit_atlas` / with `max_norm=None`", took["fit"], took["every row"], at_most=1.15)
+    yield times("`fit_atlas`, 1% outliers / none", took["outliers"], took["fit"])
     yield times("`OracleFitter` / `fit_atlas`", took["oracle"], took["fit"], at_least=3)
     yield times("blocked NumPy / `fit_atlas`", took["numpy"], took["fit"], at_least=6)
     yield times("`fit_atlas`, H 64 / H 8", took["wide"], took["fit"], at_most=1.2)

@@ -81,5 +81,12 @@ def run() -> Iterator[Result]:
     yield times("`fit`, 10 GB / 1 GB", seconds[1], seconds[0])
     with tempfile.TemporaryDirectory() as temporary:
         write(folder := Path(temporary), 4, 1)
-        took = race({"read": lambda: fit_from_copies(folder), "map": lambda: shards.fit(folder)})
+        took = race(
+            {
+                "read": lambda: fit_from_copies(folder),
+                "map": lambda: shards.fit(folder),
+                "every row": lambda: shards.fit(folder, max_norm=None),
+            }
+        )
+    yield times("`fit` / with `max_norm=None`, 1 GB", took["map"], took["every row"], at_most=1.15)
     yield times("`fit` from pieces that are read / mapped, 1 GB", took["read"], took["map"])
