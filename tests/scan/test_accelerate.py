@@ -74,7 +74,9 @@ def test_other_configurations(family, changes):
     models = faster(stock), stock
     assert_all_near(*map(logits_and_gradients, models))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    assert_all_near(*(model.eval().generate(IDS, **options).logits for model in models))
+    # transformers' own cached tokens ignore the limit on dt, so its whole pass is the standard.
+    got = models[0].eval().generate(IDS, **options).logits
+    assert_all_near(got, stock.eval().generate(IDS, use_cache=False, **options).logits)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -114,14 +116,6 @@ def test_a_cache_continues_the_last_packed_document(stock):
     model(IDS[:1, :12], attention_mask=mask, cache=cache, use_cache=True, **packed([11, 1]))
     got = model(IDS[:1, 12:], cache=cache, use_cache=True).logits
     assert_near(got, stock(IDS[:1, 11:]).logits[:, 1:], 1e-4)
-
-
-@only("mamba2", "zamba")
-def test_documents_in_another_form_are_not_run_together(stock):
-    with pytest.raises(ValueError, match=r"cu_seqlens.*pass seq_idx"):
-        faster(stock)(IDS[:1], cu_seqlens=torch.tensor([0, 5, 13]))
-    with pytest.raises(ValueError, match="seq_idx has shape"):
-        faster(stock)(IDS, **packed([5, 8]))
 
 
 @pytest.mark.parametrize("accelerate_first", [False, True])
@@ -222,6 +216,7 @@ def test_the_names_that_pickles_hold():
         "_hooks": "_rebuild",
         "_norms": "Mamba2RMSNormGated BambaRMSNorm",
         "_packing": "_pack",
+        "_wrappers": "_new",
     }
     for module, each in names.items():
         for name in each.split():
@@ -269,13 +264,6 @@ def test_a_first_generation_mixer_applies_its_own_activation(stock):
     assert_near(model(IDS).logits, stock(IDS).logits, 1e-4)
 
 
-def test_an_adapter_on_the_convolution_is_not_dropped_in_silence(stock):
-    model = faster(stock)
-    mixers(model)[0].conv1d = Adapted(mixers(model)[0].conv1d)
-    with pytest.warns(UserWarning, match="conv1d is a Adapted.*merge"):
-        model(IDS)
-
-
 def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
     model = faster(stock)
     with torch.no_grad():
@@ -283,7 +271,7 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
         key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
         caches = [copy.deepcopy(out[key]) for _ in range(2)]
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
-    for module, name in ((_mixers, "SCAN"), (_mamba2, "ssd_scan"), (_cache, "CONV")):
+    for module, name in ((_mixers, "SCAN"), (_mamba2, "ssd_scan"), (_cache, "convolve")):
         monkeypatch.delattr(module, name)
     # A whole layer in one call makes its own products, and has its own tests.
     monkeypatch.setattr(_mixers, "_step_at_once", lambda *_: None)

@@ -91,7 +91,7 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     stock = build("mamba2", num_hidden_layers=1).train()
     model = accelerate(copy.deepcopy(stock))
     monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
-    for name in ("ssd_scan", "convolve"):
+    for name in ("ssd_scan", "continue_conv"):
         monkeypatch.delattr(_mamba2, name)
     model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
     assert_near(model(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits, 1e-4)
@@ -104,3 +104,24 @@ def test_off_the_cpu_and_without_other_kernels_ours_compile(monkeypatch):
     model = torch.compile(accelerate(copy.deepcopy(stock)), fullgraph=True, backend="eager")
     got = model(IDS, use_cache=False, seq_idx=(IDS > 4).int()).logits
     assert_near(got[:, 4:], stock(IDS[:, 4:], use_cache=False).logits, 1e-4)
+
+
+@pytest.mark.parametrize("case", ["padding", "packed", "limit", "hook"])
+@torch.no_grad()
+def test_what_other_libraries_kernels_would_drop_takes_ours(monkeypatch, case):
+    model = accelerate(
+        build("mamba2", time_step_limit=(0.0, 0.1 if case == "limit" else torch.inf))
+    )
+    options = {
+        "padding": {"attention_mask": IDS % 4 > 0},
+        "packed": {"position_ids": IDS % 4},
+    }.get(case, {})
+    if case == "hook":
+        model.backbone.layers[0].mixer.conv1d.register_forward_hook(lambda _, __, y: -y)
+
+    def last_logits():
+        return model(IDS[:, :1], cache=model(IDS, use_cache=True, **options).cache).logits
+
+    want = last_logits()
+    monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
+    assert_near(last_logits(), want, 1e-4)

@@ -11,20 +11,13 @@ Model = TypeVar("Model", bound=nn.Module)
 _FAMILIES = (
     "Mamba, FalconMamba, Jamba, Zamba, Mamba2, Bamba, FalconH1, GraniteMoeHybrid, NemotronH, Zamba2"
 )
-_MAMBA2_MIXERS = (
-    "Mamba2Mixer",
-    "BambaMixer",
-    "FalconH1Mixer",
-    "GraniteMoeHybridMambaLayer",
-    "NemotronHMamba2Mixer",
-    "Zamba2MambaMixer",
-)
 
 
 def accelerate(model: Model) -> Model:
     """Makes a transformers model run its scans and convolutions on the kernels, for prefill, cached
     generation and training. Returns `model`, whose parameters, config and saved files are as
-    before. No other model changes.
+    before. No other model changes. The model then also keeps packed documents apart, and skips
+    padding wherever it is.
 
     It takes Mamba, FalconMamba, Jamba, Zamba, Mamba2, Bamba, FalconH1, GraniteMoeHybrid, NemotronH
     and Zamba2.
@@ -36,11 +29,12 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     with needs("hf"):
-        from vortex_rs.mamba import _hooks, _mixers, _norms, _packing
+        from vortex_rs.mamba import _calls, _hooks, _mixers, _norms, _packing, _wrappers
 
     modules, known = list(model.modules()), _mixers.FASTER
-    mixers = [each for each in modules if _unsharded(each) in (*known, *known.values())]
-    hooked = [each for each in modules if _is_one_of(each, _MAMBA2_MIXERS)]
+    switched = (*known, *known.values())
+    mixers = [each for each in modules if _unsharded(each) in switched]
+    hooked = [each for each in modules if _wrappers.base_among(type(each), _wrappers.MAMBA2_MIXERS)]
     if not mixers and not hooked:
         name = type(model).__name__
         raise ValueError(f"model is a {name} with no layer to speed up ({_FAMILIES})")
@@ -48,18 +42,18 @@ def accelerate(model: Model) -> Model:
     for module in modules:
         kind = _unsharded(module)
         if faster := known.get(kind) or _norms.faster(kind, module):
-            _switch(module, faster)
-        if _is_one_of(module, _packing.DROPPING):
+            _switch(module, _sharded_like(module, faster))
+        elif wrapped := _wrappers.wrapped(type(module)):
+            _switch(module, wrapped)
+        # Mixed-precision trainers replace a model's `forward` with one that calls the old class's.
+        heads = _packing.DROPPING_HEADS if "forward" in vars(module) else ()
+        if _wrappers.base_among(kind, (*_packing.DROPPING_LAYERS, *heads)):
             _packing.carry_seq_idx(module)
+        if _wrappers.base_among(kind, _wrappers.BACKBONES):
+            for each in module.modules():
+                if isinstance(each, tuple(known)) and _unsharded(each) not in switched:
+                    vars(module)[_calls.UNACCELERATED] = type(each).__name__
     return model
-
-
-def _is_one_of(module: nn.Module, names: tuple[str, ...]) -> bool:
-    """By name, so that no other family of transformers has to be imported."""
-    return any(
-        kind.__name__ in names and kind.__module__.startswith("transformers.")
-        for kind in type(module).__mro__
-    )
 
 
 def _unsharded(module: nn.Module) -> type[Any]:
@@ -71,11 +65,17 @@ def _unsharded(module: nn.Module) -> type[Any]:
     return kind.__bases__[-1] if is_sharded else kind
 
 
-def _switch(module: nn.Module, faster: type[Any]) -> None:
+def _sharded_like(module: nn.Module, faster: type[Any]) -> type[Any]:
     kind = type(module)
-    if kind is not _unsharded(module):
-        faster = type(kind.__name__, (kind.__bases__[0], faster), dict(vars(kind)))
-    module.__class__ = faster
-    # A model loaded with a device map calls this, which is still bound to the old method.
-    if "_old_forward" in vars(module):
-        vars(module)["_old_forward"] = faster.forward.__get__(module)
+    if kind is _unsharded(module):
+        return faster
+    return type(kind.__name__, (kind.__bases__[0], faster), dict(vars(kind)))
+
+
+def _switch(module: nn.Module, kind: type[Any]) -> None:
+    before, own = type(module).forward, vars(module)
+    module.__class__ = kind
+    # A device map keeps the old method, bound, under one of these names.
+    for name in ("_old_forward", "forward"):
+        if getattr(own.get(name), "__func__", None) is before:
+            own[name] = kind.forward.__get__(module)

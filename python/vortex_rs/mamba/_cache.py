@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs.mamba._documents import Flags
-from vortex_rs.mamba._parts import taps_of
-from vortex_rs.torch._ops import CONV, CONV_STEP, ConvInputs, ConvStepInputs
+from vortex_rs.mamba._parts import step_conv
+from vortex_rs.torch._ops.padding import real_resets
+from vortex_rs.torch._submodules import convolve
 
 
 def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
     """Whether this is one more token, for a cache whose old states nobody will want."""
-    if cache is None or x.shape[1] != 1 or flags.mask is not None or torch.is_grad_enabled():
+    if cache is None or x.shape[1] != 1 or torch.is_grad_enabled():
         return False
-    if cache.is_recording_past(layer):
+    if not flags.are_absent() or cache.is_recording_past(layer):
         return False
     history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
     if history is None or state is None:
@@ -25,62 +26,70 @@ def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
     return bool(history.shape[0] == x.shape[0] and history.device == state.device == x.device)
 
 
-def convolve(
+def continue_conv(
     conv1d: Any, x: Tensor, silu: bool, flags: Flags, cache: Any, layer: int, in_place: bool
 ) -> Tensor:
     """`x` is (batch, length, dim), and `in_place` is what `can_step` says."""
-    taps, bias = taps_of(conv1d)
+    width = conv1d.weight.shape[-1]
     state = cache.get_conv_state(layer) if in_place else None
-    if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= taps.shape[1] - 1:
-        u = CONV_STEP(ConvStepInputs(x, state, taps, bias, silu=silu))
+    if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= width - 1:
+        u = step_conv(conv1d, x, state, silu)
         cache.increase_count(layer, state_idx=0)
-    else:
-        history = None
-        if cache is not None:
-            history = _exchange_history(_last_document(x, flags), taps.shape[1], cache, layer)
-        u = CONV(ConvInputs(x, taps, bias, history, flags.reset, flags.mask, silu=silu)).y
-    return u
+        return u
+    history = None if cache is None else _exchange_history(x, flags, width, cache, layer)
+    return convolve(conv1d, x, history, *flags, silu=silu).y
 
 
-def _last_document(x: Tensor, flags: Flags) -> Tensor:
-    """Later tokens are to see none of the earlier documents."""
-    if flags.reset is None:
-        return x
-    documents = flags.reset.cumsum(1)
-    return torch.where((documents == documents[:, -1:])[..., None], x, 0)
-
-
-def _exchange_history(x: Tensor, width: int, cache: Any, layer: int) -> Tensor | None:
+def _exchange_history(x: Tensor, flags: Flags, width: int, cache: Any, layer: int) -> Tensor | None:
     """Puts `x` in the cache, and gives the inputs before it."""
-    seen = cache.update_conv_state(x.mT, layer, conv_kernel_size=width)
-    before = seen.shape[2] - x.shape[1]
-    if not before:
-        return None
-    history: Tensor = seen[..., max(0, before - width + 1) : before]
-    return functional.pad(history, (width - 1 - before, 0)) if before < width - 1 else history
+    is_plain = flags.are_absent()
+    # A cache that records its past keeps the very tensor, which is then to be overwritten.
+    is_kept = not is_plain and cache.is_recording_past(layer)
+    seen = cache.update_conv_state((x.clone() if is_kept else x).mT, layer, conv_kernel_size=width)
+    before, history = seen.shape[2] - x.shape[1], None
+    if before:
+        history = seen[..., max(0, before - width + 1) : before]
+        history = functional.pad(history, (max(0, width - 1 - before), 0))
+    if not is_plain:
+        state = cache.get_conv_state(layer)
+        state.copy_(_last_inputs(seen.clone() if is_kept else seen, flags, state.shape[2]))
+    return history
 
 
-Scan = Callable[[slice, Tensor | None, bool], tuple[Tensor, Tensor]]
+def _last_inputs(seen: Tensor, flags: Flags, count: int) -> Tensor:
+    """The last `count` inputs that later tokens are to see: no padding, and no earlier document.
+
+    `seen` is (batch, dim, steps), and `flags` covers its last steps. Zeros fill the front.
+    """
+    keep = seen.new_ones((seen.shape[0], seen.shape[2]), dtype=torch.bool)
+    if (mask := flags.mask) is not None:
+        keep = functional.pad(mask, (seen.shape[2] - mask.shape[1], 0), value=True)
+    if (resets := real_resets(*flags)) is not None:
+        documents = functional.pad(resets, (seen.shape[2] - resets.shape[1], 0)).cumsum(1)
+        keep = keep & (documents == documents[:, -1:])
+    is_real, steps = (each[:, None, -count:] for each in keep.int().sort(dim=1, stable=True))
+    return torch.where(is_real > 0, seen.gather(2, steps.expand(-1, seen.shape[1], -1)), 0)
+
+
+Scan = Callable[[slice, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def continue_scan(scan: Scan, length: int, cache: Any, layer: int) -> Tensor:
-    """`scan` takes some steps, the state before them, and whether transformers would take them with
-    its decoding step. It gives their y and the state after them.
-    """
+    """`scan` takes some steps and the state before them. It gives their y and the state after."""
     if cache is None:
-        return scan(slice(None), None, False)[0]
+        return scan(slice(None), None)[0]
     state = cache.get_recurrent_state(layer, state_idx=0)
     if state is not None and torch.is_grad_enabled():
         state = state.clone()  # The cache is about to overwrite it.
     # Assisted generation may take back the last few tokens, and so wants the state before each.
     single = min(cache.get_recurrent_states_to_keep(layer), length)
     if not single or length == 1:
-        y, state = scan(slice(None), state, length == 1 and state is not None)
+        y, state = scan(slice(None), state)
         cache.update_recurrent_state(state, layer)
         return y
     ys, states = [], []
     for start, end in itertools.pairwise(sorted({0, *range(length - single, length + 1)})):
-        y, state = scan(slice(start, end), state, start >= length - single)
+        y, state = scan(slice(start, end), state)
         ys.append(y)
         states.append(state)
     cache.update_recurrent_state(states, layer)

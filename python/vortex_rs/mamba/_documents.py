@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vortex_rs.torch._ops import check_integers
 
@@ -17,19 +18,46 @@ class Flags(NamedTuple):
     def at(self, steps: slice) -> "Flags":
         return Flags(*(None if each is None else each[:, steps] for each in self))
 
+    def are_absent(self) -> bool:
+        return self.reset is None and self.mask is None
+
 
 def flags_of(seq_idx: Tensor | None, series: Tensor, cu_seqlens: Tensor | None = None) -> Flags:
-    """A change of index starts a document, and a negative one marks padding. `cu_seqlens` serves if
-    there is no index. The first two axes of `series` are batch and length.
+    """A negative index marks padding. A real step starts a document if its index differs from that
+    of the real step before, or if one of `cu_seqlens` lies between them. The first two axes of
+    `series` are batch and length.
     """
+    reset = mask = None
     if seq_idx is not None:
         check_integers("seq_idx", seq_idx, series, "batch length", *series.shape[:2])
-        return Flags(reset=seq_idx.diff(prepend=seq_idx[:, :1]) != 0, mask=seq_idx >= 0)
-    if cu_seqlens is None:
-        return Flags()
-    bounds_of(cu_seqlens, series)
-    steps = torch.arange(series.shape[1], device=series.device)
-    return Flags(reset=(torch.isin(steps, cu_seqlens) & (steps > 0))[None])
+        mask = seq_idx >= 0
+        reset = changes_of(seq_idx, mask)
+    if cu_seqlens is not None:
+        if seq_idx is None or not torch.compiler.is_compiling():
+            bounds_of(cu_seqlens, series)
+        steps = torch.arange(series.shape[1], device=series.device)
+        bounds = changes_of(torch.isin(steps, cu_seqlens).cumsum(0)[None], mask)
+        reset = bounds if reset is None else reset | bounds
+    return Flags(reset, mask)
+
+
+def changes_of(index: Tensor, mask: Tensor | None) -> Tensor:
+    """True at each real step whose `index` differs from that of the real step before it."""
+    if mask is None:
+        return index.diff(prepend=index[:, :1]) != 0
+    previous = previous_real(mask)
+    return mask & (previous >= 0) & (index != index.gather(1, previous.clamp(min=0)))
+
+
+def last_real(mask: Tensor) -> Tensor:
+    """For each step, the latest real step up to it, or −1 if there is none."""
+    steps = torch.arange(mask.shape[1], device=mask.device)
+    return torch.where(mask, steps, -1).cummax(1).values
+
+
+def previous_real(mask: Tensor) -> Tensor:
+    """For each step, the latest real step before it, or −1 if there is none."""
+    return functional.pad(last_real(mask), (1, 0), value=-1)[:, :-1]
 
 
 def bounds_of(cu_seqlens: Tensor, series: Tensor) -> list[int]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from vortex_rs.mamba import _mamba2
 from vortex_rs.mamba._install import is_real
+from vortex_rs.mamba._packing import FLAGS
 
 
 class _Replacement(NamedTuple):
@@ -56,10 +57,15 @@ def _subclass(base: Any) -> Any:
     replacement, original = _REPLACEMENTS[base.kernel_layer_name], base.forward
 
     def forward(hook: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if replacement.function is _mamba2.not_fused:
+            return replacement.function(*args, **kwargs)
         # Under the compiler `hook` is one that all mixers share, but the scan gets its mixer.
-        is_first = isinstance(args[0], Tensor)
-        if _has_kernels(replacement, args[0 if is_first else 1], (hook, args[0])):
-            return original(_UNHOOKED, *args, **kwargs)
+        if _has_kernels(replacement, args[1], (hook, args[0])):
+            is_scan = replacement.function is _mamba2.scan
+            series, cache = (args[1], args[5]) if is_scan else (args[1].mT, args[2])
+            if not _mamba2.needs_ours(args[0], series, cache, kwargs):
+                kwargs.pop(FLAGS, None)
+                return original(_UNHOOKED, *args, **kwargs)
         return replacement.function(*args, **kwargs)
 
     def reduce(hook: nn.Module) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Stand-ins for the functions that transformers' Mamba-2 mixers call, with their parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,38 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from vortex_rs._scan_shapes import expect_shape
-from vortex_rs.mamba._cache import can_step, continue_scan, convolve
-from vortex_rs.mamba._packing import flags_in
-from vortex_rs.mamba._parts import SILU, step_ssd
+from vortex_rs.mamba._cache import can_step, continue_conv, continue_scan
+from vortex_rs.mamba._packing import FLAGS, flags_in
+from vortex_rs.mamba._parts import SILU, limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
+from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
+
+# The keyword under which a mixer gives the convolution an activation to call.
+_ACT = "vortex_rs_act"
+
+
+def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
+    """Adds what transformers' `forward` does not tell its hooks: the padding, and `mixer.act`."""
+    flags = kwargs[FLAGS] = flags_in(kwargs, kwargs["hidden_states"], kwargs.get("attention_mask"))
+    # Other libraries' kernels know documents only by this argument.
+    kwargs["seq_idx"] = None if flags.reset is None else flags.reset.cumsum(1, dtype=torch.int32)
+    if not is_plain_silu(mixer.act):
+        # A device map would move a module that it found among the arguments.
+        kwargs[_ACT] = mixer.act.__call__
+    return forward(mixer, **kwargs)
+
+
+def needs_ours(owner: Any, series: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether transformers' function would drop something, even with other libraries' kernels.
+
+    `owner` is the hook's first argument: the convolution or the mixer.
+    """
+    flags = flags_in(kwargs, series)
+    if flags.mask is not None or (flags.reset is not None and cache is not None):
+        return True
+    if hasattr(owner, "time_step_limit"):
+        return cache is not None and limits_dt(owner.time_step_limit)
+    return _ACT in kwargs or not is_plain_conv(owner)
 
 
 def convolution(
@@ -24,15 +53,20 @@ def convolution(
 ) -> Tensor:
     if state_idx:
         raise ValueError(f"state_idx is {state_idx}, but a Mamba-2 mixer has one convolution")
-    x, silu = hidden_states.mT, activation in SILU
-    flags = flags_in(kwargs, x)
-    u = convolve(conv1d, x, silu, flags, cache, layer_idx, can_step(x, flags, cache, layer_idx))
-    return (u if silu or activation is None else ACT2FN[activation](u)).mT
+    x, act = hidden_states.mT, kwargs.get(_ACT)
+    flags, silu = flags_in(kwargs, x), act is None and activation in SILU
+    in_place = can_step(x, flags, cache, layer_idx)
+    u = continue_conv(conv1d, x, silu, flags, cache, layer_idx, in_place)
+    if act is not None:
+        u = act(u)
+    elif not silu and activation is not None:
+        u = ACT2FN[activation](u)
+    return u.mT
 
 
 def not_fused(*args: Any, **kwargs: Any) -> None:
-    """Declines the whole layer, which would skip any adapter on `out_proj`. Without mamba_ssm
-    transformers' own function declines too, but refuses `seq_idx` first.
+    """Declines the whole layer in one kernel, which is given bare weights and no mask. It would
+    skip adapters and hooks, and run through padding.
     """
 
 
@@ -46,7 +80,7 @@ def scan(
     x = torch.unflatten(hidden_states, 2, (module.num_heads, module.head_dim))
     B, C = (torch.unflatten(each, 2, (module.n_groups, -1)) for each in (B, C))
 
-    def over(steps: slice, state: Tensor | None, is_decoding: bool) -> tuple[Tensor, Tensor]:
+    def over(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return ssd_scan(
             x[:, steps],
             dt[:, steps],
@@ -56,8 +90,7 @@ def scan(
             module.D,
             dt_bias=module.dt_bias,
             dt_softplus=True,
-            # Neither transformers' decoding step nor mamba_ssm's has a limit.
-            dt_limit=(0.0, torch.inf) if is_decoding else module.time_step_limit,
+            dt_limit=module.time_step_limit,
             initial_state=state,
             **flags.at(steps)._asdict(),
         )
@@ -70,4 +103,4 @@ def _step(
 ) -> Tensor:
     batch, heads, head_dim, n = x.shape[0], mixer.num_heads, mixer.head_dim, mixer.ssm_state_size
     expect_shape("the cached state", state, "batch heads head_dim n", batch, heads, head_dim, n)
-    return step_ssd(mixer, state, x, dt, A, B, C)
+    return step_ssd(mixer, state, x, dt, A, B, C, mixer.time_step_limit)

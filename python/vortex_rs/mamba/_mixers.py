@@ -15,12 +15,14 @@ from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
 from transformers.models.zamba import modeling_zamba
 
-from vortex_rs.mamba._cache import can_step, continue_scan, convolve
+from vortex_rs.mamba._cache import can_step, continue_conv, continue_scan
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._packing import flags_in, unpack
-from vortex_rs.mamba._parts import SILU, project_delta, step_scan
+from vortex_rs.mamba._parts import project_delta, step_scan
 from vortex_rs.torch import _token
 from vortex_rs.torch._ops import SCAN, ScanInputs
+from vortex_rs.torch._ops.padding import unmasked
+from vortex_rs.torch._submodules import is_plain_silu
 
 
 def _mix(
@@ -32,15 +34,15 @@ def _mix(
 ) -> Any:
     cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
     attention_mask, kwargs = unpack(attention_mask, kwargs)
-    flags, is_zamba = flags_in(kwargs, hidden_states), isinstance(mixer, ZambaMambaMixer)
-    is_plain = isinstance(mixer, MambaMixer) and attention_mask is None
+    flags = flags_in(kwargs, hidden_states, attention_mask)
+    is_plain, is_zamba = isinstance(mixer, MambaMixer), isinstance(mixer, ZambaMambaMixer)
     if is_plain and (y := _step_at_once(mixer, hidden_states, flags, cache)) is not None:
         return y
-    both = mixer.in_proj(_without_padding(hidden_states, attention_mask))
+    both = mixer.in_proj(unmasked(hidden_states, flags.mask))
     x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
-    silu, in_place = mixer.activation in SILU, can_step(x, flags, cache, layer)
-    u = convolve(mixer.conv1d, x, silu, flags, cache, layer, in_place)
-    u = _without_padding(u if silu else mixer.act(u), attention_mask)
+    silu, in_place = is_plain_silu(mixer.act), can_step(x, flags, cache, layer)
+    u = continue_conv(mixer.conv1d, x, silu, flags, cache, layer, in_place)
+    u = u if silu else mixer.act(u)
     inputs = (_select_by_head if is_zamba else _select)(mixer, u, z)
     if in_place:
         y = step_scan(inputs, cache.get_recurrent_state(layer))
@@ -51,20 +53,13 @@ def _mix(
 
 def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | None:
     layer = mixer.layer_idx
-    if not (
-        _token.may_suit(x, 3) and mixer.activation in SILU and can_step(x, flags, cache, layer)
-    ):
+    if not (_token.may_suit(x, 3) and can_step(x, flags, cache, layer)):
         return None
     states = _token.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
     y = _token.step(mixer, mixer.A_log, _token.MAMBA, x, states)
     if y is not None:
         cache.increase_count(layer, state_idx=0)
     return y
-
-
-def _without_padding(series: Tensor, mask: Tensor | None) -> Tensor:
-    """transformers zeroes padding and does not skip it. Doing the same keeps every logit alike."""
-    return series if mask is None else series * mask[..., None].to(series.dtype)
 
 
 def _select(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
@@ -90,7 +85,7 @@ def _select_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
 def _scan(x: ScanInputs, flags: Flags, shape: torch.Size, cache: Any, layer: int) -> Tensor:
     """`shape` is that of one sequence's state in the cache."""
 
-    def scan(steps: slice, state: Tensor | None, is_decoding: bool) -> tuple[Tensor, Tensor]:
+    def scan(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         series = {name: getattr(x, name)[:, steps] for name in ("u", "delta", "B", "C", "z")}
         state = None if state is None else state.flatten(1, -2)
         y, state = SCAN(x._replace(initial_state=state, **series, **flags.at(steps)._asdict()))

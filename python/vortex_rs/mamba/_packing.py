@@ -1,8 +1,8 @@
-"""Gets `seq_idx` from a transformers model's caller to its mixers.
+"""Gets the marks of documents and padding from a transformers model's caller to its mixers.
 
-Most families pass it down. Mamba, FalconMamba and Jamba drop it on the way, but pass down the
-attention mask, so there it travels with that. Being an argument, it is still there when activation
-checkpointing runs a layer again.
+Most families pass keyword arguments down. Mamba, FalconMamba and Jamba drop them on the way, but
+pass down the attention mask, so there they travel with that. Being arguments, they are still there
+when activation checkpointing runs a layer again.
 """
 
 import inspect
@@ -10,20 +10,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from vortex_rs.mamba._documents import Flags, flags_of
+from vortex_rs.mamba._boundaries import MARKERS, read_flags, real_tokens
+from vortex_rs.mamba._documents import Flags
 
-DROPPING = (
-    "MambaForCausalLM",
-    "MambaModel",
-    "FalconMambaForCausalLM",
-    "FalconMambaModel",
-    "JambaMambaDecoderLayer",
-)
+# The keyword under which a model gives its mixers the `Flags` of a call.
+FLAGS = "vortex_rs_flags"
+DROPPING_HEADS = ("MambaForCausalLM", "FalconMambaForCausalLM")
+DROPPING_LAYERS = ("JambaMambaDecoderLayer",)
 
 
 class _Packed(NamedTuple):
     attention_mask: Tensor | None
-    seq_idx: Tensor
+    arguments: dict[str, Any]
 
 
 def carry_seq_idx(module: nn.Module) -> None:
@@ -33,25 +31,41 @@ def carry_seq_idx(module: nn.Module) -> None:
 
 # Pickles of accelerated models name this.
 def _pack(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs.get("seq_idx") is None:
+    if not _to_carry(kwargs):
         return None
     if len(args) > 1:
         names = list(inspect.signature(module.forward).parameters)
         args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs
-    kwargs = dict(kwargs)
-    packed = _Packed(kwargs.get("attention_mask"), kwargs.pop("seq_idx"))
-    return args, kwargs | {"attention_mask": packed}
+    return args, pack(kwargs)
 
 
-def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Tensor | None, dict[str, Any]]:
-    """A mixer's own mask and keyword arguments."""
+def _to_carry(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if FLAGS not in kwargs:
+        return {name: kwargs[name] for name in MARKERS if kwargs.get(name) is not None}
+    flags = kwargs[FLAGS]
+    return {} if flags is None or flags.are_absent() else {FLAGS: flags}
+
+
+def pack(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Moves the arguments that would be dropped into the attention mask."""
+    if not (carried := _to_carry(kwargs)):
+        return kwargs
+    others = {name: value for name, value in kwargs.items() if name not in carried}
+    return others | {"attention_mask": _Packed(kwargs.get("attention_mask"), carried)}
+
+
+def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The caller's own mask and keyword arguments."""
     if not isinstance(attention_mask, _Packed):
         return attention_mask, kwargs
-    return attention_mask.attention_mask, kwargs | {"seq_idx": attention_mask.seq_idx}
+    return attention_mask.attention_mask, kwargs | attention_mask.arguments
 
 
-def flags_in(kwargs: dict[str, Any], series: Tensor) -> Flags:
-    seq_idx = kwargs.get("seq_idx")
-    if seq_idx is None and kwargs.get("cu_seqlens") is not None:
-        raise ValueError("cu_seqlens does not keep a model's documents apart; pass seq_idx")
-    return flags_of(seq_idx, series)
+def flags_in(kwargs: dict[str, Any], series: Tensor, attention_mask: Tensor | None = None) -> Flags:
+    """A mixer's flags: those from its model, or if it is called alone, those of its arguments."""
+    flags: Flags | None = kwargs.get(FLAGS)
+    if flags is not None:
+        return flags
+    if attention_mask is None and not kwargs:
+        return Flags()
+    return read_flags(kwargs, series, real_tokens(attention_mask, series))

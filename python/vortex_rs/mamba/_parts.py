@@ -1,31 +1,43 @@
 """What transformers' mixers and mamba_ssm's layers share, since their parameters are alike."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vortex_rs._warn import warn
-from vortex_rs.torch._ops import SCAN_STEP, SSD_STEP, ScanInputs, ScanStepInputs, SsdStepInputs
+from vortex_rs.torch._ops import (
+    CONV_STEP,
+    SCAN_STEP,
+    SSD_STEP,
+    ConvStepInputs,
+    ScanInputs,
+    ScanStepInputs,
+    SsdStepInputs,
+    state_dtype,
+)
+from vortex_rs.torch._submodules import convolve, is_plain, is_plain_conv
 
 # The names of the one activation that the convolution applies itself.
 SILU = ("silu", "swish")
 
 
-def taps_of(conv1d: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight, as (dim, width), and the bias."""
-    if not isinstance(conv1d, nn.Conv1d):
-        kind = type(conv1d).__name__
-        warn(f"conv1d is a {kind}, of which only the weight and bias are used; merge any adapter")
-    return conv1d.weight.squeeze(1), conv1d.bias
+def step_conv(conv1d: Any, x: Tensor, state: Tensor, silu: bool) -> Tensor:
+    """Convolves `x`, (batch, 1, dim), and moves it into `state`, with no gradient."""
+    if is_plain_conv(conv1d):
+        return CONV_STEP(ConvStepInputs(x, state, conv1d.weight.squeeze(1), conv1d.bias, silu=silu))
+    y, history = convolve(conv1d, x, state, silu=silu)
+    state.copy_(history)
+    return y
 
 
 def project_delta(
     dt_proj: Any, low_rank: Tensor, is_quantised: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """delta, and any bias that is left for the scan to add in float32."""
-    # An adapter or a quantised layer computes more than its weight says.
-    if type(dt_proj) is not nn.Linear or is_quantised:
+    # An adapter, a hook or a quantised layer computes more than its weight says.
+    if not is_plain(dt_proj, nn.Linear) or is_quantised:
         return dt_proj(low_rank), None
     return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
 
@@ -47,6 +59,11 @@ def step_scan(x: ScanInputs, state: Tensor) -> Tensor:
     return SCAN_STEP(inputs)
 
 
+def limits_dt(dt_limit: Sequence[float]) -> bool:
+    """Whether this (lowest, highest) can change a dt that has been through softplus."""
+    return dt_limit[0] > 0 or dt_limit[1] < math.inf
+
+
 def step_ssd(
     mixer: Any,
     state: Tensor,
@@ -55,11 +72,16 @@ def step_ssd(
     A: Tensor,
     B: Tensor,
     C: Tensor,
+    dt_limit: Sequence[float],
     z: Tensor | None = None,
 ) -> Tensor:
     """Each series is (batch, 1, channels), and `state`, already checked, gives their sizes."""
     batch, heads, head_dim, n = state.shape
-    groups = B.shape[2] // n
+    groups, bias = B.shape[2] // n, mixer.dt_bias
+    # The step operator has no limit, so a limited dt is computed here.
+    if is_limited := limits_dt(dt_limit):
+        dt, bias = functional.softplus(dt.to(state_dtype(x)) + bias, threshold=40), None
+        dt = dt.clamp(*dt_limit)
     inputs = SsdStepInputs(
         x=x.view(batch, heads, head_dim),
         state=state,
@@ -69,7 +91,7 @@ def step_ssd(
         C=C.view(batch, groups, n),
         D=mixer.D.view(heads, -1).expand(heads, head_dim),
         z=None if z is None else z.view(batch, heads, head_dim),
-        dt_bias=mixer.dt_bias,
-        dt_softplus=True,
+        dt_bias=bias,
+        dt_softplus=not is_limited,
     )
     return SSD_STEP(inputs).reshape(batch, 1, heads * head_dim)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
 from vortex_rs.torch import _backends, _token
-from vortex_rs.torch._ops import CONV, SCAN, ConvInputs, ScanInputs, check_tensors, state_dtype
+from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
+from vortex_rs.torch._submodules import convolve
 
 State = SSMState | Tensor | None
 
@@ -164,9 +165,7 @@ class VortexSSM(nn.Module):
         sizes = x.shape[0], self.d_inner
         scan = x.new_empty((*sizes, self.d_state), dtype=state_dtype(x))
         history = x.new_empty((*sizes, self.d_conv - 1))
-        style = _token.Style(
-            A_is_log=self.stable, scale_input=False, silu=False, reads_conv_bias=False
-        )
+        style = _token.Style(A_is_log=self.stable, scale_input=False, silu=False)
         A = self.log_neg_A if self.stable else self.A_log
         y = _token.step(self, A, style, x, _token.States(state.conv, state.scan, history, scan))
         return None if y is None else (y, SSMState(scan, history))
@@ -179,9 +178,7 @@ class VortexSSM(nn.Module):
         (*steps, _), n = x.shape, self.d_state
         batch, length = steps[0], steps[1] if len(steps) == 2 else 1
         x, z = self.in_proj(x).reshape(batch, length, 2, self.d_inner).unbind(2)
-        taps = self.conv1d.weight.squeeze(1)
-        conv = ConvInputs(x, taps, initial_state=history, reset=reset, mask=mask)
-        u, history = CONV(conv, self.backend)
+        u, history = convolve(self.conv1d, x, history, reset, mask, backend=self.backend)
         mixed = self.x_proj(u.view(*steps, self.d_inner))
         mixed = mixed.reshape(batch, length, 1, self.dt_rank + 2 * n)
         low_rank, B, C = mixed.split_with_sizes((self.dt_rank, n, n), -1)

@@ -14,6 +14,7 @@ from vortex_rs import _native
 from vortex_rs._threads import threads_for
 from vortex_rs.torch import _backends
 from vortex_rs.torch._ops import is_hooked, is_unobserved, sees_functions
+from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
 # Past this, torch's matrix products are quicker.
 MOST_SEQUENCES = 16
@@ -24,10 +25,9 @@ class Style(NamedTuple):
     A_is_log: bool
     scale_input: bool
     silu: bool
-    reads_conv_bias: bool
 
 
-MAMBA = Style(A_is_log=True, scale_input=True, silu=True, reads_conv_bias=True)
+MAMBA = Style(A_is_log=True, scale_input=True, silu=True)
 
 
 class States(NamedTuple):
@@ -60,7 +60,6 @@ class _Inputs(NamedTuple):
     A_is_log: bool
     scale_input: bool
     silu: bool
-    reads_conv_bias: bool
 
 
 def may_suit(x: object, axes: int, backend: str = "auto") -> bool:
@@ -82,9 +81,10 @@ def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -
         if type(module) is not nn.Linear or is_hooked(module):
             return None
         weights += (module.weight, module.bias)
-    if type(conv1d := children.get("conv1d")) is not nn.Conv1d:
+    conv1d = children["conv1d"]
+    if not is_plain_conv(conv1d) or (style.silu and not is_plain_silu(children.get("act"))):
         return None
-    weights += (conv1d.weight, conv1d.bias if style.reads_conv_bias else None, A, layer.D)
+    weights += (conv1d.weight, conv1d.bias, A, layer.D)
     if not is_unobserved([each for each in (x, *states, *weights) if each is not None]):
         return None
     in_place = states[:2] if states.new_state is None else ()

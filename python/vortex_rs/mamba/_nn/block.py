@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from vortex_rs.mamba._nn.norm import RMSNorm, layer_norm_fn
 from vortex_rs.torch._ops import state_dtype
+from vortex_rs.torch._submodules import is_plain
 
 Factory = Callable[[int], nn.Module]
 
@@ -91,7 +92,7 @@ def add_and_normalise(
     owner: Any, norm: Any, x: Tensor, residual: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The norm of the sum, and the sum, as the owner's two settings say."""
-    if owner.fused_add_norm:
+    if owner.fused_add_norm and (is_plain(norm, RMSNorm) or is_plain(norm, nn.LayerNorm)):
         both: tuple[Tensor, Tensor] = layer_norm_fn(
             x,
             norm.weight,
@@ -103,6 +104,12 @@ def add_and_normalise(
             is_rms_norm=isinstance(norm, RMSNorm),
         )
         return both
+    if owner.fused_add_norm:
+        # The same sum and dtypes, for a norm that has a hook or an adapter and so must be called.
+        total = x.to(state_dtype(x)) if residual is None else x.to(state_dtype(x)) + residual
+        own = total.dtype if owner.residual_in_fp32 else x.dtype
+        y = norm(total if isinstance(norm, RMSNorm) else total.to(norm.weight.dtype))
+        return y.to(x.dtype), total.to(own if residual is None else residual.dtype)
     total = x if residual is None else x + residual
     x = norm(total.to(norm.weight.dtype))
     return x, total.to(state_dtype(total)) if owner.residual_in_fp32 else total

@@ -19,8 +19,6 @@ from vortex_rs.mamba._parts import step_ssd
 from vortex_rs.torch._ops import check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 
-_NO_LIMIT = (0.0, math.inf)
-
 
 class Mamba2(Mixer):
     """`mamba_ssm.Mamba2`, with the same parameters, initial values and results, on any device.
@@ -57,7 +55,7 @@ class Mamba2(Mixer):
         dt_min: float = 0.001,
         dt_max: float = 0.1,
         dt_init_floor: float = 1e-4,
-        dt_limit: tuple[float, float] = _NO_LIMIT,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
         bias: bool = False,
         conv_bias: bool = True,
         chunk_size: int = 256,
@@ -174,8 +172,8 @@ class Mamba2(Mixer):
         cache: Cache | None,
     ) -> Tensor:
         A = self.A_log.to(state_dtype(x)).exp().neg()
-        if cache is not None and cache.can_step(x, flags) and tuple(self.dt_limit) == _NO_LIMIT:
-            return step_ssd(self, cache.ssm_state, x, dt, A, B, C, z)
+        if cache is not None and cache.can_step(x, flags):
+            return step_ssd(self, cache.ssm_state, x, dt, A, B, C, self.dt_limit, z)
         heads, groups = (self.nheads, self.headdim), (self.ngroups, self.d_state)
         y, state = ssd_scan(
             torch.unflatten(x, 2, heads),

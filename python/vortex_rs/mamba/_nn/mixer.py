@@ -4,23 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vortex_rs._scan_shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.mamba._parts import SILU, taps_of
-from vortex_rs.torch._ops import (
-    CONV,
-    CONV_STEP,
-    ConvInputs,
-    ConvStepInputs,
-    check_tensors,
-    is_hooked,
-    is_unobserved,
-    state_dtype,
-)
+from vortex_rs.mamba._parts import SILU, step_conv
+from vortex_rs.torch._ops import check_tensors, is_hooked, is_unobserved, state_dtype
+from vortex_rs.torch._submodules import convolve, is_plain_silu
 
 # About how many values a temporary holds, where a long input is taken in pieces.
 _PIECE = 3 << 18
@@ -35,6 +26,7 @@ class Mixer(nn.Module):
     layer_idx: int | None
     in_proj: nn.Linear
     conv1d: nn.Conv1d
+    act: nn.Module
     out_proj: nn.Linear
 
     def _state_sizes(self) -> dict[str, int]:
@@ -146,13 +138,16 @@ class Mixer(nn.Module):
     def _convolve(self, x: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
         if self.activation not in SILU:
             raise NotImplementedError(f"activation is {self.activation!r}; expected 'silu'")
-        taps, bias = taps_of(self.conv1d)
+        is_fused = is_plain_silu(self.act)
         if cache is None:
-            return CONV(ConvInputs(x, taps, bias, None, flags.reset, flags.mask, silu=True)).y
-        if cache.can_step(x, flags):
-            return CONV_STEP(ConvStepInputs(x, cache.conv_state, taps, bias, silu=True))
-        # The cache holds one input more than is needed, as if for one more tap.
-        taps, history = functional.pad(taps, (1, 0)), cache.read(cache.conv_state)
-        u, history = CONV(ConvInputs(x, taps, bias, history, flags.reset, flags.mask, silu=True))
-        cache.conv_state.copy_(history.detach())
-        return u
+            u = convolve(self.conv1d, x, None, *flags, silu=is_fused).y
+        elif cache.can_step(x, flags):
+            u = step_conv(self.conv1d, x, cache.conv_state, is_fused)
+        else:
+            # The cache holds one input more than the convolution needs, so it is always given.
+            history = cache.read(cache.conv_state)
+            if history is None:
+                history = x.new_zeros(x.shape[0], *cache.conv_state.shape[1:])
+            u, history = convolve(self.conv1d, x, history, *flags, silu=is_fused)
+            cache.conv_state.copy_(history.detach())
+        return u if is_fused else self.act(u)

@@ -45,7 +45,7 @@ class Cache(NamedTuple):
 
     def can_step(self, x: Tensor, flags: Flags) -> bool:
         """Whether the operators that work in place can take this call."""
-        is_plain = not self.is_fresh and flags.mask is None
+        is_plain = not self.is_fresh and flags.are_absent()
         return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
 
     def read(self, state: Tensor) -> Tensor | None:

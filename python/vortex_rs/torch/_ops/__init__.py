@@ -8,7 +8,7 @@ Callers check their users' arguments first, so that errors use the users' own na
 from vortex_rs.torch._ops import released
 from vortex_rs.torch._ops.checks import check_integers, check_memory, check_tensors, state_dtype
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
-from vortex_rs.torch._ops.modes import is_hooked, is_unobserved, sees_functions
+from vortex_rs.torch._ops.modes import has_hooks, is_hooked, is_unobserved, sees_functions
 from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
@@ -35,6 +35,7 @@ __all__ = [
     "check_memory",
     "check_ssd_sizes",
     "check_tensors",
+    "has_hooks",
     "in_mamba_layout",
     "is_hooked",
     "is_unobserved",

@@ -37,16 +37,27 @@ def sees_functions() -> bool:
     return is_enabled is None or is_enabled() or torch.is_autocast_enabled("cpu")
 
 
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether a call of this module may run more than its class's `forward`."""
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of this module would run a hook, its own or a global one."""
     own, shared = vars(module), vars(torch.nn.modules.module)
-    return bool(
-        "forward" in own
-        or own.get("_forward_hooks", True)
+    if (
+        own.get("_forward_hooks", True)
         or own.get("_forward_pre_hooks", True)
         or shared.get("_global_forward_hooks", True)
         or shared.get("_global_forward_pre_hooks", True)
+    ):
+        return True
+    return torch.is_grad_enabled() and bool(
+        own.get("_backward_hooks", True)
+        or own.get("_backward_pre_hooks", True)
+        or shared.get("_global_backward_hooks", True)
+        or shared.get("_global_backward_pre_hooks", True)
     )
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call of this module may run more than its class's `forward`."""
+    return "forward" in vars(module) or has_hooks(module)
 
 
 def may_have_tangents(tensors: list[Tensor]) -> bool:

@@ -1,0 +1,134 @@
+"""Reads where documents start, and which tokens are padding, from a transformers call's arguments.
+
+transformers has several ways to say so, and each kind of layer there heeds only some of them. Here
+they all become one pair of `Flags`, which every layer then follows.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from vortex_rs._scan_shapes import expect_shape
+from vortex_rs.mamba._documents import Flags, changes_of, flags_of, previous_real
+from vortex_rs.torch._ops import check_integers
+
+_CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")
+# The arguments that can mark documents.
+MARKERS = ("seq_idx", "position_ids", *_CU_SEQLENS)
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether Python cannot branch on this tensor's values."""
+    return bool(is_tracing(tensor) or tensor.is_meta)
+
+
+def may_hold(condition: Tensor) -> bool:
+    """Whether any element is true, in any sample of a `vmap`, or the values cannot be seen."""
+    return is_symbolic(condition) or bool(torch.func.debug_unwrap(condition).any())
+
+
+def require(condition: Tensor | bool, message: str) -> None:
+    """Raises unless every element is true. A compiled program checks when it runs."""
+    if isinstance(condition, Tensor) and is_symbolic(condition):
+        torch._assert_async(condition.all(), message)
+    elif may_hold(~condition) if isinstance(condition, Tensor) else not condition:
+        raise ValueError(message)
+
+
+def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:
+    """The end of a (batch, tokens) mask that covers `series`, as bools."""
+    if attention_mask is None:
+        return None
+    (batch, length), shape = series.shape[:2], attention_mask.shape
+    if len(shape) != 2 or shape[0] not in (1, batch) or shape[1] < length:
+        raise ValueError(
+            f"attention_mask has shape {tuple(shape)}; expected (batch={batch}, length={length}), "
+            "after any cached tokens"
+        )
+    return (attention_mask[:, shape[1] - length :] != 0).to(series.device).expand(batch, -1)
+
+
+def read_flags(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None) -> Flags:
+    """The documents that start within this call. Any one of the `MARKERS` can start one.
+
+    The first two axes of `series` are batch and length, and `real` is False on padding.
+    """
+    starts, seq_idx = [], arguments.get("seq_idx")
+    if seq_idx is not None:
+        seq_idx = seq_idx.to(series.device) if isinstance(seq_idx, Tensor) else seq_idx
+        check_integers("seq_idx", seq_idx, series, "batch length", *series.shape[:2])
+        reset, real = flags_of(seq_idx if real is None else seq_idx.where(real, -1), series)
+        starts.append(reset)
+    if real is not None and not may_hold(~real):
+        real = None
+    for name in _CU_SEQLENS:
+        if arguments.get(name) is not None:
+            starts.append(_starts_at_bounds(name, arguments[name], series, real))
+    positions = positions_in(arguments, series)
+    if positions is not None and series.shape[1] > 1:
+        restarts = _restarts(positions, real, allow_jumps=bool(starts))
+        starts += [restarts] if may_hold(restarts) else []
+    reset = None
+    for each in starts:
+        reset = either(reset, each)
+    return Flags(reset, real)
+
+
+def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The union of two sets of steps, where None is empty."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second
+
+
+def positions_in(arguments: Mapping[str, Any], series: Tensor) -> Tensor | None:
+    """`position_ids`, with a row for each sequence."""
+    positions: Tensor | None = arguments.get("position_ids")
+    if positions is None:
+        return None
+    if positions.shape[:-1] in ((), (1,)):
+        positions = positions.expand(series.shape[0], -1)
+    expect_shape("position_ids", positions, "batch length", *series.shape[:2])
+    return positions.to(series.device)
+
+
+def first_real(series: Tensor, real: Tensor | None) -> Tensor:
+    """True at each row's first real token."""
+    if real is None:
+        return (torch.arange(series.shape[1], device=series.device) == 0).expand(series.shape[:2])
+    return real & (real.cumsum(1) == 1)
+
+
+def _restarts(positions: Tensor, real: Tensor | None, allow_jumps: bool) -> Tensor:
+    """Where positions do not rise. Across padding they may either pause or count on."""
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
+    previous = previous_real(real)
+    has_previous = real & (previous >= 0)
+    rise = positions - positions.gather(1, previous.clamp(min=0))
+    if not allow_jumps:
+        distance = torch.arange(positions.shape[1], device=positions.device) - previous
+        require(
+            ~has_previous | (rise <= distance),
+            "position_ids jump ahead, which may or may not start a document; pass seq_idx, "
+            "with each token's document, or with zeros if there is only one",
+        )
+    return has_previous & (rise <= 0)
+
+
+def _starts_at_bounds(name: str, given: Any, series: Tensor, real: Tensor | None) -> Tensor:
+    """As in FlashAttention, the bounds count through the rows one after another."""
+    (batch, length), bounds = series.shape[:2], torch.as_tensor(given, device=series.device)
+    check_integers(name, bounds, series, "documents+1", bounds.numel())
+    message = f"{name} is expected to rise from 0 to the number of tokens, or less"
+    require(bounds.numel() > 1, message)
+    require((bounds.diff() >= 0) & (bounds[0] == 0) & (bounds[-1] <= batch * length), message)
+    if real is not None:
+        require(
+            real.flatten().int().diff() <= 0,
+            f"{name} may or may not count the padding before a real token; pass seq_idx instead",
+        )
+    steps = torch.arange(batch * length, device=series.device).view(batch, length)
+    return changes_of(torch.bucketize(steps, bounds, right=True), real)

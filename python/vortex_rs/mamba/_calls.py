@@ -1,0 +1,193 @@
+"""One call of an accelerated model's backbone, the module that holds its layers.
+
+The documents and the padding are worked out once here, for the mixers and the attention layers
+alike. What the next call must know of them is left on the cache, as a dict of *notes*:
+
+    seq_idx        (batch,): that of each row's last real token
+    has_padding    whether any cached token is padding
+    start, offset  (batch,): the index at which each row's last document starts, and the difference
+                   between its positions and the default ones
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from vortex_rs.mamba import _attention
+from vortex_rs.mamba._boundaries import (
+    either,
+    first_real,
+    is_symbolic,
+    may_hold,
+    positions_in,
+    read_flags,
+    real_tokens,
+    require,
+)
+from vortex_rs.mamba._documents import Flags, last_real
+from vortex_rs.mamba._packing import FLAGS, pack, unpack
+
+_NOTES = "_vortex_rs_notes"
+# The attribute of a backbone that names a mixer which `accelerate` has left as it was.
+UNACCELERATED = "_unaccelerated_mixer"
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
+
+def run(
+    forward: Callable[..., Any],
+    model: Any,
+    kwargs: dict[str, Any],
+    *,
+    is_hybrid: bool = False,
+    drops_kwargs: bool = False,
+) -> Any:
+    """Calls transformers' `forward` so that each document's real tokens get their own results."""
+    mask, kwargs = unpack(kwargs.get("attention_mask"), kwargs)
+    kwargs = kwargs | {"attention_mask": mask}
+    tokens = (
+        kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs.get("inputs_embeds")
+    )
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.shape[1]:
+        return forward(model, **kwargs)
+    cache = _cache_among([kwargs.get(name) for name in _CACHE_NAMES])
+    is_continued = cache is not None and _holds_tokens(cache)
+    notes = getattr(cache, _NOTES, {}) if is_continued else {}
+
+    keys = (
+        _attention.read_mask(mask, tokens, cache if is_continued else None, notes)
+        if is_hybrid
+        else None
+    )
+    reset, real = Flags(None, real_tokens(mask, tokens)) if keys is None else keys.flags
+    flags = read_flags(kwargs, tokens, real)
+    reset = either(reset, flags.reset)
+    if is_continued:
+        reset = either(reset, _starts_at_once(kwargs, tokens, flags.mask, keys, notes))
+    flags = Flags(reset, flags.mask)
+    # `generate` compiles calls of this kind into CUDA graphs, whose results do not outlive them.
+    is_replayed = cache is not None and is_symbolic(tokens) and kwargs.get("seq_idx") is None
+    if is_replayed:
+        flags = _while_compiled(flags, tokens, is_hybrid)
+
+    left = _seq_idx_note(kwargs.get("seq_idx"), flags, notes)
+    if keys is not None:
+        changes, more = _attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
+        kwargs, left = kwargs | changes, notes | left | more
+    else:
+        kwargs["attention_mask"], left = flags.mask, notes | left
+    kwargs[FLAGS] = flags
+    if (mixer := vars(model).get(UNACCELERATED)) is not None:
+        _check_unaccelerated(mixer, flags, is_continued)
+        kwargs[FLAGS] = None
+    output = forward(model, **pack(kwargs) if drops_kwargs else kwargs)
+
+    values = output if isinstance(output, tuple) else output.to_tuple()
+    cache = _cache_among(values) if cache is None else cache
+    left = notes if is_replayed else _informative(left)
+    if cache is not None and (left or hasattr(cache, _NOTES)):
+        setattr(cache, _NOTES, left)
+    if flags.mask is None or not may_hold(~flags.mask[:, -1]):
+        return output
+    if isinstance(output, tuple):
+        return _end_with_last_real(output[0], flags.mask), *output[1:]
+    output["last_hidden_state"] = _end_with_last_real(values[0], flags.mask)
+    return output
+
+
+def _cache_among(values: Any) -> Any:
+    for value in values:
+        if isinstance(value, Cache):
+            return value
+    return None
+
+
+def _holds_tokens(cache: Any) -> bool:
+    """This asks the mixers' flags, which a compiler can read, where the length may be a tensor."""
+    return any(getattr(layer, "has_previous_state", {0: False})[0] for layer in cache.layers)
+
+
+def _starts_at_once(
+    kwargs: dict[str, Any],
+    tokens: Tensor,
+    real: Tensor | None,
+    keys: _attention.Keys | None,
+    notes: dict[str, Tensor],
+) -> Tensor | None:
+    """True at a row's first real token if that does not continue the cache's last document."""
+    positions, seq_idx = positions_in(kwargs, tokens), kwargs.get("seq_idx")
+    is_new = None if positions is None else positions == 0
+    if seq_idx is not None and (last := notes.get("seq_idx")) is not None:
+        if last.shape[0] != tokens.shape[0]:
+            require(
+                last == last[0], "the cache's rows changed, so seq_idx cannot be matched to them"
+            )
+            last = last[:1]
+        rise = seq_idx.to(last.device) - last[:, None]
+        if positions is None:
+            require(
+                ~first_real(tokens, real) | (rise >= 0),
+                "seq_idx starts below that of the cache's last document, which it may or may not "
+                "continue; number the documents on from one call to the next",
+            )
+        is_new = either(is_new, (rise > 0) & (last[:, None] >= 0))
+    if is_new is None or not may_hold(is_new):
+        return None
+    is_new = is_new & first_real(tokens, real) & (keys is None or keys.has_earlier_tokens())
+    return is_new if may_hold(is_new) else None
+
+
+def _while_compiled(flags: Flags, tokens: Tensor, is_hybrid: bool) -> Flags:
+    """Flags that a compiler cannot see into would cost decoding its step operators, and would need
+    notes. So the call is compiled for the usual case, and checks that it is one.
+    """
+    reset, mask = flags
+    if reset is not None and (is_hybrid or tokens.shape[1] == 1):
+        require(~reset, "a compiled call that is given a cache needs seq_idx to start a document")
+        reset = None
+    if mask is not None and tokens.shape[1] == 1:
+        require(mask, "a compiled call of one token needs a negative seq_idx to skip it as padding")
+        mask = None
+    return Flags(reset, mask)
+
+
+def _seq_idx_note(
+    seq_idx: Tensor | None, flags: Flags, notes: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """−1 stands for a document whose index is not known."""
+    before = notes.get("seq_idx")
+    if seq_idx is None:
+        is_stale = before is not None and flags.reset is not None
+        return {"seq_idx": torch.full_like(before, -1)} if before is not None and is_stale else {}
+    if flags.mask is None:
+        return {"seq_idx": seq_idx[:, -1].clone()}
+    last = last_real(flags.mask)[:, -1]
+    found = seq_idx.to(last.device).gather(1, last.clamp(min=0)[:, None])[:, 0]
+    return {"seq_idx": torch.where(last >= 0, found, -1 if before is None else before[: len(last)])}
+
+
+def _informative(notes: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rows of one document need no mask of ours in later calls."""
+    if "start" in notes and not may_hold(notes["start"] > 0):
+        return {name: note for name, note in notes.items() if name not in ("start", "offset")}
+    return notes
+
+
+def _check_unaccelerated(mixer: str, flags: Flags, is_continued: bool) -> None:
+    message = (
+        f"{mixer} is a subclass that accelerate leaves alone, so it can neither keep documents "
+        "apart nor skip padding; give each document its own row, padded on the left"
+    )
+    if flags.reset is not None:
+        require(~flags.reset, message)
+    if flags.mask is not None:
+        require(flags.mask if is_continued else flags.mask.int().diff() >= 0, message)
+
+
+def _end_with_last_real(hidden: Tensor, real: Tensor) -> Tensor:
+    """`generate` draws from the last position, so padding there repeats the last real token."""
+    last = last_real(real)[:, -1].to(hidden.device)
+    rows = torch.arange(hidden.shape[0], device=hidden.device)
+    return torch.cat([hidden[:, :-1], hidden[rows, last][:, None]], 1)

@@ -1,0 +1,127 @@
+"""A layer's submodules: when a kernel may replace one, and how to call one when it may not.
+
+The kernels read the weights of `conv1d` and `dt_proj`, and apply the activation themselves. That
+would skip an adapter, a pruning mask or a hook, so a submodule that has one is called instead.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vortex_rs.torch._ops import CONV, ConvInputs, has_hooks
+from vortex_rs.torch._ops.conv.inputs import ConvResults
+from vortex_rs.torch._ops.padding import real_resets, unmasked
+
+
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would do just what `kind.forward` does."""
+    if type(module) is not kind or has_hooks(module):
+        return False
+    return "forward" not in vars(module) or _is_only_placed(module)
+
+
+def _is_only_placed(module: Any) -> bool:
+    """A device map wraps `forward` to move the weights. That is all, once they are in place."""
+    own = vars(module)
+    return (
+        type(own.get("_hf_hook")).__name__ == "AlignDevicesHook"
+        and isinstance(own["forward"], functools.partial)
+        and getattr(own["_old_forward"], "__func__", None) is type(module).forward
+        and not any(parameter.is_meta for parameter in module.parameters())
+    )
+
+
+def is_plain_conv(conv1d: Any) -> bool:
+    """Whether the convolution's kernels compute what this module does."""
+    return is_plain(conv1d, nn.Conv1d) and conv1d.dilation == conv1d.stride == (1,)
+
+
+def is_plain_silu(act: Any) -> bool:
+    """transformers has a SiLU of its own, which is recognised by name to avoid importing it."""
+    kind = type(act)
+    is_theirs = kind.__name__ == "SiLUActivation" and kind.__module__ == "transformers.activations"
+    return is_plain(act, kind if is_theirs else nn.SiLU)
+
+
+def convolve(
+    conv1d: Any,
+    x: Tensor,
+    history: Tensor | None = None,
+    reset: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    silu: bool = False,
+    backend: str = "auto",
+) -> ConvResults:
+    """The causal convolution of `x`, (batch, length, dim), by a depthwise module.
+
+    `history` is (batch, dim, steps), and may hold more steps than the convolution reaches. The
+    final state then holds as many.
+    """
+    taps = conv1d.weight.squeeze(1)
+    width = taps.shape[-1]
+    if history is not None and history.shape[2] >= width:
+        taps = functional.pad(taps, (history.shape[2] + 1 - width, 0))
+    if is_plain_conv(conv1d):
+        return CONV(ConvInputs(x, taps, conv1d.bias, history, reset, mask, silu), backend)
+    y = _call(conv1d, width, x, history, reset, mask)
+    # The final state is only a selection of the inputs, so any taps will give it.
+    only_state = ConvInputs(x, x.new_zeros(x.shape[2], taps.shape[-1]), None, history, reset, mask)
+    return ConvResults(functional.silu(y) if silu else y, CONV(only_state, backend).final_state)
+
+
+def _call(
+    conv1d: Any,
+    width: int,
+    x: Tensor,
+    history: Tensor | None,
+    reset: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    """The module knows nothing of states, padding or documents. So it gets one sequence that has
+    the history first, no padding, and enough zeros between documents to keep them apart.
+    """
+    if not x.numel():
+        return x
+    _check_reach(conv1d)
+    series, places = x, None
+    if reset is not None or mask is not None:
+        series, places = _spread(x, width - 1, reset, mask)
+    if history is not None:
+        series = torch.cat([history[..., history.shape[2] + 1 - width :].mT.to(x.dtype), series], 1)
+    length = series.shape[1]
+    y: Tensor = conv1d(series.mT)
+    if y.shape[2] not in (length, length + width - 1):
+        raise ValueError(
+            f"conv1d gave {y.shape[2]} steps for {length}, so it is not causal; "
+            f"expected a convolution with padding={width - 1}"
+        )
+    y = y.mT[:, 0 if history is None else width - 1 : length].to(x.dtype)
+    return y.contiguous() if places is None else unmasked(y.gather(1, places), mask)
+
+
+def _check_reach(conv1d: nn.Module) -> None:
+    for each in conv1d.modules():
+        if isinstance(each, nn.Conv1d) and not each.dilation == each.stride == (1,):
+            raise ValueError(
+                f"conv1d has dilation={each.dilation} and stride={each.stride}, but the layer's "
+                "state holds only adjacent steps; expected 1 for both"
+            )
+
+
+def _spread(
+    x: Tensor, gap: int, reset: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The real steps, with `gap` zeros before each reset, and the index at which each step lies."""
+    (batch, length, dim), resets = x.shape, real_resets(reset, mask)
+    steps = x.new_ones((batch, length), dtype=torch.int64) if mask is None else mask.long()
+    if resets is not None:
+        steps = steps + gap * resets
+        # A compiled program cannot count the documents, and so leaves room for the most.
+        length += gap * (length if torch.compiler.is_compiling() else int(resets.sum(1).max()))
+    # A padded step shares the place of a real one, to which it adds 0.
+    places = (steps.cumsum(1) - 1).clamp(min=0)[..., None].expand(-1, -1, dim)
+    return x.new_zeros(batch, length, dim).scatter_add(1, places, unmasked(x, mask)), places
