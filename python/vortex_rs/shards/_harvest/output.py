@@ -9,16 +9,19 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._files import locked, remove_partials, replacing
 from vortex_rs._safetensors import Writer
+from vortex_rs.atlas._bulk import public_name
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, open_file
+from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._paths import in_folder
+from vortex_rs.shards._stamps import is_cleaned
 
 UNFINISHED = ".vortex-rs-unfinished"
 LAYER_FOLDER = re.compile(r"layer-\d+")
@@ -58,7 +61,8 @@ class Output:
             for path in _shards(folder):
                 with reading(path):
                     found = open_file(path).metadata if _SHARD.fullmatch(path.name) else {}
-                if "weights" not in found:
+                # `apply` keeps a shard's name and metadata.
+                if "weights" not in found or CLEANED_BY in found or is_cleaned(path):
                     raise ShardError(
                         f"{path} exists, and would be mixed with the new shards; choose another out"
                     )
@@ -148,12 +152,23 @@ def _is_used(folder: Path) -> bool:
 
 
 def _compare(folder: Path, found: Settings, own: Settings) -> None:
+    found = found | {"model": public_name(found.get("model", ""))}
     for name, value in own.items():
-        if found.get(name) != value:
+        if not _agrees(name, found, own):
             raise ShardError(
                 f"{folder} has a different harvest, which would be mixed with this one: its "
                 f"{name} is {found.get(name)}, and not {value}. {_WAY_OUT}"
             )
+
+
+def _agrees(name: str, found: Settings, own: Settings) -> bool:
+    """Where both have a digest, it decides which model this is, and names do not."""
+    has_digests = "digest" in found and "digest" in own
+    if name == "model":
+        # Until the model is loaded, its digest is unknown. A path such as ".." names no model.
+        old, new = (PureWindowsPath(each[name]).name for each in (found, own))
+        return has_digests or "weights" not in own or old in ("", "..", new)
+    return found.get(name) == own[name] or (name == "digest" and not has_digests)
 
 
 def _other_texts(path: Path) -> ShardError:
