@@ -1,0 +1,136 @@
+"""Loads a transformers model and its tokenizer, and notes the weights that its files lack."""
+
+import hashlib
+import inspect
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from vortex_rs.shards._harvest.adapter import Adapter
+
+# What `torch.compile` and `DataParallel` put in the names of a checkpoint's weights.
+_WRAPPERS = {r"^_orig_mod\.": "", r"^module\.": "", r"\._orig_mod\.": "."}
+# transformers applies an adapter that it finds beside the weights, and then reports only on the
+# adapter's weights. This makes it look where there is none.
+_NO_ADAPTER = {"subfolder": ".vortex-rs-no-adapter"}
+BY_HAND = "save its activations yourself, and give those files to fit"
+
+
+class Checkpoint(NamedTuple):
+    tokenizer: Any
+    whole: Any
+    # The part that is run: the encoder, if there is also a decoder.
+    used: Any
+    # The names of that part's weights and buffers that the files lack. They are filled with NaN.
+    missing: list[str]
+
+
+def load(name: str, context: int, dtype: str) -> Checkpoint:
+    with _loading(name):
+        adapter = Adapter.find(name)
+    base, revision = (adapter.base, adapter.base_revision) if adapter else (name, None)
+    options: dict[str, Any] = {"trust_remote_code": False, "revision": revision}
+    with _loading(name, base):
+        config = transformers.AutoConfig.from_pretrained(base, **options)
+        limit = _positions(config, context)
+    if limit is not None and 0 < limit < context:
+        raise ValueError(f"context is {context}, but {name} has only {limit} positions")
+    with _loading(name, base):
+        whole, found = transformers.AutoModel.from_pretrained(
+            base,
+            dtype=dtype,
+            output_loading_info=True,
+            key_mapping=_WRAPPERS,
+            adapter_kwargs=_NO_ADAPTER if adapter and base == name else None,
+            **options,
+        )
+    used = whole.get_encoder() if config.is_encoder_decoder else whole
+    if "input_ids" not in inspect.signature(used.forward).parameters:
+        part = "the encoder of model" if config.is_encoder_decoder else "model"
+        raise ValueError(
+            f"{part} {name} takes {whole.main_input_name}, and not token ids. harvest runs only "
+            f"models of text; {BY_HAND}"
+        )
+    missing = _poison(used, _missing(whole, found["missing_keys"]))
+    with _loading(name):
+        if adapter:
+            missing += _poison(used, adapter.apply(whole))
+        if adapter and adapter.has_tokenizer:
+            base, options["revision"] = name, None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base, config=config, **options)
+    return Checkpoint(tokenizer, whole.eval(), used, missing)
+
+
+@contextmanager
+def _loading(name: str, base: str | None = None) -> Iterator[None]:
+    """Also hides transformers' table of missing and unused weights, which are checked here."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except (ModuleNotFoundError, MemoryError):
+        raise
+    except Exception as error:
+        cause = "its weights do not have the shapes that its config gives"
+        cause = cause if "ignore_mismatched_sizes" in str(error) else str(error)
+        if base not in (None, name):
+            raise ValueError(
+                f"model {name} is an adapter whose base model cannot be loaded. Its "
+                f"adapter_config.json names {base} in base_model_name_or_path: {cause}"
+            ) from error
+        if isinstance(error, OSError | ValueError):
+            raise
+        raise ValueError(f"model {name} cannot be loaded: {cause}") from error
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _positions(config: Any, context: int) -> int | None:
+    """RoBERTa and its kin number positions from after the pad token's id, and so have fewer."""
+    text = config.get_text_config()
+    limit: int | None = getattr(text, "max_position_embeddings", None)
+    if limit is None or context < limit - (getattr(text, "pad_token_id", None) or 1):
+        return limit
+    with torch.device("meta"):
+        outline = transformers.AutoModel.from_config(config)
+    for module in outline.modules():
+        table = getattr(module, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and hasattr(module, "padding_idx"):
+            return limit if table.padding_idx is None else limit - table.padding_idx - 1
+    return limit
+
+
+def _missing(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
+    """Sinusoidal positions are computed and not learned, so Marian, for one, does not save them."""
+    return {
+        name: value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if name in names
+        and "Sinusoidal" not in type(model.get_submodule(name.rpartition(".")[0])).__name__
+    }
+
+
+def _poison(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
+    """Missing weights have random or default values. NaN shows whether a layer needs them."""
+    own = {*used.parameters(), *used.buffers()}
+    lost = {name: x for name, x in missing.items() if x in own and x.is_floating_point()}
+    for value in lost.values():
+        value.detach().fill_(math.nan)
+    return list(lost)
+
+
+def settings_and_weights(model: Any) -> str:
+    """A hash of the config and a sample of each weight. Stored shards depend on every detail."""
+    settings = json.loads(model.config.to_json_string())
+    kept = {key: value for key, value in settings.items() if key != "transformers_version"}
+    digest = hashlib.sha256(json.dumps(kept).encode())
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: weight.numel() // 1024 | 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
