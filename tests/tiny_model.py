@@ -1,3 +1,5 @@
+import shutil
+
 import tokenizers
 import torch
 import transformers
@@ -23,4 +25,16 @@ def save_tiny_model(folder):
     )
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def with_tokenizer_settings(folder, tiny_model, frame=None, **settings):
+    """A copy of the tiny model. `frame` is where special tokens go, such as "<s> $A ~"."""
+    shutil.copytree(tiny_model, folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **settings)
+    if frame:
+        special = [(each, tokenizer.vocab[each]) for each in frame.split() if each != "$A"]
+        processor = tokenizers.processors.TemplateProcessing(frame, None, special)
+        tokenizer.backend_tokenizer.post_processor = processor
+    tokenizer.save_pretrained(folder)
     return folder

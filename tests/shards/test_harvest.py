@@ -1,3 +1,5 @@
+import copy
+import json
 import shutil
 
 import numpy as np
@@ -9,6 +11,7 @@ import transformers
 from tests.shards.files import command, contents, load, refusal
 from vortex_rs import shards
 from vortex_rs.shards._harvest import network, run, texts
+from vortex_rs.torch._atlas.digest import digest
 
 TEXT = "Naïve text,\nover two lines. " * 12
 
@@ -109,6 +112,64 @@ def test_every_layer_is_the_hidden_state(tmp_path, tiny_model, text, kind):
             np.testing.assert_allclose(found["activations"], want, atol=1e-5)
 
 
+# In each, rows depend on padding whatever the mask says: by a Fourier transform, a convolution,
+# the choice of rotary frequencies, or the choice between sparse and full attention.
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+SENSITIVE = {
+    "fnet": lambda: transformers.FNetConfig(**SIZES, intermediate_size=32),
+    "convbert": lambda: transformers.ConvBertConfig(**HEADS, embedding_size=16),
+    "phi3": lambda: transformers.Phi3Config(
+        **HEADS, pad_token_id=0, original_max_position_embeddings=18, rope_parameters=LONG_ROPE
+    ),
+    "bigbird": lambda: transformers.BigBirdConfig(**HEADS, block_size=2, num_random_blocks=1),
+}
+
+
+@pytest.mark.parametrize("kind", SENSITIVE)
+def test_short_windows_have_the_rows_of_an_unpadded_run(tmp_path, tiny_model, kind):
+    config = SENSITIVE[kind]()
+    config.initializer_range = 0.5
+    model = other_model(tmp_path / "m", tiny_model, config)
+    (tmp_path / "a.csv").write_text("text\nabcd\n" + "Longer than one window\nfour\n" * 2)
+    [path] = shards.harvest(tmp_path / "m", tmp_path / "a.csv", tmp_path / "x", layer=2, context=20)
+    x, ids, mask = (load(path)[name] for name in ("activations", "token_ids", "attention_mask"))
+    assert mask.sum(1).tolist() == [5, 20, 4, 5, 20, 4, 5] and not x[~mask].any()
+    for found, row, real in zip(x, torch.from_numpy(ids).long(), mask, strict=True):
+        want = copy.deepcopy(model)(row[real][None], output_hidden_states=True).hidden_states[2]
+        np.testing.assert_allclose(found[real], want[0].detach(), atol=1e-4)
+
+
+SEQUENCE_TO_SEQUENCE = {"vocab_size": 257, "d_model": 16, "pad_token_id": 0} | {
+    f"{part}_{name}": size
+    for part in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+}
+
+
+def test_marians_positions_are_computed(tmp_path, tiny_model, text):
+    torch.manual_seed(0)
+    config = transformers.MarianConfig(**SEQUENCE_TO_SEQUENCE, decoder_start_token_id=0)
+    model = transformers.MarianMTModel(config).eval()
+    model.save_pretrained(shutil.copytree(tiny_model, tmp_path / "m"))
+    [found] = map(load, shards.harvest(tmp_path / "m", text, tmp_path / "x", layer=2, context=20))
+    want = model.get_encoder()(torch.from_numpy(found["token_ids"][:1])).last_hidden_state
+    np.testing.assert_allclose(found["activations"][:1], want.detach(), atol=1e-5)
+
+
+def test_a_model_of_speech_is_refused(tmp_path, tiny_model, text):
+    other_model(tmp_path / "m", tiny_model, transformers.WhisperConfig(**SEQUENCE_TO_SEQUENCE))
+    with pytest.raises(ValueError, match="takes input_features, and not token ids"):
+        activations(tmp_path / "m", text, tmp_path / "out", layer=1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_shards_hold_the_digest(tmp_path, tiny_model, text):
+    [path] = shards.harvest(tiny_model, text, tmp_path / "out", layer=1, context=20)
+    want = digest(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
+    with safetensors.safe_open(path, "numpy") as file:
+        assert want and json.loads(file.metadata()["digest"]) == want
+
+
 def test_blocks_after_the_deepest_layer_are_not_run(tmp_path, tiny_model, text):
     runs = []
 
@@ -172,6 +233,18 @@ def test_missing_weights_are_named(tmp_path, tiny_model, text, rename, named):
     with pytest.raises(ValueError, match=f"lacks weights that layer 2 needs.*{named}"):
         activations(renamed(tmp_path / "m", tiny_model, rename), text, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_buffer_that_only_chooses_experts_is_named(tmp_path, tiny_model, text):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    config = transformers.Glm4MoeConfig(**HEADS, **experts, num_key_value_heads=2)
+    other_model(tmp_path / "whole", tiny_model, config)
+    lost = "layers.1.mlp.gate.e_score_correction_bias"
+    model = renamed(tmp_path / "m", tmp_path / "whole", lambda name: None if name == lost else name)
+    with pytest.raises(ValueError, match=f"lacks weights that layer 2 needs.*{lost}"):
+        activations(model, text, tmp_path / "out")
+    want = activations(tmp_path / "whole", text, tmp_path / "want", layer=1)
+    assert np.array_equal(activations(model, text, tmp_path / "out", layer=1), want)
 
 
 def test_a_token_with_no_embedding(tmp_path, tiny_model, text):

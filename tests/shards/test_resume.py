@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 
-from tests.shards.files import contents, refusal
+from tests.shards.files import contents, load, refusal
 from vortex_rs import shards
 from vortex_rs.shards._harvest import run
+from vortex_rs.shards._harvest.output import UNFINISHED
 
 OPTIONS = {"layer": [1, 2], "context": 16, "batch_size": 2}
 LINES = [json.dumps({"text": f"Record number {i}.", "title": "x" * 20}) for i in range(5)]
@@ -67,10 +70,8 @@ def test_a_harvest_resumes_from_every_moment(tmp_path, tiny_model, text, whole, 
 def test_only_the_missing_batches_are_run(tmp_path, tiny_model, text, whole):
     out, seen = tmp_path / "out", []
     interrupt(tiny_model, text, out, 3)
-    with pytest.warns(UserWarning, match="unfinished harvest"):
-        atlas = shards.fit(out / "layer-1")
-    with pytest.warns(UserWarning, match="unfinished harvest"):
-        shards.apply(atlas, next(out.glob("layer-1/shard*")), tmp_path / "clean")
+    with pytest.raises(ValueError, match="unfinished harvest"):
+        shards.fit(out / "layer-1")
 
     def progress(items, *_):
         return (seen.append((item.tokens_before, item.tokens)) or item for item in items)
@@ -117,6 +118,67 @@ def test_a_different_command_is_refused(tmp_path, tiny_model, text, finished):
     weights = safetensors.torch.load_file(model / "model.safetensors")
     safetensors.torch.save_file({k: x * 2 for k, x in weights.items()}, model / "model.safetensors")
     refused("weights is")
+
+
+def rewrite_metadata(out, change):
+    for path in out.glob("*/shard-*"):
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = change(file.metadata())
+        safetensors.numpy.save_file(load(path), path, metadata)
+    for marker in out.glob(f"*/{UNFINISHED}"):
+        marker.write_text(json.dumps(change(json.loads(marker.read_text()))))
+
+
+def assert_same_arrays(folder, other):
+    found, want = ([load(p) for p in sorted(each.glob("*/shard-*"))] for each in (folder, other))
+    np.testing.assert_equal(found, want)
+    assert not list(folder.glob(f"*/{UNFINISHED}"))
+
+
+def test_a_renamed_model_resumes(tmp_path, tiny_model, text, whole):
+    interrupt(tiny_model, text, tmp_path / "out", 3)
+    moved = shutil.copytree(tiny_model, tmp_path / "elsewhere" / "renamed")
+    shards.harvest(moved, text, tmp_path / "out", **OPTIONS)
+    assert_same_arrays(tmp_path / "out", tmp_path / "whole")
+
+
+def test_another_digest_is_refused(tmp_path, tiny_model, text):
+    interrupt(tiny_model, text, tmp_path / "out", 3)
+    rewrite_metadata(tmp_path / "out", lambda old: old | {"digest": '{"signs": "0"}'})
+    with pytest.raises(ValueError, match="its digest is"):
+        shards.harvest(tiny_model, text, tmp_path / "out", **OPTIONS)
+
+
+@pytest.mark.parametrize("recorded", ["/home/someone/{}", "models/{}/", "."])
+def test_a_harvest_with_a_path_and_no_digest_resumes(tmp_path, tiny_model, text, whole, recorded):
+    def as_released(metadata):
+        del metadata["digest"]
+        return metadata | {"model": recorded.format(tiny_model.name)}
+
+    interrupt(tiny_model, text, tmp_path / "out", 3)
+    rewrite_metadata(tmp_path / "out", as_released)
+    shards.harvest(tiny_model, text, tmp_path / "out", **OPTIONS)
+    assert_same_arrays(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("given", ["{}", "{}/", ".", "../tiny", "../../someone/tiny/."])
+def test_no_file_holds_a_path(tmp_path, tiny_model, text, monkeypatch, given):
+    monkeypatch.chdir(model := shutil.copytree(tiny_model, tmp_path / "someone" / "tiny"))
+    interrupt(given.format(model), shutil.copy(text, model.parent), tmp_path / "out", 3)
+    written = contents(tmp_path / "out").values()
+    assert len(written) == 4
+    for content in written:
+        assert b'"model":"tiny"' in content.replace(b" ", b"") and b"someone" not in content
+
+
+def test_cleaned_shards_are_not_added_to(tmp_path, tiny_model, text):
+    options = OPTIONS | {"layer": 1}
+    raw = shards.harvest(tiny_model, text, tmp_path / "raw", **options)
+    shards.apply(shards.fit(raw), raw[0], tmp_path / "clean")
+    before = contents(tmp_path / "clean")
+    with pytest.raises(ValueError, match="exists, and would be mixed"):
+        shards.harvest(tiny_model, text, tmp_path / "clean", **options)
+    assert contents(tmp_path / "clean") == before
 
 
 def test_other_activations_are_not_mixed_in(tmp_path, tiny_model, text):

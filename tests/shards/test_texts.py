@@ -1,11 +1,12 @@
 """What `harvest` reads, and the windows that it makes of it."""
 
+import csv
 import gzip
+import io
 import json
 import lzma
 import os
 import random
-import shutil
 import threading
 
 import numpy as np
@@ -17,12 +18,22 @@ import tokenizers
 import transformers
 
 from tests.shards.files import contents, load, refusal, save_dataset, save_splits
+from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
-from vortex_rs.shards._harvest import texts
+from vortex_rs.shards._harvest import files, texts
 from vortex_rs.shards._harvest.windows import Cutter
 
 RECORDS = ["Naïve text,\nover two lines.", "short", "A\u2028separator, and 🌀. " * 3]
 LINES = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in RECORDS)
+
+
+def delimited(delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("id", "text"), *enumerate(RECORDS)])
+    return text.getvalue()
+
+
+CSV, TSV = delimited(","), delimited("\t")
 TABLE = pyarrow.table({"id": [1, 2, 3], "text": RECORDS})
 
 
@@ -51,7 +62,45 @@ def save_two_tables(folder):
     pyarrow.parquet.write_table(TABLE[1:], folder / "10.parquet")
 
 
+def tree(contents):
+    def save(folder):
+        for name, content in contents.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            make(folder / name, content.encode() if isinstance(content, str) else content)
+
+    return save
+
+
+FIRST, SECOND, THIRD = LINES.split("\n")[:3]
 SOURCES = {
+    "a.csv": CSV.encode(),
+    "excel.csv": (CSV.replace(",\n", ",\r\n") + ",\r\n\r\n").encode("utf-8-sig"),
+    "a.tsv.gz": gzip.compress(TSV.encode()),
+    "records.txt": LINES.encode(),
+    "table.txt": TSV.encode(),
+    "no-suffix": LINES.encode(),
+    "subfolders": tree(
+        {
+            "z.md": RECORDS[0],
+            "9/deep/a.txt": RECORDS[1],
+            "10/a.rst": RECORDS[2],
+            "10/figure.png": b"\x89PNG",
+            ".git/HEAD": "ref",
+            "LICENSE": "MIT",
+        }
+    ),
+    "mixed": tree(
+        {
+            "1.txt": RECORDS[0],
+            "2.json": SECOND,
+            "3.jsonl.zstd": pyarrow.compress(THIRD.encode(), "zstd", asbytes=True),
+        }
+    ),
+    "described": tree(
+        {"LICENSE.txt": "MIT", "README.md": "Data", "dataset_info.json": "{}", "train.jsonl": LINES}
+    ),
+    "readme-among-texts": tree(dict(zip(["README.md", "a.md", "b.md"], RECORDS, strict=True))),
+    "inner-dataset": lambda path: save_dataset(path / "train", TABLE),
     "a.jsonl": LINES.encode(),
     "no-last-line-end.ndjson": LINES.rstrip("\n").encode(),
     "windows.jsonl": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -99,6 +148,19 @@ def test_records_with_no_text_are_counted(tmp_path, tiny_model, clean):
         ("a.jsonl", b'{"id": 1}\n{"body": "x"}', "no column 'text'; choose among 'id', 'body'"),
         ("a.jsonl", b'{"text": "x"}\n{"text": ["x"]}', "'text' has type list in line 2"),
         ("a.jsonl", b'{"text": "\\ud83c"}', "line 1 has half of a Unicode"),
+        ("a.jsonl", b'{"text": "x"}\n{"body": "y"}', "line 2 has no 'text', so its 'body' would"),
+        ("a.jsonl", b'{"body": "y"}\n{"text": "x"}', "line 1 has no 'text', so its 'body' would"),
+        ("a.txt", b'{"body": "y"}', "among 'body' with --column. It starts like jsonl; to read"),
+        ("a.csv", b"id;text\n1;x", "among 'id;text' with --column. Line 1 was read as the header"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,c, d', "the header has 2 cells, but line 4 has 3"),
+        ("a.csv", b"id,text\n1,a\nb", "the header has 2 cells, but line 3 has 1"),
+        ("a.csv", b'id,text\n1,"a\n2,b', "line 2 has unbalanced quotes"),
+        ("a.tsv", b'id\ttext\n1\t"No" she said', "line 2 has unbalanced quotes"),
+        ("a.csv", b"text,text\na,b", "several columns named 'text'"),
+        ("a.csv", "text\nNaïve".encode("cp1252"), "line 2 has the byte 0xef"),
+        ("a.jsonl.zstd", SOURCES["a.jsonl.zst"][:-9], "cannot be read"),
+        ("data", tree({"a.txt": "x", "more/b.html": "y"}), "unknown format, which may hold"),
+        ("data", tree({"LICENSE": "MIT"}), "there is no text in"),
         ("a.json", b'[{"text": "x"}]', "line 1 is a JSON array"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.txt.gz", b"not compressed", "cannot be read"),
@@ -115,10 +177,33 @@ def test_faults_name_the_file_and_the_cause(tmp_path, tiny_model, name, source, 
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", LINES), ("a.csv", "id,text\n1,one")])
-def test_markup_read_as_text_is_remarked_on(tmp_path, tiny_model, name, content):
-    with pytest.warns(UserWarning, match="read as plain text"):
-        harvested(tiny_model, make(tmp_path / name, content.encode()), tmp_path / "out")
+def read(path, column=None, format=None):
+    return ["".join(each) for each in texts.Texts(files.find([path], format), column, format)]
+
+
+def test_a_format_overrides_names_and_contents(tmp_path, tiny_model, clean):
+    assert read(make(tmp_path / "a.jsonl", LINES.encode()), format="text") == [LINES]
+    assert read(make(tmp_path / "code", tree({"a.py": "x", "b/c": "y"})), format="text") == [*"xy"]
+    source = make(tmp_path / "a.csv", TSV.encode())
+    assert harvested(tiny_model, source, tmp_path / "out", format="tsv") == clean
+
+
+@pytest.mark.parametrize("prose", ["text\nand more", "A text, a chat\nand more", "{braces}", "[1]"])
+def test_prose_is_not_taken_for_records(tmp_path, prose):
+    assert read(make(tmp_path / "a.txt", prose.encode())) == [prose]
+
+
+def test_a_long_cell_is_read_and_the_callers_limit_stays(tmp_path):
+    limit = csv.field_size_limit()
+    path = make(tmp_path / "a.csv", b"body\n" + b"x" * (limit + 1))
+    assert read(path, "body") == ["x" * (limit + 1)]
+    assert csv.field_size_limit() == limit
+
+
+def test_a_link_back_to_a_folder_is_not_followed(tmp_path):
+    folder = make(tmp_path / "data", tree({"a.txt": "x", "inner/b.txt": "y"}))
+    (folder / "inner" / "up").symlink_to(folder)
+    assert read(folder) == ["x", "y"]
 
 
 def real_tokens(folder):
@@ -127,9 +212,8 @@ def real_tokens(folder):
 
 
 def test_pack_joins_records_with_the_end_token(tmp_path, tiny_model):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, eos_token="~")
-    tokenizer.save_pretrained(model)
+    model = with_tokenizer_settings(tmp_path / "model", tiny_model, eos_token="~")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     harvested(model, make(tmp_path / "a.jsonl", LINES.encode()), tmp_path / "out", pack=True)
     ids, mask = real_tokens(tmp_path / "out")
     assert ids[:, 1:][mask[:, 1:]].tolist() == tokenizer("~".join(RECORDS))["input_ids"][1:]
@@ -147,9 +231,14 @@ def test_a_budget_is_exact_and_reads_no_further(tmp_path, tiny_model, budget):
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
-def test_a_pipe_is_read_once(tmp_path, tiny_model, clean):
-    os.mkfifo(pipe := tmp_path / "a.jsonl")
-    threading.Thread(target=pipe.write_bytes, args=[LINES.encode()], daemon=True).start()
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", LINES), ("63", LINES), ("63", CSV), ("63", TSV)], ids=range(4)
+)
+def test_a_pipe_is_read_once(tmp_path, tiny_model, clean, monkeypatch, name, content):
+    # So that the start, by which the format is told, ends within a record.
+    monkeypatch.setattr(texts, "BLOCK", 21)
+    os.mkfifo(pipe := tmp_path / name)
+    threading.Thread(target=pipe.write_bytes, args=[content.encode()], daemon=True).start()
     assert harvested(tiny_model, pipe, tmp_path / "out") == clean
 
 

@@ -10,8 +10,8 @@ import click
 
 from vortex_rs import shards
 from vortex_rs.cli._common import echo_json, json_option
+from vortex_rs.shards._harvest.files import FORMATS
 from vortex_rs.shards._harvest.run import DTYPES, Step
-from vortex_rs.shards._harvest.texts import DEFAULT_COLUMN
 
 _PATH = click.Path(path_type=Path)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -30,7 +30,12 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 )
 @click.option("--context", type=int, required=True, help="Tokens in each window.")
 @click.option("--out", type=_FOLDER, required=True, help="The folder for the shards.")
-@click.option("--column", default=DEFAULT_COLUMN, help="The text, in JSON Lines and tables.")
+@click.option(
+    "--column",
+    help="The column with the text, chat or token ids. By default, a row gives the first of text, "
+    "messages and input_ids that is not empty.",
+)
+@click.option("--format", type=click.Choice(FORMATS), help="Of every TEXT, whatever its name.")
 @click.option("--pack", is_flag=True, help="Join records with the end token, and pad only once.")
 @click.option("--max-tokens", type=int, metavar="N", help="Stop at N real tokens.")
 @click.option("--batch-size", default=8, help="Windows in each pass of the model.")
@@ -40,9 +45,9 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 def harvest(as_json: bool, **options: Any) -> None:
     """Save a model's activations on some texts as safetensors shards.
 
-    MODEL is a transformers model's name or folder. Each TEXT is UTF-8 text, JSON Lines (.jsonl,
-    .jsonl.gz), Parquet, a dataset saved to disk, or a folder of such files. After an interruption,
-    the same command finishes the job.
+    MODEL is a transformers model's name or folder. Each TEXT is UTF-8 text, JSON Lines, CSV, TSV,
+    Parquet, Arrow, a dataset saved to disk, or a folder of such files. After an interruption, the
+    same command finishes the job.
     """
     written = shards.harvest(**options, progress=_token_progress)
     if as_json:

@@ -1,9 +1,7 @@
-"""Loads a transformers model, and runs it as far as the layers that are wanted."""
+"""Runs a transformers model as far as the layers that are wanted."""
 
 import functools
-import hashlib
 import inspect
-import json
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,17 +10,17 @@ from typing import Any
 from vortex_rs import _arrays
 from vortex_rs._arrays import Array
 from vortex_rs._extras import needs
-from vortex_rs._warn import warn
 
 with needs("hf"):
     import torch
-    import transformers
-    from torch import Tensor, nn
+    from torch import Tensor
 
+    from vortex_rs.shards._harvest import checkpoint
+    from vortex_rs.torch._atlas.digest import digest
     from vortex_rs.torch._atlas.site import Stack
 
-# What `torch.compile` and `DataParallel` put in the names of a checkpoint's weights.
-_WRAPPERS = {r"^_orig_mod\.": "", r"^module\.": "", r"\._orig_mod\.": "."}
+# The tokens whose rows are compared to see if padding changes them. A prime ends no whole block.
+_TRIAL_TOKENS = 7
 
 
 class _Enough(Exception):
@@ -36,58 +34,69 @@ class Network:
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from error
         self._name, self._layers = name, layers
-        with _loading(name):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            limit = _positions(config, context)
-        if limit is not None and 0 < limit < context:
-            raise ValueError(f"context is {context}, but {name} has only {limit} positions")
-        with _loading(name):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False
-            )
-            whole, found = transformers.AutoModel.from_pretrained(
-                name,
-                dtype=dtype,
-                trust_remote_code=False,
-                output_loading_info=True,
-                key_mapping=_WRAPPERS,
-            )
-            self._model = (whole.get_encoder() if config.is_encoder_decoder else whole).eval()
-            self._missing = _poison(whole, self._model, found["missing_keys"])
-            self.digest = _digest(self._model)
-            self._model.to(device)
-        self._n_tokens = _n_tokens(self._model)
+        self.tokenizer, whole, self._model, self._missing = checkpoint.load(name, context, dtype)
+        self.weights_hash = checkpoint.settings_and_weights(self._model)
+        self.digest = digest(whole)
+        self._model.to(device)
+        self.n_tokens = _n_tokens(self._model)
         pad = self.tokenizer.pad_token_id or 0
-        self.pad = pad if pad < self._n_tokens else 0
+        self.pad = pad if pad < self.n_tokens else 0
         has_cache = "use_cache" in inspect.signature(self._model.forward).parameters
         self._options = {"return_dict": True} | ({"use_cache": False} if has_cache else {})
         self._stack: Stack | None = None
-        self.widths = self._try_out(whole, context)
+        trial = torch.arange(context)[None] % min(self.n_tokens, len(self.tokenizer))
+        self.widths = self._try_out(whole, trial)
+        self._check_missing_weights(trial)
+        self._is_padding_harmless = self._ignores_what_follows(trial)
 
     def rope_base(self, layer: int) -> float | None:
         return rope_base(self._model.config.get_text_config(), layer)
 
     def run(self, ids: Array, mask: Array) -> dict[int, Array]:
         """Each layer's activations, with zeros for padding."""
-        if (top := int(ids.max())) >= self._n_tokens:
+        if (top := int(ids.max())) >= self.n_tokens:
             raise ValueError(
                 f"the text has the token {self.tokenizer.convert_ids_to_tokens(top)!r}, with id "
-                f"{top}, but {self._name} has embeddings for only {self._n_tokens} tokens"
+                f"{top}, but {self._name} has embeddings for only {self.n_tokens} tokens"
             )
+        if self._is_padding_harmless:
+            states = self._states(ids, mask)
+        else:
+            states = self._states_without_padding(ids, mask.sum(1))
+        real, found = torch.from_numpy(mask)[..., None], {}
+        for layer, state in states.items():
+            x = torch.where(real, state.to("cpu", self._model.dtype), 0)
+            self._check_finite(layer, x)
+            found[layer] = _arrays.to_numpy("activations", x)
+        return found
+
+    def _states(self, ids: Any, mask: Any = None) -> dict[int, Tensor]:
         if self._stack is None:
             states = self._call(ids, mask, output_hidden_states=True).hidden_states
         else:
             with self._watching(self._stack, stop=True) as states, suppress(_Enough):
                 self._call(ids, mask)
-        real, found = torch.from_numpy(mask)[..., None], {}
-        for layer in self._layers:
-            x = torch.where(real, states[layer].to("cpu", self._model.dtype), 0)
-            self._check_finite(layer, x)
-            found[layer] = _arrays.to_numpy("activations", x)
+        # Longformer and its kin pad their input to whole blocks.
+        return {layer: states[layer][:, : ids.shape[1]] for layer in self._layers}
+
+    def _states_without_padding(self, ids: Array, lengths: Array) -> dict[int, Tensor]:
+        """Runs the windows of each length together."""
+        found = {
+            layer: torch.zeros(*ids.shape, width, dtype=self._model.dtype)
+            for layer, width in self.widths.items()
+        }
+        for length in set(lengths.tolist()):
+            [rows] = (lengths == length).nonzero()
+            for layer, state in self._states(ids[rows, :length]).items():
+                found[layer][torch.from_numpy(rows), :length] = state.to(found[layer])
         return found
 
     def _call(self, ids: Any, mask: Any, **options: Any) -> Any:
-        ids, mask = (torch.as_tensor(each).long().to(self._model.device) for each in (ids, mask))
+        ids = torch.as_tensor(ids).long().to(self._model.device)
+        mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(ids)
+        # After one short window, BigBird would keep to full attention.
+        if hasattr(self._model, "set_attention_type"):
+            self._model.set_attention_type(self._model.config.attention_type)
         try:
             with torch.inference_mode():
                 return self._model(input_ids=ids, attention_mask=mask, **self._options, **options)
@@ -95,6 +104,11 @@ class Network:
             raise ValueError(
                 f"{self._name} failed on a batch of {len(ids)} windows of {ids.shape[1]} tokens: "
                 f"{error}"
+            ) from error
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self._name} failed on {ids.shape[1]} token ids alone ({error}). harvest cannot "
+                f"run a model that also needs images or sound; {checkpoint.BY_HAND}"
             ) from error
 
     @contextmanager
@@ -113,16 +127,15 @@ class Network:
                 hooks.enter_context(stack.hook(layer, functools.partial(keep, layer))())
             yield seen
 
-    def _try_out(self, whole: Any, context: int) -> dict[int, int]:
+    def _try_out(self, whole: Any, ids: Tensor) -> dict[int, int]:
         """Runs one window through the whole model, to see if hooks find its `hidden_states`."""
-        ids = torch.arange(context)[None] % min(self._n_tokens, len(self.tokenizer))
         seen: dict[int, Tensor] = {}
         with ExitStack() as hooks:
             # A model of any build can still be run whole.
             with suppress(Exception):
                 stack = Stack.of(whole)
                 seen = hooks.enter_context(self._watching(stack, stop=False))
-            states = self._call(ids, torch.ones_like(ids), output_hidden_states=True).hidden_states
+            states = self._call(ids, None, output_hidden_states=True).hidden_states
         if states is None:
             raise ValueError(f"model {self._name} gives no hidden_states")
         for layer in self._layers:
@@ -131,72 +144,62 @@ class Network:
                 raise ValueError(f"layer is {layer}, but the model has hidden states 0 to {last}")
             if states[layer].shape[:-1] != ids.shape:
                 raise ValueError(
-                    f"layer is {layer}, which for {context} tokens has shape "
+                    f"layer is {layer}, which for {ids.shape[1]} tokens has shape "
                     f"{tuple(states[layer].shape)}; expected one row for each token"
                 )
-            if self._missing:
-                self._check_finite(layer, states[layer])
         if all(n in seen and torch.equal(seen[n], states[n]) for n in self._layers):
             self._stack = stack
         return {layer: states[layer].shape[-1] for layer in self._layers}
+
+    def _check_missing_weights(self, ids: Tensor) -> None:
+        """A weight that only chooses, as among experts, passes on no NaN. Other values show it."""
+        if not self._missing:
+            return
+        states, generator = self._states(ids), torch.Generator().manual_seed(0)
+        own = (*self._model.parameters(), *self._model.buffers())
+        poisoned = [x for x in own if x.is_floating_point() and x.numel() and x.isnan().all()]
+        for value in poisoned:
+            value.detach().copy_(torch.rand(value.shape, generator=generator))
+        others = self._states(ids)
+        for value in poisoned:
+            value.detach().fill_(math.nan)
+        for layer in self._layers:
+            if not torch.equal(states[layer], others[layer]):
+                raise self._lacking(layer)
+
+    def _ignores_what_follows(self, ids: Tensor) -> bool:
+        """Whether a token's rows depend neither on later tokens, nor on how many there are.
+
+        Only then is padding sure to change nothing, whatever the model does with a mask.
+        """
+        # Such a model changes its rotary frequencies with the length, by too little to see in a
+        # few tokens at half precision.
+        if "longrope" in str(getattr(self._model.config.get_text_config(), "rope_parameters", "")):
+            return False
+        if (count := min(_TRIAL_TOKENS, ids.shape[1] - 1)) == 0:
+            return True
+        changed = torch.cat([ids[:, :count], ids[:, count - 1 : -1]], 1)
+        states, others = self._states(ids), self._states(changed)
+        if not all(torch.equal(states[n][:, :count], others[n][:, :count]) for n in states):
+            return False
+        rounding = max(4 * torch.finfo(self._model.dtype).eps, 1e-4)
+        return all(
+            torch.dist(alone.float(), states[n][:, :count]) <= rounding * alone.float().norm()
+            for n, alone in self._states(ids[:, :count]).items()
+        )
+
+    def _lacking(self, layer: int) -> ValueError:
+        return ValueError(
+            f"{self._name} lacks weights that layer {layer} needs. It has none for "
+            f"{_some(self._missing)}"
+        )
 
     def _check_finite(self, layer: int, x: Tensor) -> None:
         if all(math.isfinite(end) for end in torch.aminmax(x)):
             return
         if self._missing and x.isnan().any():
-            raise ValueError(
-                f"{self._name} lacks weights that layer {layer} needs. It has none for "
-                f"{_some(self._missing)}"
-            )
+            raise self._lacking(layer)
         raise ValueError(f"the activations overflow or are NaN in {x.dtype}; try a wider dtype")
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Also hides transformers' table of missing and unused weights, which are checked here."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    except (OSError, ValueError, ModuleNotFoundError, MemoryError):
-        raise
-    except Exception as error:
-        cause = "its weights do not have the shapes that its config gives"
-        cause = cause if "ignore_mismatched_sizes" in str(error) else str(error)
-        raise ValueError(f"model {name} cannot be loaded: {cause}") from error
-    finally:
-        transformers.logging.set_verbosity(level)
-
-
-def _positions(config: Any, context: int) -> int | None:
-    """RoBERTa and its kin number positions from after the pad token's id, and so have fewer."""
-    text = config.get_text_config()
-    limit: int | None = getattr(text, "max_position_embeddings", None)
-    if limit is None or context < limit - (getattr(text, "pad_token_id", None) or 1):
-        return limit
-    with torch.device("meta"):
-        outline = transformers.AutoModel.from_config(config)
-    for module in outline.modules():
-        table = getattr(module, "position_embeddings", None)
-        if isinstance(table, nn.Embedding) and hasattr(module, "padding_idx"):
-            return limit if table.padding_idx is None else limit - table.padding_idx - 1
-    return limit
-
-
-def _poison(whole: nn.Module, used: nn.Module, missing: set[str]) -> list[str]:
-    """transformers gives missing weights random values. NaN shows whether a layer needs them."""
-    own = {id(each) for each in (*used.parameters(), *used.buffers())}
-    lost = {
-        name: value
-        for name, value in whole.state_dict(keep_vars=True).items()
-        if name in missing and id(value) in own and value.is_floating_point()
-    }
-    weights = [name for name, value in lost.items() if isinstance(value, nn.Parameter)]
-    for name in weights:
-        lost.pop(name).detach().fill_(math.nan)
-    if lost:
-        warn(f"the checkpoint lacks {_some(list(lost))}, so the model's defaults are used")
-    return weights
 
 
 def _some(names: list[str]) -> str:
@@ -208,17 +211,6 @@ def _n_tokens(model: Any) -> int:
         return len(model.get_input_embeddings().weight)
     except (NotImplementedError, AttributeError):
         return 1 << 31
-
-
-def _digest(model: Any) -> str:
-    """Tells checkpoints apart by their settings and a sample of each weight."""
-    settings = json.loads(model.config.to_json_string())
-    kept = {key: value for key, value in settings.items() if key != "transformers_version"}
-    digest = hashlib.sha256(json.dumps(kept).encode())
-    for weight in model.parameters():
-        sample = weight.detach().flatten()[:: weight.numel() // 1024 | 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def rope_base(config: Any, layer: int) -> float | None:

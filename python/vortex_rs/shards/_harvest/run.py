@@ -1,6 +1,8 @@
 """The harvest, from texts to shards."""
 
 import itertools
+import json
+import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,8 +14,10 @@ from vortex_rs import _checks
 from vortex_rs._arrays import Array, Entry
 from vortex_rs._files import StrPath
 from vortex_rs._warn import warn
+from vortex_rs.atlas._bulk import public_name
+from vortex_rs.shards._harvest.files import FORMATS, find
 from vortex_rs.shards._harvest.output import Output
-from vortex_rs.shards._harvest.texts import DEFAULT_COLUMN, Texts, check_starts, find
+from vortex_rs.shards._harvest.texts import Texts
 from vortex_rs.shards._harvest.windows import Cutter
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
@@ -56,7 +60,8 @@ def harvest(
     dtype: str = "float32",
     device: str = "cpu",
     progress: Progress | None = None,
-    column: str = DEFAULT_COLUMN,
+    column: str | None = None,
+    format: str | None = None,
     pack: bool = False,
     max_tokens: int | None = None,
 ) -> list[Path]:
@@ -66,16 +71,19 @@ def harvest(
     Calling it again finishes an interrupted run. A different call on that folder is refused.
 
     Args:
-        model: A model's name on the Hugging Face hub, or its folder.
-        texts: UTF-8 text, JSON Lines, Parquet, datasets saved to disk, or folders of such files.
-            Each record (a text file, a line or a row) is cut into windows, which get the
-            tokenizer's special tokens. A record's last window is padded.
+        model: A model's name on the Hugging Face hub, or its folder. An adapter in it is applied.
+        texts: UTF-8 text, JSON Lines, CSV, Parquet, Arrow, datasets saved to disk, or folders of
+            such files. Each record (a text file, a line or a row) is cut into windows, which get
+            the tokenizer's special tokens. A record's last window is padded.
         out: The folder for the shards. Several layers each get a folder `layer-N` in it.
         layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
             embedding output and N that of block N. In Mamba models, 0 is the first block's.
         context: The tokens in a window.
         dtype: That of the model and the shards: "float32", "bfloat16" or "float16".
-        column: The column that has the text, in JSON Lines and tables.
+        column: The column that has the text, chat or token ids. By default, a row gives the first
+            of `text`, `messages` and `input_ids` that is not empty.
+        format: That of all the files, whatever their names: "text", "jsonl", "csv", "tsv",
+            "parquet" or "arrow".
         pack: Joins all records with the tokenizer's end token, and cuts that into windows.
         max_tokens: Stops at this many real tokens, special ones included.
     """
@@ -85,13 +93,15 @@ def harvest(
         max_tokens = _checks.integer("max_tokens", max_tokens, 1)
     if dtype not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {DTYPES}")
-    if not isinstance(column, str):
+    if not isinstance(column, str | None):
         raise TypeError(f"column is {column!r}; expected a string")
+    if format not in (None, *FORMATS):
+        raise ValueError(f"format is {format!r}; expected one of {FORMATS}")
     given = as_paths("texts", texts)
-    files = find(given, column)
-    check_starts(files[: 1 if max_tokens else None], column)
+    records = Texts(find(given, format), column, format)
+    records.check_starts(1 if max_tokens else None)
     settings = _as_text(
-        model=model,
+        model=_model_name(os.fspath(model)),
         context=context,
         batch_size=batch_size,
         dtype=dtype,
@@ -99,19 +109,21 @@ def harvest(
         pack=bool(pack),
         max_tokens=max_tokens,
     )
-    rest = _as_text(layers=layers, column=column, texts=", ".join(map(_name, given)))
+    rest = _as_text(layers=layers, column=column or "text", texts=", ".join(map(_name, given)))
     output = Output(Path(out), layers, settings, rest)
     output.check()
 
     from vortex_rs.shards._harvest.network import Network
 
-    network = Network(str(model), layers, context, dtype, device)
+    network = Network(os.fspath(model), layers, context, dtype, device)
     for n, own in output.settings.items():
-        base = network.rope_base(n)
-        own |= {"weights": network.digest} | ({} if base is None else {"rope_base": repr(base)})
-    cutter = Cutter(network.tokenizer, context, pack, max_tokens)
+        own["weights"] = network.weights_hash
+        if network.digest:
+            own["digest"] = json.dumps(network.digest)
+        if (base := network.rope_base(n)) is not None:
+            own["rope_base"] = repr(base)
+    cutter = Cutter(network.tokenizer, context, pack, max_tokens, network.n_tokens)
     job = _Job(network, output, context, batch_size, np.dtype(dtype))
-    records = Texts(files, column)
     with output.claimed():
         with closing(job.steps(records, cutter, max_tokens)) as steps:
             job.run((progress or silent)(steps, None, "Running the model"))
@@ -129,6 +141,11 @@ def _layers(layer: Any) -> list[int]:
     if not found:
         raise ValueError("layer is empty; expected at least one index")
     return sorted(found)
+
+
+def _model_name(model: str) -> str:
+    """A path may hold its user's name, so a folder is recorded by its last component alone."""
+    return Path(os.path.abspath(model)).name if os.path.exists(model) else public_name(model)
 
 
 def _name(path: Path) -> str:

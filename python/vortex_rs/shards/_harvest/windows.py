@@ -3,18 +3,37 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from vortex_rs.shards._harvest.texts import Record
+from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._harvest.chat import chat_tokens
+from vortex_rs.shards._harvest.records import Chat, TokenIds
+from vortex_rs.shards._harvest.texts import Record, Text
 
 # The characters at the end of a block that are tokenised again with the next, and the number of
 # tokens in them that have to come out the same.
 _OVERLAP, _AGREEMENT = 1 << 10, 16
 
 
+class _Stream(NamedTuple):
+    """Tokens to cut into windows, and the special tokens to put before and after each window."""
+
+    before: list[int]
+    ids: Iterator[int]
+    after: list[int]
+
+
 class Cutter:
-    def __init__(self, tokenizer: Any, context: int, pack: bool, max_tokens: int | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: int,
+        pack: bool,
+        max_tokens: int | None,
+        vocabulary_size: int = 1 << 31,
+    ) -> None:
         self._tokenizer, self._pack, self._max_tokens = tokenizer, pack, max_tokens
+        self._context, self._vocabulary_size = context, vocabulary_size
         # Whatever the tokenizer puts around a text goes around each window.
         probe = tokenizer("a", return_special_tokens_mask=True)
         own = [i for i, special in enumerate(probe["special_tokens_mask"]) if not special]
@@ -22,39 +41,88 @@ class Cutter:
             raise ValueError(f"model {tokenizer.name_or_path} has no tokenizer saved with it")
         ids = probe["input_ids"]
         self._before, self._after = ids[: own[0]], ids[own[-1] + 1 :]
-        self._n_special = len(self._before) + len(self._after)
-        self._room = context - self._n_special
-        if self._room < 1:
+        if context <= len(self._before) + len(self._after):
             raise ValueError(
                 f"context is {context}, which the tokenizer's special tokens alone fill"
             )
         ends = (tokenizer.eos_token_id, tokenizer.sep_token_id)
-        self._end = [end for end in ends if end is not None][:1]
-        if pack and not self._end:
+        self._end = next((end for end in ends if end is not None), None)
+        if pack and self._end is None:
             raise ValueError("pack is set, but the tokenizer has no end token to join records with")
         self.n_tokenised = 0
 
     def windows(self, records: Iterable[Record]) -> Iterator[list[int]]:
         """Reads no record that the windows given so far do not need."""
-        streams: Iterable[Iterable[list[int]]] = map(self._tokens, records)
+        streams: Iterator[_Stream] = map(self._stream, records)
+        if self._pack and (first := next(streams, None)):
+            streams = iter([first._replace(ids=self._joined(itertools.chain([first], streams)))])
         left = self._max_tokens or sys.maxsize
-        for stream in [self._joined(streams)] if self._pack else streams:
-            ids = itertools.chain.from_iterable(stream)
-            while own := list(
-                itertools.islice(ids, min(self._room, max(left - self._n_special, 1)))
-            ):
-                window = (self._before + own + self._after)[:left]
+        for before, ids, after in streams:
+            n_special = len(before) + len(after)
+            while True:
+                room = max(min(self._context, left) - n_special, 1)
+                # A start token within a record can fall at the start of a window.
+                own = list(itertools.islice(itertools.dropwhile(before.__contains__, ids), room))
+                if not own:
+                    break
+                window = (before + own + after)[:left]
                 yield window
                 if not (left := left - len(window)):
                     return
 
-    def _joined(self, streams: Iterable[Iterable[list[int]]]) -> Iterator[list[int]]:
-        for index, stream in enumerate(streams):
-            if index:
-                yield self._end
-            yield from stream
+    def _stream(self, record: Record) -> _Stream:
+        """Takes off the special tokens that the record has already, so that none is doubled."""
+        before, after = self._before, self._after
+        chunks: Iterable[list[int]]
+        if isinstance(record, Chat | TokenIds):
+            if isinstance(record, TokenIds):
+                whole = self._given_ids(record)
+            else:
+                whole = chat_tokens(self._tokenizer, record)
+                # A chat model expects the special tokens of its template, and no others.
+                before = before if whole[: len(before)] == before else []
+                after = after if whole[len(whole) - len(after) :] == after else []
+            self.n_tokenised += len(whole)
+            chunks = [whole]
+        else:
+            chunks = self._tokens(record)
+        ids = itertools.chain.from_iterable(_without_suffix(chunks, after))
+        return _Stream(before, itertools.dropwhile(before.__contains__, ids), after)
 
-    def _tokens(self, record: Record) -> Iterator[list[int]]:
+    def _joined(self, streams: Iterable[_Stream]) -> Iterator[int]:
+        """Puts one end token between records, counting any that they start or end with."""
+        last = None
+        for _, ids, _ in streams:
+            if (first := next(ids, None)) is None:
+                continue
+            if self._end is not None and last is not None and self._end not in (last, first):
+                yield self._end
+            if not first == last == self._end:
+                yield first
+            last = first
+            for token in ids:
+                yield (last := token)
+
+    def _given_ids(self, record: TokenIds) -> list[int]:
+        ids, tokenizer = record.ids, self._tokenizer
+        for extreme in (min(ids), max(ids)):
+            if not 0 <= extreme < self._vocabulary_size:
+                raise ShardError(
+                    f"{record.place} has the token id {extreme}, but the model's vocabulary is 0 "
+                    f"to {self._vocabulary_size - 1}. Make the ids with this model's tokenizer"
+                )
+        if record.is_masked:
+            return ids
+        # With no mask, padding shows only by its token. The end token often serves as padding, so
+        # of a run of those, one is kept.
+        for _ in ("start", "end"):
+            if ids and ids[0] in (tokenizer.pad_token_id, self._end):
+                run = _common_start(ids, ids[:1] * len(ids))
+                ids = ids[run - (ids[0] in (self._end, tokenizer.bos_token_id)) :]
+            ids = ids[::-1]
+        return ids
+
+    def _tokens(self, record: Text) -> Iterator[list[int]]:
         """The tokens of the whole text, from a block at a time.
 
         A cut anywhere can change the tokens beside it. So the end of one block is tokenised three
@@ -85,6 +153,17 @@ class Cutter:
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
+
+
+def _without_suffix(chunks: Iterable[list[int]], suffix: list[int]) -> Iterator[list[int]]:
+    held: list[int] = []
+    for chunk in chunks:
+        held += chunk
+        cut = max(len(held) - len(suffix), 0)
+        yield held[:cut]
+        held = held[cut:]
+    if held != suffix:
+        yield held
 
 
 def _common_start(a: list[int], b: list[int]) -> int:
