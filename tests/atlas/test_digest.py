@@ -125,3 +125,11 @@ def test_weights_that_cannot_be_read_give_no_digest(spoil):
     layer = model.model.layers[1].mlp.up_proj
     layer.weight = torch.nn.Parameter(spoil(layer.weight.detach()), requires_grad=False)
     assert digest(model) == {}
+
+
+def test_rwkv_is_the_same_after_it_has_rescaled_its_weights():
+    model = build("rwkv", rescale_every=1)
+    used = copy.deepcopy(model)
+    used(torch.arange(3)[None])
+    assert used.rwkv.layers_are_rescaled
+    assert same(model, used)

@@ -47,9 +47,11 @@ def digest(model: Any) -> Digest:
         return {}
     if not samples:
         return {}
+    # RWKV halves some of its weights in place for inference.
+    is_rescaled = getattr(text, "layers_are_rescaled", False)
     found = {
         name: _hash([(place, values.to(_DTYPES[name]).float()) for place, values in samples])
-        for name in _precisions([values for _, values in samples])
+        for name in ([] if is_rescaled else _precisions([values for _, values in samples]))
     }
     # The sign bit survives even where a value is rounded to zero.
     return found | {"signs": _hash([(place, values.signbit()) for place, values in samples])}
@@ -86,13 +88,12 @@ def _weights(module: Any, place: Place) -> Iterator[tuple[Place, Tensor]]:
             yield from _weights(child, (*place, name) if name.isdigit() else place)
 
 
-def _merged(layer: Any) -> nn.Module:
+def _merged(layer: Any) -> Any:
     """A copy of the layer that a peft adapter wraps, with the active adapters merged in float32."""
     for weight in layer.parameters():
         _check_readable(weight)
     if layer.merged != layer.disable_adapters:
-        base: nn.Module = layer.base_layer
-        return base
+        return layer.base_layer
     try:
         twin = copy.deepcopy(layer).float()
         if layer.merged:
@@ -102,8 +103,7 @@ def _merged(layer: Any) -> nn.Module:
     except (NotImplementedError, ValueError, TypeError, RuntimeError) as error:
         # Some kinds of adapter have no merged form.
         raise _Unreadable from error
-    base = twin.base_layer
-    return base
+    return twin.base_layer
 
 
 def _check_readable(weight: Tensor) -> None:

@@ -20,17 +20,13 @@ def text_model(model: object) -> Any:
 
     Like `harvest`, it takes the encoder of an encoder and a decoder.
     """
-    found = unwrapped(model)
-    if found.config.is_encoder_decoder:
-        found = found.get_encoder()
+    root = unwrapped(model)
+    found = root.get_encoder() if root.config.is_encoder_decoder else root
     found = getattr(found, "base_model", found)
     for name in ("language_model", "text_model"):
         if isinstance(part := getattr(found, name, None), PreTrainedModel):
             found = part.base_model
-    try:
-        table = found.get_input_embeddings().weight
-    except (NotImplementedError, AttributeError):
-        return found
+    table = getattr(embedding(found) or embedding(root), "weight", None)
     while True:
         holders = (
             each
@@ -42,3 +38,12 @@ def text_model(model: object) -> Any:
         if (inner := next(holders, None)) is None:
             return found
         found = inner
+
+
+def embedding(model: Any) -> nn.Module | None:
+    """The module that looks up token ids, if the model names one."""
+    try:
+        found = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    return found if isinstance(found, nn.Module) else None
