@@ -57,8 +57,8 @@ def hooks(model):
 def generated(model, prompts=PROMPTS, **options):
     prompts = {name: value.to(model.device) for name, value in prompts.items()}
     extra = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
-    found = model.generate(**prompts, max_new_tokens=13, **extra, **options)
-    return found.sequences[:, -13:], torch.stack(found.logits, 1)
+    found = model.generate(**prompts, max_new_tokens=10, **extra, **options)
+    return found.sequences[:, -10:], torch.stack(found.logits, 1)
 
 
 @every_family
@@ -138,7 +138,7 @@ def test_padding_and_sinks_are_not_shown(attention, cache):
     model.set_attn_implementation(attention)
     with atlas_of("llama", 1).splice(model, lambda rows: shown.append(len(rows)) or rows, 1):
         generated(model, cache_implementation=cache)
-    assert shown == [6 + 3 + 0] + [3] * 12
+    assert shown == [6 + 3 + 0] + [3] * 9
 
 
 @torch.no_grad()
@@ -192,10 +192,8 @@ def test_the_recorded_layer_and_threshold(tmp_path, tiny_model):
     h = model(IDS, output_hidden_states=True).hidden_states[2]
     with atlas.splice(model, lambda rows: shown.append(rows) or rows * 0):
         changed = (model(IDS, output_hidden_states=True).hidden_states[2] != h).any(-1)
-    assert torch.equal(changed, h.norm(dim=-1) <= atlas._source.outlier_threshold)
+    assert torch.equal(changed, h.norm(dim=-1) <= atlas.outlier_threshold)
     assert 0 < len(shown[0]) == changed.sum() < IDS.numel()
-    with pytest.warns(UserWarning, match="layer is 1, but this atlas was fitted on layer 2"):
-        atlas.splice(model, bend, 1)
 
 
 @every_family
@@ -233,9 +231,7 @@ def test_bad_input_is_refused_before_any_hook():
         with pytest.raises(error, match=message):
             call()
     assert not any(hooks(model))
-    with atlas.splice(model, bend, 1, beyond="error"):
-        with pytest.raises(ValueError, match="positions has 16"):
-            model(IDS[:2].reshape(1, 32))
+    with atlas.splice(model, bend, 1):
         with pytest.raises(ValueError, match="call the model with input_ids"):
             model(inputs_embeds=torch.ones(1, 4, 16))
         with pytest.raises(RuntimeError, match="outside a call of its model"):

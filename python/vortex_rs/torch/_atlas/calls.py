@@ -1,99 +1,174 @@
 """Works out each row's token, position and padding from a call of a transformers model."""
 
 import inspect
-import weakref
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import Cache
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-# What models call the argument that carries their past.
-_PASTS = ("cache", "past_key_values", "cache_params", "state", "mems")
+from vortex_rs.torch._atlas import caches
+from vortex_rs.torch._atlas.embedded import Embedded
+from vortex_rs.torch._atlas.masks import read_mask
+from vortex_rs.torch._atlas.positions import first_position, positions_of
+
+Arguments = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
-    """Each is (batch, length)."""
+    """One call of the text model. Each tensor is (batch, length)."""
 
     token_ids: Tensor | None
     positions: Tensor
     real: Tensor
-    # (batch, 1): each sequence's rows of padding, in this call and those before it.
+    # The rows of each sequence, and (batch, 1) its padding, in this call and those before it.
+    rows: int
     padding: Tensor
+    is_read: bool = False
 
 
 class Reader:
-    def __init__(self, model: Any) -> None:
-        self._names = list(inspect.signature(model.forward).parameters)
-        # A recurrent model gets no mask after its first call, though its cache counts the padding.
-        self._padding: weakref.WeakKeyDictionary[Cache, Tensor] = weakref.WeakKeyDictionary()
+    """Follows the calls of a text model, and of the models around it.
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """None if the call has no input, which the model will refuse."""
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
-        if (some := embeddings if ids is None else ids[..., None]) is None:
-            return None
-        (batch, length), device = some.flatten(0, -3).shape[:2], some.device
-        cache = next((given[name] for name in _PASTS if given.get(name) is not None), None)
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        if isinstance(mask, dict):
-            mask = mask.get("full_attention", next(iter(mask.values()), None))
-        mask = mask.to(device) if isinstance(mask, Tensor) else None
+    A model with a vision tower gives its text model embeddings and masks of its own making. So the
+    outermost call with the same rows is the one to read.
+    """
 
-        past = _past(cache, mask, length, positions)
-        real, padding = torch.ones(batch, length, dtype=torch.bool, device=device), None
-        if mask is not None and mask.ndim == 4:
-            # A real row may attend to itself. A sliding window has dropped the oldest keys.
-            own = mask[:, 0].diagonal(min(past, mask.shape[-1] - length), -2, -1)
-            real &= own if own.dtype == torch.bool else own > torch.finfo(own.dtype).min / 2
-        elif mask is not None:
-            mask = mask.reshape(batch, -1) != 0
-            start = min(past, mask.shape[1] - length)
-            real = mask[:, start : start + length]
-            padding = (~mask[:, :past]).sum(1, keepdim=True) if start == past else None
-        if padding is None:
-            padding = self._earlier_padding(cache if past else None, batch).to(device)
-        if positions is None or positions.ndim > 2:
-            positions = past - padding + real.cumsum(1) - 1
+    def __init__(self, root: nn.Module, text: nn.Module) -> None:
+        self._text, self._caches = text, caches.CacheReader()
+        self._models = [
+            each
+            for each in root.modules()
+            if each is text or (isinstance(each, PreTrainedModel) and text in each.modules())
+        ]
+        self._embedded, self._first_position = Embedded(root), first_position(root, text)
+        # For each thread, the arguments of the calls in progress from the outermost in.
+        self._open: dict[int, list[Arguments]] = {}
+        self._calls: dict[int, Call] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            hooks.enter_context(self._embedded.following())
+            for model in self._models:
+                self._follow(model, hooks)
+            yield
+
+    def current(self) -> Call:
+        """This thread's call in progress. A call that nobody reads ends in an error."""
+        if (call := self._calls.get(threading.get_ident())) is None:
+            raise ValueError("splice needs input_ids or inputs_embeds, and the call has neither")
+        call.is_read = True
+        return call
+
+    def _follow(self, model: nn.Module, hooks: ExitStack) -> None:
+        # The hooks' own first argument would not do: under `DataParallel` it is a replica.
+        depth, names = self._models.index(model), list(inspect.signature(model.forward).parameters)
+
+        def named(args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+            given = dict(zip(names, args, strict=False)) | kwargs
+            # The hook of `accelerate` moves the mask and other arguments into a tuple in the mask's
+            # place. They are read before that, and again after any hooks of the user's.
+            if isinstance(given.get("attention_mask"), tuple):
+                del given["attention_mask"]
+            return given
+
+        def first(_: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> None:
+            calls = self._open.setdefault(threading.get_ident(), [{} for _ in self._models])
+            calls[depth] = named(args, kwargs)
+
+        def last(_: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> None:
+            calls = self._open[threading.get_ident()]
+            calls[depth] |= named(args, kwargs)
+            if model is self._text and _shape(calls[depth]):
+                self._calls[threading.get_ident()] = self._read(calls)
+
+        def end(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            thread = threading.get_ident()
+            calls = self._open.get(thread, [{} for _ in self._models])
+            given, calls[depth] = calls[depth], {}
+            if not any(calls):
+                self._open.pop(thread, None)
+            call = self._calls.pop(thread, None) if model is self._text else None
+            # torch passes no output if the call raised.
+            if call is not None and output is not None:
+                self._finish(call, given, output)
+
+        hooks.enter_context(model.register_forward_pre_hook(first, with_kwargs=True, prepend=True))
+        hooks.enter_context(model.register_forward_pre_hook(last, with_kwargs=True))
+        hooks.enter_context(model.register_forward_hook(end, always_call=True))
+
+    def _read(self, calls: list[Arguments]) -> Call:
+        own = calls[-1]
+        batch, length = _shape(own) or (0, 0)
+        alike = [each for each in calls if _shape(each) == (batch, length)]
+        ids, mask = (
+            next((each[name] for each in alike if _has(each, name)), None)
+            for name in ("input_ids", "attention_mask")
+        )
+        if ids is None:
+            ids = self._embedded.ids_of(own["inputs_embeds"])
+        if _has(own, "cu_seq_lens_q") and getattr(mask, "ndim", None) != 2:
+            # Continuous batching has no padding, and its keys are in no order that a mask shows.
+            mask = None
+
+        cache = _cache(own)
+        if (past := self._caches.rows(cache)) is None:
+            past = _past_without_count(cache, mask, length, alike[0].get("position_ids"))
+        padding = read_mask(mask, batch, length, past)
+        real, earlier = padding.real, padding.earlier
+        if earlier is None:
+            earlier = self._caches.padding(cache if past else None, batch).to(real.device)
         return Call(
             None if ids is None else ids.reshape(batch, length),
-            torch.where(real, positions.to(device), 0),
+            positions_of(alike[0], padding, past - earlier, self._first_position),
             real,
-            padding + (~real).sum(1, keepdim=True),
+            past + length,
+            earlier + (~real).sum(1, keepdim=True),
         )
 
-    def remember(self, call: Call, output: Any) -> None:
-        for value in output.values() if isinstance(output, dict) else output:
-            if isinstance(value, Cache):
-                self._padding[value] = call.padding
-
-    def _earlier_padding(self, cache: Any, batch: int) -> Tensor:
-        known = self._padding.get(cache) if isinstance(cache, Cache) else None
-        if known is None or not known.any():
-            return torch.zeros(batch, 1, dtype=torch.long)
-        if len(known) != batch:
-            raise ValueError(
-                "the cache's batch has changed, so splice cannot tell each sequence's padding; "
-                "pass the whole attention_mask"
+    def _finish(self, call: Call, given: Arguments, output: Any) -> None:
+        if not call.is_read:
+            raise RuntimeError(
+                "the model skipped the spliced layer, so edit was not applied. If it drops layers "
+                "in training, call model.eval() or set layerdrop to 0"
             )
-        return known
+        if isinstance(output, Mapping):
+            cache = _cache(output)
+        else:
+            cache = next(filter(caches.counts_rows, output), _cache(given))
+        self._caches.remember(cache, call.rows, call.padding)
 
 
-def _past(cache: Any, mask: Tensor | None, length: int, positions: Tensor | None) -> int:
-    """The rows of each sequence before this call, padding included."""
-    if cache is None:
-        return 0
-    if isinstance(cache, Cache):
-        # In some hybrids, the first layers keep their state elsewhere and count nothing.
-        return next(filter(None, (int(cache.get_seq_length(i)) for i in range(len(cache)))), 0)
-    if mask is not None and mask.shape[-1] > length:
+def _has(given: Mapping[str, Any], name: str) -> bool:
+    return given.get(name) is not None
+
+
+def _cache(given: Mapping[str, Any]) -> Any:
+    return next((given[name] for name in caches.NAMES if _has(given, name)), None)
+
+
+def _shape(given: Arguments) -> tuple[int, int] | None:
+    """The call's batch and length."""
+    if isinstance(ids := given.get("input_ids"), Tensor):
+        shape = ids.shape
+    elif isinstance(embeddings := given.get("inputs_embeds"), Tensor):
+        shape = embeddings.shape[:-1]
+    else:
+        return None
+    return (shape[:-1].numel(), shape[-1]) if shape else None
+
+
+def _past_without_count(cache: Any, mask: Any, length: int, positions: Tensor | None) -> int:
+    if isinstance(mask, Tensor) and mask.shape[-1] > length:
         return mask.shape[-1] - length
     if positions is None:
         raise ValueError(
-            f"splice cannot tell how many tokens a {type(cache).__name__} holds; pass "
-            "use_cache=False, or an attention_mask of all tokens so far"
+            f"splice cannot tell how many tokens this {type(cache).__name__} holds; make it in the "
+            "same with block, or pass use_cache=False or an attention_mask of all tokens so far"
         )
-    return 0
+    return int(positions[..., 0].max())

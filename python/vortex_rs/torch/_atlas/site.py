@@ -1,130 +1,140 @@
-"""Finds where in a transformers model one of its `hidden_states` is made."""
+"""Finds where in a transformers model each of its `hidden_states` is made.
 
+A rule from the model's structure is not enough. The last state may come before or after the final
+norm, the first may be the embedding or a block's output, and blocks may run more than once. So the
+model is run once, and each state is matched to a tensor that a hook saw.
+"""
+
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-Change = Callable[[Tensor], Tensor]
-# For classes that collect their hidden states by hand: whether the first is the blocks' input.
-_STARTS_WITH_INPUT: dict[type, bool] = {}
+from vortex_rs.torch._atlas.hooks import Change, Site, hooked
+from vortex_rs.torch._atlas.probe import LENGTH, Sighting, outer_modules, probe
+from vortex_rs.torch._atlas.text_model import text_model
+
+BY_HAND = "Hook the layer yourself, with atlas.to_torch()"
+
+
+class Layer(NamedTuple):
+    """One of a model's `hidden_states`."""
+
+    site: Site
+    width: int
+    # Whether the model pads its input there, as Longformer does, so that extra rows follow.
+    is_padded: bool
+
+
+# Each model's layers, with the outline that it had when they were found.
+_FOUND: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Layer | None]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A model's blocks, and the innermost model that runs them, whose call has the token ids."""
+    """A text model, and where its hidden states are. None marks one that no hook can reach."""
 
     owner: Any
-    blocks: list[nn.Module]
+    layers: list[Layer | None]
 
     @classmethod
     def of(cls, model: object) -> "Stack":
         """Looks through wrappers, as of adapters. Like `harvest`, it takes a model's encoder."""
-        inner = model.modules() if isinstance(model, nn.Module) else ()
-        root: Any = next((each for each in inner if isinstance(each, PreTrainedModel)), None)
-        if root is None:
-            raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
-        owner = root.get_encoder() if root.config.is_encoder_decoder else root.base_model
-        owner = getattr(owner, "language_model", owner)
-        count = getattr(owner.config.get_text_config(), "num_hidden_layers", None)
-        if (found := _find_blocks(owner, owner, count)) is None:
-            raise ValueError(f"model is a {type(root).__name__}, with no list of blocks to splice")
+        owner = text_model(model)
+        outline, known = _outline(owner), _FOUND.get(owner)
+        if known is None or known[0] != outline:
+            known = _FOUND[owner] = outline, _find_layers(owner)
+        return cls(owner, known[1])
+
+    def layer(self, index: int) -> Layer:
+        if index >= len(self.layers):
+            last = len(self.layers) - 1
+            raise ValueError(f"layer is {index}, but the model has hidden states 0 to {last}")
+        if (found := self.layers[index]) is None:
+            raise ValueError(
+                f"layer is {index}, but no module of {type(self.owner).__name__} takes or returns "
+                f"hidden_states[{index}] as (batch, length, dims). {BY_HAND}"
+            )
         return found
 
-    @property
-    def width(self) -> int:
-        return int(self.owner.config.get_text_config().hidden_size)
-
-    def hook(self, layer: int, change: Change) -> Callable[[], RemovableHandle]:
+    def hook(self, layer: int, change: Change) -> Callable[[], AbstractContextManager[None]]:
         """Gives a function that starts passing `hidden_states[layer]` through `change`."""
-        return _hook(*self._sites(self._starts_with_input())[layer], change)
+        site = self.layer(layer).site
+        return lambda: hooked(self.owner, site, change)
 
-    def _sites(self, starts_with_input: bool) -> list[tuple[nn.Module, str]]:
-        outputs = [(block, "output") for block in self.blocks]
-        if not starts_with_input:
-            return [*outputs, (self.owner, "result")]
-        if getattr(self.owner.config, "tie_last_hidden_states", None) is not False:
-            outputs[-1] = (self.owner, "result")
-        return [(self.blocks[0], "input"), *outputs]
 
-    def _starts_with_input(self) -> bool:
-        recorded = self.owner.can_record_outputs.get("hidden_states")
-        if recorded is not None:
-            recorders = recorded if isinstance(recorded, list) else [recorded]
-            return all(getattr(each, "capture_initial_hidden_state", True) for each in recorders)
-        if type(self.owner) not in _STARTS_WITH_INPUT:
-            _STARTS_WITH_INPUT[type(self.owner)] = self._find_out()
-        return _STARTS_WITH_INPUT[type(self.owner)]
+def _outline(model: Any) -> Any:
+    """What the sites depend on. It changes if blocks are removed, or the config is edited."""
+    settings = vars(model.config) if hasattr(model, "config") else {}
+    return (
+        [(name, type(module)) for name, module in outer_modules(model)],
+        {name: value for name, value in settings.items() if isinstance(value, int)},
+    )
 
-    def _find_out(self) -> bool:
-        """Runs the model on three tokens, and sees which order its hidden states have."""
-        seen: dict[tuple[nn.Module, str], Tensor] = {}
 
-        def watch(site: tuple[nn.Module, str]) -> RemovableHandle:
-            return _hook(*site, lambda value: seen.setdefault(site, value.clone()))()
-
-        handles = [watch(site) for site in {*self._sites(True), *self._sites(False)}]
-        device = self.owner.device
-        try:
-            devices = [] if device.type == "cpu" else [device]
-            with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
-                ids = torch.arange(3, device=device)[None]
-                states = self.owner(ids, output_hidden_states=True, return_dict=True).hidden_states
-        finally:
-            for handle in handles:
-                handle.remove()
-        for starts_with_input in (True, False):
-            values = [seen.get(site) for site in self._sites(starts_with_input)]
-            if len(values) == len(states) and all(
-                value is not None and torch.equal(value, state)
-                for value, state in zip(values, states, strict=True)
-            ):
-                return starts_with_input
+def _find_layers(model: Any) -> list[Layer | None]:
+    name = type(model).__name__
+    try:
+        states, sightings = probe(model)
+    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(
-            f"model is a {type(self.owner).__name__}, whose hidden_states are not its blocks' "
-            "results. Hook the layer yourself, with atlas.to_torch()"
+            f"model is a {name}, which failed on input_ids alone, so its layers cannot be "
+            f"found: {error}. {BY_HAND}"
+        ) from error
+    if not states:
+        raise ValueError(f"model is a {name}, which gives no hidden_states. {BY_HAND}")
+    blocks = _blocks(model, sightings, states)
+    layers: list[Layer | None] = []
+    for state in states:
+        taken = {layer.site for layer in layers if layer}
+        matches = [each for each in sightings if each.site not in taken and _holds(each, state)]
+        if (best := _best(matches, blocks, state)) is None:
+            layers.append(None)
+        else:
+            layers.append(Layer(best.site, state.shape[-1], best.values.shape[1] > LENGTH))
+    return layers
+
+
+def _holds(sighting: Sighting, state: Any) -> bool:
+    values = sighting.values
+    if not isinstance(state, Tensor) or values.ndim != 3 or state.ndim != 3:
+        return False
+    if len(state) != 1 or state.shape[1] < LENGTH:
+        return False
+    # A model that is spread over devices moves its results to the device of its input.
+    return torch.equal(values[:, :LENGTH].to(state.device), state[:, :LENGTH])
+
+
+def _blocks(model: nn.Module, sightings: list[Sighting], states: tuple[Tensor, ...]) -> set[str]:
+    """The members of lists of modules that carry the whole residual stream.
+
+    XLM lists its attention modules apart, and the residual stream goes round them.
+    """
+    found = set()
+    for each in sightings:
+        name = each.site.module
+        if each.site.side == "output" and name.rpartition(".")[2].isdigit():
+            is_block = isinstance(model.get_submodule(name), GradientCheckpointingLayer)
+            if is_block or any(_holds(each, state) for state in states):
+                found.add(name)
+    return found
+
+
+def _best(matches: list[Sighting], blocks: set[str], state: Tensor) -> Sighting | None:
+    """Chooses the site from which a change reaches everything that reads the state."""
+    if at_blocks := [each for each in matches if each.site.module in blocks]:
+        # A block that changes nothing makes two states equal, so the very same tensor comes first.
+        return min(
+            at_blocks, key=lambda each: (each.tensor is not state, each.site.side == "input")
         )
-
-
-def _find_blocks(module: nn.Module, owner: nn.Module, count: int | None) -> Stack | None:
-    owner = module if isinstance(module, PreTrainedModel) else owner
-    for child in module.children():
-        if isinstance(child, nn.ModuleList) and len(child) == count:
-            return Stack(owner, list(child))
-    return next(filter(None, (_find_blocks(c, owner, count) for c in module.children())), None)
-
-
-def _hook(module: nn.Module, where: str, change: Change) -> Callable[[], RemovableHandle]:
-    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (change(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
-
-    def on_output(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return change(output)
-        return type(output)([change(output[0]), *output[1:]])
-
-    def on_result(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        old, new = output[0], change(output[0])
-
-        def swapped(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(swapped, value))
-            return new if value is old else value
-
-        if isinstance(output, tuple):
-            return swapped(output)
-        for name in list(output):
-            output[name] = swapped(output[name])
-        return output
-
-    if where == "input":
-        return lambda: module.register_forward_pre_hook(on_input, with_kwargs=True)
-    # First in line, so that transformers' own hooks record the changed values.
-    hook = on_output if where == "output" else on_result
-    return lambda: module.register_forward_hook(hook, prepend=True)
+    # This is usually the final norm.
+    if outputs := [each for each in matches if each.site.side == "output"]:
+        return min(reversed(outputs), key=lambda each: each.site.module.count("."))
+    return next((each for each in matches if each.site.side == "result"), None)

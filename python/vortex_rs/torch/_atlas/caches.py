@@ -1,0 +1,72 @@
+"""Counts the rows that a model's cache holds, and how many of them are padding."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+# What models call the argument and the result that carry their past.
+NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+# The attribute in which a cache carries its `_Note`, so that a copy of the cache has it too.
+_NOTE = "_vortex_rs_note"
+_READERS = itertools.count()
+
+
+class _Note(NamedTuple):
+    reader: int
+    rows: int
+    padding: Tensor
+
+
+class CacheReader:
+    """Notes on each cache what it does not record itself.
+
+    A recurrent model gets no mask after its first call, though its cache counts the padding, and
+    RWKV's state counts nothing.
+    """
+
+    def __init__(self) -> None:
+        self._number = next(_READERS)
+
+    def rows(self, cache: Any) -> int | None:
+        """The rows of each sequence so far, padding included. None is unknown."""
+        if cache is None:
+            return 0
+        if isinstance(cache, Cache):
+            layers = getattr(cache, "self_attention_cache", cache).layers
+            # In hybrids, some layers have no cache, and some keep their state elsewhere.
+            counts = (each.get_seq_length() for each in layers if hasattr(each, "get_seq_length"))
+            return next(filter(None, map(int, counts)), 0)
+        if hasattr(cache, "seqlen_offset"):
+            return int(cache.seqlen_offset)
+        note = getattr(_carrier(cache), _NOTE, None)
+        # After an earlier `splice`, the model may have added to the state unseen.
+        return note.rows if note and note.reader == self._number else None
+
+    def padding(self, cache: Any, batch: int) -> Tensor:
+        """(batch, 1): how many of those rows were padding."""
+        note: _Note | None = getattr(_carrier(cache), _NOTE, None)
+        if note is None or not note.padding.any():
+            return torch.zeros(batch, 1, dtype=torch.long)
+        if len(note.padding) != batch:
+            raise ValueError(
+                "the cache's batch has changed, so splice cannot tell each sequence's padding; "
+                "pass the whole attention_mask"
+            )
+        return note.padding
+
+    def remember(self, cache: Any, rows: int, padding: Tensor) -> None:
+        if hasattr(carrier := _carrier(cache), "__dict__"):
+            setattr(carrier, _NOTE, _Note(self._number, rows, padding))
+
+
+def _carrier(cache: Any) -> Any:
+    """A list of tensors takes no attributes, but its first tensor does."""
+    return cache[0] if isinstance(cache, list | tuple) and cache else cache
+
+
+def counts_rows(value: Any) -> bool:
+    """Whether this is a cache that knows its own length. xLSTM's is not a `Cache`."""
+    return isinstance(value, Cache) or hasattr(value, "seqlen_offset")

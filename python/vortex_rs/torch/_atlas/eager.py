@@ -1,0 +1,31 @@
+"""Turns `torch.compile` off while hooks are in place."""
+
+import threading
+from contextlib import ExitStack
+
+import torch
+
+
+class _Uncompiled:
+    """Code that was compiled earlier would skip new hooks, and leave the layer as it is.
+
+    torch's switch is one for the process, so the last block to end sets it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._switch = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._switch.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._switch.close()
+
+
+UNCOMPILED = _Uncompiled()

@@ -1,0 +1,49 @@
+"""Recovers the token ids of embeddings that were made just before a call."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from vortex_rs.torch._atlas.text_model import embedding
+
+
+class Embedded:
+    """Keeps each thread's latest lookup in the model's token embeddings.
+
+    The `generate` of BLIP-2, InstructBLIP and Florence-2 embeds the prompt itself, so no call of a
+    model has its ids.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._table = embedding(model)
+        # The ids whose rows a model replaces with the features of an image or a video.
+        names = ("image_token_id", "video_token_id")
+        self._placeholders = {getattr(model.config, name, None) for name in names} - {None}
+        self._latest: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        def keep(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            if args and isinstance(output, Tensor) and output.ndim == 3:
+                self._latest[threading.get_ident()] = args[0], output.detach()
+
+        if self._table is None:
+            yield
+            return
+        with self._table.register_forward_hook(keep):
+            yield
+
+    def ids_of(self, embeddings: Tensor) -> Tensor | None:
+        """None unless every row is the embedding of its id, or stands in a placeholder's place."""
+        if (latest := self._latest.get(threading.get_ident())) is None:
+            return None
+        # Beam search repeats each prompt.
+        copies = len(embeddings) // len(latest[1])
+        ids, rows = (each.to(embeddings.device).repeat_interleave(copies, 0) for each in latest)
+        if rows.shape != embeddings.shape:
+            return None
+        others = ids[(rows != embeddings).any(-1)]
+        return ids if set(others.tolist()) <= self._placeholders else None

@@ -1,0 +1,52 @@
+"""Refuses to splice an atlas into another model or layer than the one that it was fitted on."""
+
+import re
+from typing import Any
+
+from vortex_rs.atlas._identity import PRECISIONS, ModelIdentity, public_name
+from vortex_rs.atlas._source import Source
+from vortex_rs.torch._atlas.digest import digest
+from vortex_rs.torch._atlas.hooks import Site
+from vortex_rs.torch._atlas.text_model import unwrapped
+
+_WAY_OUT = "Pass check_origin=False if that is intended"
+# SAELens's name for a place in a block, and its names for the residual stream before and after.
+_IN_BLOCK = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
+_BLOCKS_PASSED = {"hook_resid_pre": 0, "hook_in": 0, "hook_resid_post": 1, "hook_out": 1}
+
+
+def check_model(source: Source, model: Any) -> None:
+    root = unwrapped(model)
+    name = public_name(root.name_or_path) or None
+    has_digest = any(key in PRECISIONS for key in source.digest or ())
+    own = ModelIdentity(name, digest(model) if has_digest else None)
+    if source.identity.differs_from(own):
+        described = type(root).__name__ + (f" from {name}" if name else "")
+        weights = ", whose weights differ" if own.digest else ""
+        raise ValueError(
+            f"this atlas was fitted on {source.model or 'another model'}, but model is a "
+            f"{described}{weights}. {_WAY_OUT}"
+        )
+    if source.cleaned:
+        raise ValueError(
+            f"this atlas was fitted on cleaned activations, but a model gives raw ones. {_WAY_OUT}"
+        )
+
+
+def check_layer(source: Source, layer: int, site: Site) -> None:
+    if source.layer is not None:
+        fitted, is_same = f"layer {source.layer}", source.layer == layer
+    elif place := _IN_BLOCK.fullmatch(source.hook or ""):
+        fitted, is_same = place[0], _is_at(int(place[1]), place[2], site)
+    else:
+        return
+    if not is_same:
+        raise ValueError(f"layer is {layer}, but this atlas was fitted on {fitted}. {_WAY_OUT}")
+
+
+def _is_at(block: int, hook: str, site: Site) -> bool:
+    """Whether a SAELens hook and a site lie between the same two blocks."""
+    own = site.module.rpartition(".")[2]
+    if hook not in _BLOCKS_PASSED or not own.isdigit():
+        return False
+    return block + _BLOCKS_PASSED[hook] == int(own) + (site.side == "output")
