@@ -80,6 +80,20 @@ def test_local_workers(folder):
     assert "not both" in refusal("fit", folder, "--out", atlas, "--workers=2", "--scheduler=a")
 
 
+def test_the_callers_environment_is_as_it_was(folder, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("MKL_NUM_THREADS", "3")
+    before, during = dict(os.environ), []
+
+    def watching(items, *_):
+        during.append(dict(os.environ))
+        return items
+
+    shards.fit(folder / "part9.safetensors", workers=1, progress=watching)
+    assert during[0] == dict(os.environ) == before
+
+
 def test_token_effects_holdout_and_score_on_workers(folder):
     options = {"config": AtlasConfig(token_effects="all"), "holdout": 0.2}
     alone, spread = shards.fit(folder, **options), shards.fit(folder, workers=2, **options)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import multiprocessing.resource_tracker
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -19,6 +20,7 @@ from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._shard import Shard
 
 with needs("dask"):
+    import dask.config
     from distributed import Client, KilledWorker, LocalCluster
     from distributed.comm.addressing import get_address_host
 
@@ -83,7 +85,9 @@ def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.CRITICAL)
         if workers is not None:
-            with _deferring_interrupts():
+            # Dask sets the variables again whenever it replaces a worker that died.
+            stack.enter_context(_keeping_environment())
+            with _keeping_environment(), _deferring_interrupts():
                 scheduler = stack.enter_context(_local_cluster(workers)).scheduler_address
         elif isinstance(scheduler, str):
             _check_address(scheduler)
@@ -119,6 +123,21 @@ def _local_cluster(count: int) -> Any:
         silence_logs=logging.CRITICAL,
         env={"OMP_NUM_THREADS": str(max(1, get_num_threads() // count))},
     )
+
+
+@contextmanager
+def _keeping_environment() -> Iterator[None]:
+    """Dask passes variables such as OMP_NUM_THREADS to a worker by setting them in this process."""
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 @contextmanager
