@@ -79,6 +79,20 @@ def test_files_as_users_save_them(tmp_path):
         assert np.array_equal(got, atlas.transform(x))
 
 
+def test_an_arrow_stream_needs_no_end_marker(tmp_path):
+    x, ids = corpus()
+    path = save(tmp_path / "a.arrow", {"x": x, "token_ids": ids})
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-8])
+    atlas = shards.fit(path, config=TAME)
+    assert_same_atlas(atlas, vx.fit_atlas(x, ids, config=TAME))
+    [output] = shards.apply(atlas, path, tmp_path / "out").written
+    np.testing.assert_array_equal(load(output)["x"], atlas.transform(x, ids))
+    for damaged in (whole[:-6], whole[:-4], whole + whole, whole[:-8] + bytes(4096)):
+        path.write_bytes(damaged)
+        assert "cannot be read" in refusal("fit", path, "--out", tmp_path / "atlas")
+
+
 def test_several_float_arrays_need_a_key(tmp_path):
     x, _ = corpus()
     path, out = save(tmp_path / "a.npz", {"early": x, "late": x[..., :5]}), tmp_path / "atlas"

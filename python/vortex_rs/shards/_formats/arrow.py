@@ -15,7 +15,7 @@ from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, assemble
 
 # What makes a folder of streams a dataset. The second lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"
-_MAGIC, _END_OF_STREAM = b"ARROW1", b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_MAGIC = b"ARROW1"
 
 
 def splits(folder: Path) -> list[Path]:
@@ -52,13 +52,19 @@ def open_batches(file: Any) -> Batches:
         return Batches(
             reader.schema, map(reader.get_batch, range(reader.num_record_batches)), False
         )
-    # A stream that is cut between two batches reads without complaint.
-    file.seek(max(file.size() - len(_END_OF_STREAM), 0))
-    if file.read() != _END_OF_STREAM:
-        raise ValueError("it is truncated, or is not an Arrow stream or file")
     file.seek(0)
-    reader = pyarrow.ipc.open_stream(file)
-    return Batches(reader.schema, iter(reader), True)
+    try:
+        reader = pyarrow.ipc.open_stream(file)
+    except (pyarrow.ArrowInvalid, OSError) as error:
+        raise ValueError(f"it is truncated, or is not an Arrow stream or file: {error}") from error
+    return Batches(reader.schema, _whole_stream(reader, file), True)
+
+
+def _whole_stream(reader: Any, file: Any) -> Iterator[Any]:
+    """The end marker is optional. Arrow stops at one, or at zeros, whatever comes after."""
+    yield from reader
+    if left := file.size() - file.tell():
+        raise ValueError(f"it is damaged: {left:,} bytes follow the end of its stream")
 
 
 def _is_list(kind: Any) -> bool:
