@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 
 mod array;
 mod atlas;
+mod bus_error;
 mod conv;
 mod memory;
 mod norm;
@@ -23,6 +24,8 @@ mod _native {
         GroupSums, Histogram, JointFit, Moments, Predictor, accumulate, accumulate_for_fit,
         design_matrix, extent, norms, regress_jointly, solve_symmetric, spread,
     };
+    #[pymodule_export]
+    use super::bus_error::explain_bus_errors;
     #[pymodule_export]
     use super::conv::{conv_backward, conv_forward, conv_step};
     #[pymodule_export]
