@@ -1,7 +1,6 @@
 """`vortex-rs fit`, `score` and `apply`."""
 
 import dataclasses
-import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 
 from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
 from vortex_rs._warn import warn
+from vortex_rs.atlas._bulk import check_replaceable
 from vortex_rs.atlas._config import DEFAULT_CONFIG
 from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
@@ -143,18 +143,23 @@ def fit(
     log_frequency and covariates are used too, also under their usual other names.
     """
     reading = {name: options[name] for name in ("key", "token_ids", "row_arrays")}
-    found, outputs = find(inputs, **reading), [out] if report is None else [out, report]
-    found.refuse_inputs(outputs)
+    outputs = [out] if report is None else [out, report]
+    find(inputs, **reading).refuse_inputs(outputs)
     _check_writable(outputs)
+    check_replaceable(out)
     if report is not None:
-        # A missing extra should not cost a whole fit.
-        importlib.import_module("vortex_rs.shards._page")
+        # A missing extra should not cost a whole fit either.
+        from vortex_rs.shards import _page
+
+        _page.check_replaceable(report)
     settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
     for name in ("sink_positions", "token_effects"):
         settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]
     config = AtlasConfig(**settings)
 
     atlas = shards.fit(inputs, config=config, progress=progress, **options)
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
     atlas.save(out)
     if config.token_frequency_degree and atlas.frequency_moments is None:
         warn("the inputs have no token ids, so frequency is not fitted. See --token-ids")
@@ -168,8 +173,10 @@ def _check_writable(outputs: list[Path]) -> None:
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise ValueError(f"--out and --report are both {outputs[0]}")
     for path in outputs:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK):
+        folder = next(each for each in path.absolute().parents if each.exists())
+        if not folder.is_dir():
+            raise NotADirectoryError(f"{path} cannot be written: {folder} is not a folder")
+        if not os.access(folder, os.W_OK):
             raise PermissionError(f"{path} cannot be written: its folder is read-only")
 
 

@@ -33,6 +33,10 @@ def demo(report: str | None) -> None:
     The model (350 MB) is downloaded from huggingface.co the first time. The text is the language
     reference that ships with Python.
     """
+    if report is not None:
+        from vortex_rs.shards import _page
+
+        _page.check_replaceable(report)
     ids, layers = _activations()
     split = len(ids) * 3 // 4
     click.echo(f"\nNuisance atlas: {MODEL}, {len(ids)} windows of {CONTEXT} tokens")
@@ -49,8 +53,6 @@ def demo(report: str | None) -> None:
         )
     _show_scan(layers[-1])
     if report is not None:
-        from vortex_rs.shards import _page
-
         survey = Survey(atlases[-1])
         survey.add(Batch(layers[-1], ids, None, None, None, None))
         _page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)

@@ -4,6 +4,7 @@ import html
 import io
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ with needs("report"):
     import matplotlib
     from matplotlib.figure import Figure
 
+# Every release has started its reports with this, which is how they are told from other pages.
+_START = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Nuisance atlas</title>'
+)
 _BEFORE, _AFTER, _GREY = "#c2571a", "#1f6fb2", "#777777"
 _PLOT_STYLE: Any = {
     "svg.fonttype": "none",
@@ -39,6 +44,20 @@ main { display: grid; grid-template-columns: 1fr 1fr; gap: 1.2em 2.5em }
 """
 
 
+def check_replaceable(path: StrPath) -> None:
+    """Raises if writing a report at `path` would destroy a file that is not a report."""
+    if not (path := Path(path)).exists():
+        return
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            if file.read(len(_START)) in ("", _START):
+                return
+    raise FileExistsError(
+        f"{path} exists and is not a vortex-rs report, so it is not replaced. "
+        "Remove it, or choose another name"
+    )
+
+
 def write(survey: Survey, source: str, path: StrPath) -> None:
     atlas = survey.atlas
     headline = {
@@ -51,14 +70,14 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
     if atlas.config.token_effects:
         headline["token effects"] = f"{len(atlas.effect_token_ids):,}"
     sections = "".join(_section(survey, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
-    page = f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><title>Nuisance atlas</title>
+    page = f"""{_START}
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_CSS}</style></head>
 <body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(survey)}
 <h2>The fit</h2>{_facts(headline)}<main>{sections}</main>
 <footer>The plots draw on {survey.n_rows:,} rows. {html.escape(repr(atlas.config))}</footer>
 </body></html>
 """
+    check_replaceable(path)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
 
