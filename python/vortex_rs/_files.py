@@ -30,9 +30,14 @@ def replacing(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def partials(folder: Path) -> list[Path]:
+    """The files that are being written in this folder, or that a killed process left."""
+    return list(folder.glob(f".{'?' * 32}{_PARTIAL}"))
+
+
 def remove_partials(folder: Path) -> None:
-    """Those that a killed process left. Only the holder of the folder's lock may call this."""
-    for partial in folder.glob(f".{'?' * 32}{_PARTIAL}"):
+    """Only the holder of the folder's lock may call this."""
+    for partial in partials(folder):
         partial.unlink(missing_ok=True)
 
 

@@ -43,7 +43,7 @@ def in_a_process(prelude, *words):
     return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("keep", [0, 40, -8])
+@pytest.mark.parametrize("keep", [0, 40, -12])
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_truncated_shard(tmp_path, suffix, keep):
     path = save_corpus(tmp_path / "in", suffix, x=X)[1]
@@ -143,12 +143,14 @@ sys.dont_write_bytecode = True
 """
     words = ["apply", "atlas", "in", "--out", "out"]
     assert in_a_process(kill, *words).returncode == -signal.SIGKILL
+    assert "out is an unfinished apply" in refusal("fit", "out", "--out=new")
     result = command(*words)
     assert (len(result["skipped"]), len(result["written"])) == (1, 2)
     got = [load(tmp_path / "out" / f"part{i}.safetensors")["x"] for i in (9, 10, 11)]
     np.testing.assert_allclose(np.concatenate(got), vx.Atlas.load("atlas").transform(X), atol=1e-6)
     assert command(*words)["written"] == []
     assert not list(tmp_path.rglob("*.partial"))
+    assert shards.fit("out").n_rows == IDS.size
 
 
 def test_what_changed_is_redone_and_a_strangers_shard_is_refused(tmp_path):
@@ -201,6 +203,56 @@ def test_a_shard_that_shrinks_between_pieces(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(_shard, "PIECE_ROWS", 48)
     monkeypatch.setattr(_shard.Shard, "pieces", shrinking)
     assert f"{path} cannot be read" in refusal("fit", path, "--out", "atlas")
+
+
+def test_a_shard_that_is_rewritten_in_place_while_it_is_read(tmp_path, monkeypatch):
+    path, batch = save(tmp_path / "a.npy", {"x": X}), _shard.Piece.batch
+
+    def rewriting(piece, *given):
+        np.lib.format.open_memmap(path)[:] = 1 - X
+        os.utime(path, (1, 1))
+        return batch(piece, *given)
+
+    monkeypatch.setattr(_shard.Piece, "batch", rewriting)
+    assert "rewritten while it was in use" in refusal("fit", path, "--out", "atlas")
+
+
+@posix
+@pytest.mark.parametrize(
+    ("suffix", "words"),
+    [(".npy", "fit in --out atlas"), (".safetensors", "apply atlas in --out out")],
+)
+def test_a_shard_that_shrinks_within_a_piece(tmp_path, suffix, words):
+    path = save(tmp_path / "in" / f"a{suffix}", {"x": np.tile(X, (8, 1, 1))})
+    shrink = f"""
+import os
+from vortex_rs.shards._shard import Shard
+def pieces(*given, read=Shard.pieces, **options):
+    for piece in read(*given, **options):
+        os.truncate({str(path)!r}, 4096)
+        yield piece
+Shard.pieces = pieces
+"""
+    before = (tmp_path / "atlas").read_bytes()
+    done = in_a_process(shrink, *words.split())
+    [line] = [line for line in done.stderr.splitlines() if "Error" in line]
+    assert done.returncode == 1
+    assert f"{path} cannot be read: most likely another program cut it short" in line
+    assert (tmp_path / "atlas").read_bytes() == before
+    assert not (tmp_path / "out" / path.name).exists()
+
+
+@posix
+def test_a_bus_error_after_a_command_is_not_blamed_on_a_shard(tmp_path):
+    save(tmp_path / "a.npy", {"x": X})
+    later = """
+import signal
+from vortex_rs import shards
+signal.signal(signal.SIGBUS, lambda *_: print("the caller's handler"))
+shards.fit("a.npy")
+signal.raise_signal(signal.SIGBUS)
+"""
+    assert in_a_process(later, "--version").stdout.startswith("the caller's handler")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")

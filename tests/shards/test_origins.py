@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
@@ -102,6 +103,17 @@ def test_a_copy_of_a_cleaned_shard_is_known_as_cleaned(tmp_path, suffix):
     assert "has cleaned activations" in refusal("apply", "atlas", copy, "--out=twice")
 
 
+def test_first_rows_unlike_the_sink_are_no_slice_if_their_origin_is_known(tmp_path):
+    x = X + 100 * (np.arange(48) == 0)[:, None]
+    atlas = shards.fit(save(tmp_path / "sink.npz", {"x": x, "token_ids": IDS}))
+    with pytest.raises(ValueError, match="does not look like the sink"):
+        shards.score(atlas, save(tmp_path / "slice.npz", {"x": X, "token_ids": IDS}))
+    want = atlas.evaluate(X, IDS, positions=np.arange(48))
+    assert shards.score(atlas, harvested("windows", context="48")).absorbed == want.absorbed
+    shards.apply(atlas, "sink.npz", "clean")
+    assert shards.score(atlas, "clean", check_origin=False).before["position"] < 0.1
+
+
 def test_an_atlas_of_mixed_shards_records_only_what_they_agree_on():
     words = ["fit", harvested("own"), harvested("deeper", layer="5"), "--out=mixed"]
     assert all(side in refusal(*words) for side in ("layer 2 in", "layer 5 in"))
@@ -130,4 +142,4 @@ def test_nothing_that_is_written_holds_an_absolute_path(tmp_path):
     command("apply", "new/atlas", old, "empty.safetensors", "--out=new/clean", "--token-ids", ids)
     assert Atlas.load("new/atlas").model == "small"
     for name, content in contents(tmp_path / "new").items():
-        assert b"/home/ada" not in content, name
+        assert b"/home/ada" not in content and tmp_path.name.encode() not in content, name

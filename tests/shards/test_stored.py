@@ -1,5 +1,8 @@
-"""Harvests that earlier releases wrote."""
+"""Harvests, and records of `apply`, that earlier releases wrote."""
 
+import hashlib
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -38,3 +41,21 @@ def test_an_unfinished_harvest_is_known_by_its_marker(tiny_model, text, tmp_path
     assert shards.fit(folder.glob("*.safetensors")).n_rows == 32
     with pytest.raises(ValueError, match="its model is tiny, and not"):
         shards.harvest(tiny_model, text, folder, **OPTIONS)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_record_of_apply_still_marks_its_output_as_cleaned_and_done(tmp_path, version):
+    folder = shutil.copytree(FIXTURES / f"apply-v{version}", tmp_path / "run").resolve()
+    atlas, raw, clean = folder / "atlas.safetensors", folder / "a.npy", folder / "clean"
+    with pytest.raises(ValueError, match="has cleaned activations"):
+        shards.score(atlas, clean)
+
+    # A checkout keeps neither the files' times nor their folder.
+    record = clean / ".vortex-rs" / "a.npy.json"
+    stamp = json.loads(record.read_bytes())
+    stamp["input"][0] = str(raw) if version == 1 else hashlib.sha256(bytes(raw)).hexdigest()[:32]
+    record.write_text(json.dumps(stamp))
+    for path, field in ((raw, "input"), (clean / "a.npy", "output")):
+        os.utime(path, ns=(stamp[field][-1],) * 2)
+    assert shards.apply(atlas, raw, clean).skipped == [clean / "a.npy"]
+    assert shards.apply(shards.fit(raw), raw, clean).written == [clean / "a.npy"]

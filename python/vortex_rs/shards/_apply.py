@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,16 +12,18 @@ import numpy as np
 from vortex_rs._arrays import Array
 from vortex_rs._files import StrPath, locked, remove_partials, replacing
 from vortex_rs.atlas._bulk import Atlas, Fitted
-from vortex_rs.shards._corpus import Corpus, find
-from vortex_rs.shards._errors import ShardError, blaming
+from vortex_rs.shards._corpus import find
+from vortex_rs.shards._errors import CHANGED, ShardError, blaming
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._matching import for_cleaning
-from vortex_rs.shards._origins import refuse_other_origins
+from vortex_rs.shards._origins import match_origins
+from vortex_rs.shards._outputs import check_descriptions, check_outputs
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, running
 from vortex_rs.shards._shard import Shard
-from vortex_rs.shards._stamps import STAMPS, is_done, makers, recipe_of, write_stamp
+from vortex_rs.shards._stamps import STAMPS, is_done, recipe_of, write_stamp
+from vortex_rs.shards._unfinished import marked_unfinished
 
 
 @dataclass(frozen=True)
@@ -50,48 +53,42 @@ def apply(
     check_origin: bool = True,
 ) -> Applied:
     """Writes each shard, cleaned, to the folder `out`: under its own name, in its own format, shape
-    and dtype, and with its other arrays. Calling it again finishes an interrupted run.
+    and dtype, and with its other arrays. Calling it again finishes an interrupted run. It replaces
+    no file but its own earlier output from the same input.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     fitted, given, folder = Fitted.of(atlas), as_paths("inputs", inputs), Path(out).absolute()
     corpus, maker = find(given, key, token_ids, row_arrays), fitted.fingerprint
-    if check_origin:
-        refuse_other_origins(fitted.source, corpus.shards)
-    shards = for_cleaning(corpus.shards, fitted) + corpus.empty
-    _check_outputs(corpus, folder)
+    shards = match_origins(fitted.source, corpus.shards, check_origin)
+    shards = for_cleaning(shards, fitted) + corpus.empty
     outputs = {shard.path: folder / shard.path.name for shard in shards}
+    corpus.refuse_inputs(outputs.values())
+    descriptions = _descriptions(given, maker)
+
+    def is_waiting(shard: Shard) -> bool:
+        return not is_done(outputs[shard.path], recipe_of(shard, maker))
+
     with locked(folder, "apply"):
-        _check_others(folder, maker, set(outputs.values()))
-        waiting = [s for s in shards if not is_done(outputs[s.path], recipe_of(s, maker))]
-        if waiting:
-            with running(scheduler, workers, progress) as runner:
-                (folder / STAMPS).mkdir(exist_ok=True)
-                remove_partials(folder / STAMPS)
-                list(runner.map("Cleaning", _clean, waiting, fitted, folder, maker))
+        check_outputs(folder, list(outputs), maker)
+        check_descriptions(folder, descriptions)
+        waiting = list(filter(is_waiting, shards))
+        names = [output.name for output in outputs.values()]
+        with (
+            running(scheduler, workers, progress) if waiting else nullcontext() as runner,
+            marked_unfinished(folder, given, names, lambda: not all(map(is_waiting, waiting))),
+        ):
             remove_partials(folder / STAMPS)
-        if len(given) == 1 and given[0].is_dir() and arrow.dataset_files(given[0]) is not None:
-            _describe_dataset(given[0], folder, maker)
+            if runner is not None:
+                list(runner.map("Cleaning", _clean, waiting, fitted, folder, maker))
+            for name, content in descriptions.items():
+                with replacing(folder / name, folder / STAMPS) as file:
+                    file.write(content)
+        # A worker that died has left the file that it was writing.
+        remove_partials(folder / STAMPS)
     written = [outputs.pop(shard.path) for shard in waiting]
     return Applied(written, list(outputs.values()))
-
-
-def _check_outputs(corpus: Corpus, folder: Path) -> None:
-    names: dict[str, Path] = {}
-    for shard in corpus.shards + corpus.empty:
-        if (other := names.setdefault(shard.path.name, shard.path)) != shard.path:
-            raise ShardError(f"{other} and {shard.path} would have one output; clean them apart")
-    corpus.refuse_inputs(folder / name for name in names)
-
-
-def _check_others(folder: Path, maker: str, outputs: set[Path]) -> None:
-    for output, own in makers(folder).items():
-        if output not in outputs and own != maker:
-            raise ShardError(
-                f"{output} was cleaned with another atlas, and is not among these inputs. "
-                "Remove it, or choose another folder"
-            )
 
 
 def _clean(shard: Shard, fitted: Fitted, folder: Path, maker: str) -> None:
@@ -104,7 +101,9 @@ def _clean(shard: Shard, fitted: Fitted, folder: Path, maker: str) -> None:
             else:
                 open_file(shard.path).copy(file, maker)
         file.flush()
-        write_stamp(output, recipe, Path(file.name))
+        if recipe_of(shard, maker) != recipe:
+            raise ShardError(f"{shard.path} cannot be read: {CHANGED}")
+        write_stamp(output, shard, recipe, Path(file.name))
 
 
 def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]:
@@ -117,11 +116,14 @@ def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]
         yield shard.layout.as_stored(out.astype(dtype, copy=False))
 
 
-def _describe_dataset(source: Path, folder: Path, maker: str) -> None:
-    """`datasets` keys its caches by the fingerprint, so cleaned data needs a new one."""
-    state = json.loads((source / arrow.STATE).read_bytes())
+def _descriptions(given: list[Path], maker: str) -> dict[str, bytes]:
+    """The files that make the output a dataset, if the input is one."""
+    if len(given) > 1 or not given[0].is_dir() or arrow.dataset_files(given[0]) is None:
+        return {}
+    state = json.loads((given[0] / arrow.STATE).read_bytes())
+    # `datasets` keys its caches by the fingerprint, so cleaned data needs a new one.
     state["_fingerprint"] = hashlib.sha256(f"{state} {maker}".encode()).hexdigest()[:16]
-    with replacing(folder / arrow.INFO) as file:
-        file.write((source / arrow.INFO).read_bytes())
-    with replacing(folder / arrow.STATE) as file:
-        file.write(json.dumps(state, indent=2).encode())
+    return {
+        arrow.INFO: (given[0] / arrow.INFO).read_bytes(),
+        arrow.STATE: json.dumps(state, indent=2).encode(),
+    }

@@ -13,14 +13,13 @@ from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
-from vortex_rs.shards._harvest.output import LAYER_FOLDER, UNFINISHED
+from vortex_rs.shards._harvest.output import LAYER_FOLDER
 from vortex_rs.shards._layout import Layout, is_plain, readings
 from vortex_rs.shards._paths import Paths, as_paths, in_folder, in_order
-from vortex_rs.shards._roles import IGNORE, Roles, check_roles, split_name
+from vortex_rs.shards._roles import IGNORE, Roles, check_roles, split_name, stated_role
 from vortex_rs.shards._row_arrays import row_arrays
 from vortex_rs.shards._shard import Outside, Shard
-
-_RESUME = "an unfinished harvest. Run the same harvest command again to finish it"
+from vortex_rs.shards._unfinished import refuse_unfinished
 
 
 @dataclass
@@ -92,8 +91,8 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
     seen: set[Path] = set()
     for given in inputs:
         before = len(seen)
-        if (given / UNFINISHED).exists():
-            raise ShardError(f"{given} is {_RESUME}, or name its shards one by one")
+        if given.is_dir():
+            refuse_unfinished(given)
         with reading(given):
             paths = arrow.dataset_files(given) if given.is_dir() else [given]
         for path in in_folder(given, FORMATS) if paths is None else paths:
@@ -139,7 +138,12 @@ def _add(
         layout = _contents.layout_of(file, key, roles)
         _refuse_square_heads(key, layout)
         names, layout = row_arrays(file, key, layout, roles, has_ids=has_outside_ids)
-    corpus.shards.append(Shard(file.path, key, entry, layout, file.metadata, names))
+    ignored = _ignored(file, roles)
+    corpus.shards.append(Shard(file.path, key, entry, layout, file.metadata, names, ignored))
+
+
+def _ignored(file: ArrayFile, roles: Roles) -> tuple[str, ...]:
+    return tuple(name for name in file.entries if stated_role(name, roles) == IGNORE)
 
 
 def _refuse_square_heads(key: str, layout: Layout) -> None:
@@ -162,6 +166,7 @@ def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
     with blaming(path):
         layout = Layout(shape, shape, starts=file.starts.get(chosen[0]))
         names = row_arrays(file, chosen[0], layout, roles)[0] | {"token_ids": chosen[0]}
+    ignored = _ignored(file, roles)
     start, shards = 0, _laid_out(corpus, path, shape, roles)
     for index, shard in enumerate(shards):
         rows = shard.layout.rows
@@ -171,7 +176,9 @@ def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
         if shared := sorted(names.keys() & shard.names.keys()):
             _check_agreement(shard, outside, shared)
         own = {role: name for role, name in shard.names.items() if role not in names}
-        corpus.shards[index] = replace(shard, names=own, outside=outside)
+        corpus.shards[index] = replace(
+            shard, names=own, ignored=shard.ignored + ignored, outside=outside
+        )
         start += shard.layout.n_rows
 
 

@@ -77,7 +77,9 @@ def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Sh
             missing = "token ids" if fitted.has_counts else _LOGS
             way_out = "; see --token-ids" * fitted.has_counts
             raise ShardError(f"{shard.path} has no {missing}, which the atlas needs{way_out}")
-        found.append(replace(shard, unused=frozenset(unused | {_IDS if by_logs else _LOGS})))
+        own = frozenset(unused | {_IDS if by_logs else _LOGS})
+        starts_at_zero = shard.starts_at_zero or shard.is_harvested
+        found.append(replace(shard, unused=own, starts_at_zero=starts_at_zero))
     return found
 
 

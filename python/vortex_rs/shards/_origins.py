@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from vortex_rs.atlas._bulk import Digest, ModelIdentity, Source, public_name
@@ -106,11 +107,19 @@ def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
     }
 
 
-def refuse_other_origins(source: Source, shards: list[Shard]) -> None:
-    own = Origin(source.identity, source.layer, source.hook, bool(source.cleaned))
-    for origin, shard in _distinct(shards):
-        if origin.differs_from(own):
+def match_origins(source: Source, shards: list[Shard], check_origin: bool) -> list[Shard]:
+    """Refuses shards of another origin than the atlas's, or else lets them through.
+
+    An atlas suspects a slice when first rows do not look like its sink, but those of another origin
+    have no reason to.
+    """
+    own, found = Origin(source.identity, source.layer, source.hook, bool(source.cleaned)), []
+    for shard in shards:
+        origin = Origin.of(shard)
+        if (differs := origin.differs_from(own)) and check_origin:
             raise ShardError(
                 f"the atlas was fitted on {own}, but {shard.path} has {origin}"
                 f"{_other_weights(own, origin)}. {_WAY_OUT}"
             )
+        found.append(replace(shard, starts_at_zero=differs))
+    return found

@@ -38,3 +38,8 @@ def in_folder(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]
     """The visible files with these suffixes, in order."""
     found = (p for p in folder.iterdir() if suffixes is None or p.suffix.lower() in suffixes)
     return in_order(p for p in found if not p.name.startswith(".") and not p.is_dir())
+
+
+def size_and_time(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]

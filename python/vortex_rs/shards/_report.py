@@ -11,8 +11,7 @@ from vortex_rs.atlas._bulk import Atlas, Fitted, Survey, public_name
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._matching import for_measuring
-from vortex_rs.shards._origins import refuse_other_origins
-from vortex_rs.shards._outliers import without_outliers
+from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
 from vortex_rs.shards._shard import Piece, Shard
@@ -48,17 +47,16 @@ def report(
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
     corpus, survey = find(given, key, token_ids, row_arrays), Survey(fitted.atlas)
-    if check_origin:
-        refuse_other_origins(fitted.source, corpus.shards)
-    shards = for_measuring(corpus.with_rows(), fitted, counting=False)
+    shards = match_origins(fitted.source, corpus.with_rows(), check_origin)
+    shards = for_measuring(shards, fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
+    _page.check_replaceable(out)
     sample, before = shards[:: math.ceil(len(shards) / _SHARDS)], 0
     share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
-    config, threshold = fitted.atlas.config, fitted.source.outlier_threshold
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
         for piece in _sampled(shard, before, share):
             with blaming(shard.path, piece.first_row):
-                survey.add(without_outliers(piece.batch(), config, threshold))
+                survey.add(piece.batch())
         before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():

@@ -18,8 +18,7 @@ from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._matching import for_measuring
-from vortex_rs.shards._origins import refuse_other_origins
-from vortex_rs.shards._outliers import without_outliers
+from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, running
 from vortex_rs.shards._shard import Shard
@@ -46,8 +45,7 @@ def score(
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     fitted, shards = Fitted.of(atlas), find(inputs, key, token_ids, row_arrays).with_rows()
-    if check_origin:
-        refuse_other_origins(fitted.source, shards)
+    shards = match_origins(fitted.source, shards, check_origin)
     with running(scheduler, workers, progress) as runner:
         found = evaluate(runner, fitted, shards)
     if found is None:
@@ -89,7 +87,6 @@ def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Mea
             continue
         with blaming(shard.path, piece.first_row):
             batch = piece.batch(None if held is None else ~held)
-            batch = without_outliers(batch, fitted.atlas.config, fitted.source.outlier_threshold)
             total = _merge(total, fitted.measure(batch, vocabulary))
     return total
 

@@ -11,11 +11,12 @@ import numpy as np
 from vortex_rs._arrays import Array, Entry
 from vortex_rs.atlas._bulk import Batch, Selection
 from vortex_rs.shards._contents import is_float
-from vortex_rs.shards._errors import ShardError, blaming, reading
+from vortex_rs.shards._errors import CHANGED, ShardError, blaming, reading
 from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, Shape
 from vortex_rs.shards._lengths import real_rows
+from vortex_rs.shards._paths import size_and_time
 from vortex_rs.shards._roles import LENGTHS, ROW_ARGUMENTS
 
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
@@ -92,16 +93,23 @@ class Shard:
     entry: Entry
     layout: Layout
     metadata: dict[str, str]
-    # The file's array for each role that it fills.
+    # The file's array for each role that it fills, and the arrays that the user said to ignore.
     names: dict[str, str] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
     outside: Outside | None = None
     # Row arguments that pieces do not give, and tokens whose rows they exclude.
     unused: frozenset[str] = frozenset()
     excluded_tokens: tuple[int, ...] = ()
     holdout: Holdout | None = None
+    # Whether pieces give positions that count from 0, which an atlas then takes on trust.
+    starts_at_zero: bool = False
 
     def has(self, argument: str) -> bool:
         return argument in self.names or bool(self.outside and argument in self.outside.names)
+
+    @property
+    def is_harvested(self) -> bool:
+        return {"model", "layer", "context"} <= self.metadata.keys()
 
     def holder(self, argument: str) -> Path:
         return self.outside.path if self.outside and argument in self.outside.names else self.path
@@ -117,6 +125,8 @@ class Shard:
         self, file: ArrayFile | None = None, *, with_x: bool = True, limit: int | None = None
     ) -> Iterator[Piece]:
         """The pieces in order, each with at most `limit` bytes of x where the layout allows."""
+        paths = {self.path, self.holder("token_ids")}
+        versions = {path: size_and_time(path) for path in paths}
         file, layout, other = file or self.open(), self.layout, None
         if self.outside is not None:
             with reading(self.outside.path):
@@ -134,9 +144,14 @@ class Shard:
                 }
             if other is not None and self.outside is not None:
                 rows |= _read_outside(other, self.outside, first, shape)
-            piece = Piece(first, shape, x, self._completed(rows, first, shape))
+            with blaming(self.path, first):
+                piece = Piece(first, shape, x, self._completed(rows, first, shape))
             is_long = length > size and not layout.heads_first
             yield from _split(piece, length, size) if is_long else [piece]
+            # A mapping shows a file's new bytes, or zeros, with no error.
+            for path, version in versions.items():
+                if size_and_time(path) != version:
+                    raise ShardError(f"{path} cannot be read: {CHANGED}")
 
     def _completed(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
         real = Selection.all(shape)
@@ -156,6 +171,8 @@ class Shard:
             before = np.r_[0, rows.get("mask", np.ones(shape, bool)).cumsum()]
             own_start = starts[self.layout.sequence_of(first + np.arange(shape[0]))] - first
             rows["positions"] = before[:-1] - before[own_start]
+        if self.starts_at_zero and len(shape) == 2 and "positions" not in rows:
+            rows["positions"] = rows.get("mask", np.ones(shape, bool)).cumsum(1) - 1
         return {argument: each for argument, each in rows.items() if argument not in self.unused}
 
 

@@ -1,0 +1,102 @@
+"""Refuses an `apply` that would destroy or spoil anything other than its own earlier output."""
+
+import os
+import tempfile
+import unicodedata
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from vortex_rs.shards._errors import ShardError, reading
+from vortex_rs.shards._formats import arrow, open_file
+from vortex_rs.shards._harvest.output import UNFINISHED
+from vortex_rs.shards._stamps import is_made_from, is_output, makers, recorded_size
+
+_WAY_OUT = "Remove it, or choose another folder"
+
+
+def check_outputs(folder: Path, inputs: list[Path], maker: str) -> None:
+    """`folder` exists, and is to get a file of the same name for each input."""
+    _check_names(folder, inputs)
+    for source in inputs:
+        _check_replaceable(folder / source.name, source)
+    names, made = {source.name for source in inputs}, makers(folder)
+    for output, own in made.items():
+        if output.name not in names and own != maker:
+            raise ShardError(
+                f"{output} was cleaned with another atlas, and is not among these inputs. "
+                + _WAY_OUT
+            )
+    harvested = (path for path in folder.glob("shard-?????.safetensors") if path not in made)
+    if (folder / UNFINISHED).exists() or any(map(_is_harvested, harvested)):
+        raise ShardError(
+            f"{folder} holds a harvest, which cleaned files would be mixed with. Choose another "
+            "folder"
+        )
+
+
+def check_descriptions(folder: Path, descriptions: dict[str, bytes]) -> None:
+    """The files that describe a dataset are ours if all the data that they list is."""
+    for name, content in descriptions.items():
+        if (path := folder / name).exists() and path.read_bytes() != content:
+            listed = None
+            with suppress(ValueError, LookupError, TypeError):
+                listed = arrow.dataset_files(folder)
+            if not listed or not all(recorded_size(each) is not None for each in listed):
+                raise _not_ours(path)
+
+
+def _not_ours(path: Path) -> ShardError:
+    return ShardError(
+        f"{path} exists and is not as an earlier apply left it, so it is not replaced. {_WAY_OUT}"
+    )
+
+
+def _check_replaceable(output: Path, source: Path) -> None:
+    if not os.path.lexists(output) or (output.is_file() and not output.stat().st_size):
+        return
+    if not output.is_file() or not (is_output(output) or _is_cut_short(output)):
+        raise _not_ours(output)
+    if not is_made_from(output, source):
+        raise ShardError(
+            f"{output} was cleaned from another input than {source}, so it is not replaced. "
+            + _WAY_OUT
+        )
+
+
+def _is_cut_short(output: Path) -> bool:
+    """Whether it is the unreadable remains of an output, as an interrupted copy leaves them."""
+    if output.stat().st_size >= (recorded_size(output) or 0) or zipfile.is_zipfile(output):
+        return False
+    try:
+        with reading(output):
+            open_file(output)
+    except ShardError:
+        return True
+    return False
+
+
+def _is_harvested(path: Path) -> bool:
+    with suppress(ShardError), reading(path):
+        return {"model", "layer"} <= open_file(path).metadata.keys()
+    return False
+
+
+def _check_names(folder: Path, inputs: list[Path]) -> None:
+    alike: dict[str, list[Path]] = {}
+    for path in inputs:
+        others = alike.setdefault(unicodedata.normalize("NFD", path.name).casefold(), [])
+        for other in others:
+            if other.name == path.name or _are_one_name(folder, other.name, path.name):
+                raise ShardError(
+                    f"{other} and {path} would have one output in {folder}. Rename one, or clean "
+                    "them into separate folders"
+                )
+        others.append(path)
+
+
+def _are_one_name(folder: Path, a: str, b: str) -> bool:
+    """Only a trial shows whether a file system ignores case, or the way accents are encoded."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as trial:
+        Path(trial, a).touch()
+        return os.path.lexists(Path(trial, b))
