@@ -179,6 +179,7 @@ def test_arrays_that_have_no_bearing_need_no_role():
         "ids": np.arange(12),
         "pad_token_id": np.array([0]),
         "is_pad": ~MASK,
+        "length": np.full(12, 48),
         "valid": X[:, ::-1],
     }
     np.savez("a.npz", x=X, mask=MASK, **harmless)

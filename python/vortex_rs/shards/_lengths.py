@@ -38,7 +38,9 @@ def with_lengths(
             raise _refusal(name, f"goes up to {longest:,}, in sequences of {layout.rows[1]:,} rows")
         elif flags := next((each for each in ("mask", "padding") if each in names), None):
             marked = np.count_nonzero(file.read(names[flags], slice(None)), axis=1)
-            if not np.array_equal(lengths, marked if flags == "mask" else layout.rows[1] - marked):
+            real = marked if flags == "mask" else layout.rows[1] - marked
+            # A tokenizer's own `length` counts the padding too, and so adds nothing to the mask.
+            if (lengths != real).any() and (lengths != layout.rows[1]).any():
                 raise _refusal(name, f"disagrees with {names[flags]} on the number of real rows")
         elif role == "lengths" and _is_left_padded(file, key, layout, names, lengths):
             raise ValueError(
