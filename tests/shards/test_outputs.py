@@ -36,11 +36,18 @@ def harmless_refusal(words):
 
 def test_apply_on_another_harvests_folder():
     for layer in ("0", "1"):
-        Path(layer).mkdir()
+        (folder := Path(f"acts/layer-{layer}")).mkdir(parents=True)
         metadata = {"model": "small", "layer": layer}
-        safetensors.numpy.save_file({"x": X}, f"{layer}/shard-00000.safetensors", metadata)
-    assert "so it is not replaced" in harmless_refusal("apply atlas 1 --out 0")
-    assert "holds a harvest" in harmless_refusal("apply atlas in --out 0")
+        safetensors.numpy.save_file({"x": X}, folder / "shard-00000.safetensors", metadata)
+    for words in ("acts/layer-1 --out acts/layer-0", "in --out acts/layer-0", "in --out acts"):
+        assert "holds a harvest" in harmless_refusal(f"apply atlas {words}")
+    for atlas in ("atlas", OTHER_ATLAS):
+        assert shards.apply(atlas, "acts/layer-1", "clean").written
+
+
+def test_apply_on_files_of_the_same_names(tmp_path):
+    save_corpus(tmp_path / "other", x=2 * X)
+    assert "so it is not replaced" in harmless_refusal("apply atlas in --out other")
 
 
 def test_apply_on_a_file_that_took_the_place_of_its_output(tmp_path):

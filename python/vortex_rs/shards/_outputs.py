@@ -9,30 +9,30 @@ from pathlib import Path
 
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow, open_file
+from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._harvest.output import UNFINISHED
-from vortex_rs.shards._stamps import is_made_from, is_output, makers, recorded_size
+from vortex_rs.shards._stamps import is_cleaned, is_made_from, is_output, makers, recorded_size
 
 _WAY_OUT = "Remove it, or choose another folder"
 
 
 def check_outputs(folder: Path, inputs: list[Path], maker: str) -> None:
     """`folder` exists, and is to get a file of the same name for each input."""
+    if any(map(_holds_harvest, [folder, *folder.glob("layer-*/")])):
+        raise ShardError(
+            f"{folder} holds a harvest, which cleaned files would replace or be mixed with. "
+            "Choose another folder"
+        )
     _check_names(folder, inputs)
     for source in inputs:
         _check_replaceable(folder / source.name, source)
-    names, made = {source.name for source in inputs}, makers(folder)
-    for output, own in made.items():
+    names = {source.name for source in inputs}
+    for output, own in makers(folder).items():
         if output.name not in names and own != maker:
             raise ShardError(
                 f"{output} was cleaned with another atlas, and is not among these inputs. "
                 + _WAY_OUT
             )
-    harvested = (path for path in folder.glob("shard-?????.safetensors") if path not in made)
-    if (folder / UNFINISHED).exists() or any(map(_is_harvested, harvested)):
-        raise ShardError(
-            f"{folder} holds a harvest, which cleaned files would be mixed with. Choose another "
-            "folder"
-        )
 
 
 def check_descriptions(folder: Path, descriptions: dict[str, bytes]) -> None:
@@ -76,10 +76,13 @@ def _is_cut_short(output: Path) -> bool:
     return False
 
 
-def _is_harvested(path: Path) -> bool:
-    with suppress(ShardError), reading(path):
-        return {"model", "layer"} <= open_file(path).metadata.keys()
-    return False
+def _holds_harvest(folder: Path) -> bool:
+    for path in folder.glob("shard-?????.safetensors"):
+        with suppress(ShardError), reading(path):
+            keys = open_file(path).metadata.keys()
+            if {"model", "layer"} <= keys and CLEANED_BY not in keys and not is_cleaned(path):
+                return True
+    return (folder / UNFINISHED).exists()
 
 
 def _check_names(folder: Path, inputs: list[Path]) -> None:
