@@ -148,6 +148,15 @@ def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
     assert survey.norms.result()[1].max() < 50
 
 
+def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
+    monkeypatch.setattr(_page, "_section", lambda *_: "")
+    path, page = save(tmp_path / "a.npz", {"x": corpus()[0]}), tmp_path / "page.html"
+    shards.report(shards.fit(path, max_norm=None), path, page)
+    assert "outliers" not in page.read_text("utf-8")
+    shards.report(atlas := shards.fit(path, max_norm=10), path, page)
+    assert f"norm over {atlas.outlier_threshold:.3g}" in page.read_text("utf-8")
+
+
 def test_shards_use_the_atlas_through_its_interface():
     package = Path(shards.__file__).parent
     source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))

@@ -14,7 +14,6 @@ import vortex_rs as vx
 from vortex_rs._arrays import Array
 from vortex_rs._extras import needs
 from vortex_rs.atlas._rows import Batch
-from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._survey import Survey
 from vortex_rs.cli._common import progress
 from vortex_rs.shards._score import advice
@@ -108,7 +107,7 @@ def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str
         "time to fit": f"{seconds * 1e3:.0f} ms",
     }
     figures = {"Held out (the last quarter), as shares of its variance": held_out, "The fit": fit}
-    return replace(atlas, _source=Source(held_out=found)), figures
+    return replace(atlas, _source=replace(atlas._source, held_out=found)), figures
 
 
 def _show_scan(x: Array) -> None:

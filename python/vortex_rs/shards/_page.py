@@ -67,6 +67,8 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
         "rows × dims": f"{atlas.n_rows:,} × {len(atlas.per_dim_absorbed):,}",
         "rank of the design": f"{atlas.rank} of {atlas.n_design}",
     }
+    if atlas.outlier_threshold is not None:
+        headline["outliers left out"] = f"norm over {atlas.outlier_threshold:.3g}"
     if atlas.config.token_effects:
         headline["token effects"] = f"{len(atlas.effect_token_ids):,}"
     sections = "".join(_section(survey, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
