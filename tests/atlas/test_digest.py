@@ -66,7 +66,8 @@ def test_wrappers_and_settings_do_not_matter():
     changed.model.layers[1] = torch.compile(changed.model.layers[1], backend="eager")
     for other in (torch.compile(model, backend="eager"), torch.nn.DataParallel(model), changed):
         assert digest(other) == digest(model)
-    assert digest(adapted(model, modules_to_save=["embed_tokens"])) == digest(model)
+    untrained = adapted(model, modules_to_save=["embed_tokens"])
+    assert digest(untrained).items() >= digest(model).items()
     model = build("mamba", state_size=4)
     want = digest(model)
     mamba.accelerate(model)

@@ -1,7 +1,9 @@
 """`splice` with an atlas that records where it came from, and which rows it left out."""
 
+import copy
 import dataclasses
 
+import peft
 import pytest
 import torch
 import transformers
@@ -45,6 +47,21 @@ def test_the_weights_decide_and_names_do_not(harvested, tiny_model, tmp_path):
     assert_refused_unless_unchecked(atlas, build("gpt2"), None, other + "GPT2LMHeadModel")
     model.model.layers[0].mlp.up_proj.weight.detach().add_(1e-5)
     assert_refused_unless_unchecked(atlas, model, None, other + ".*weights differ")
+
+
+def test_a_harvested_adapter_is_needed_in_any_dtype(harvested, tiny_model, tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    torch.manual_seed(0)
+    peft.get_peft_model(load(tiny_model), config).save_pretrained(tmp_path / "lora")
+    text = harvested[0].parents[1] / "text.txt"
+    atlas = shards.fit(shards.harvest(tmp_path / "lora", text, tmp_path / "x", layer=2, context=32))
+    assert_refused_unless_unchecked(atlas, load(tiny_model), None, "weights differ")
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        model = peft.PeftModel.from_pretrained(load(tiny_model, dtype=dtype), tmp_path / "lora")
+        atlas.splice(model, bend)
+    atlas.splice(copy.deepcopy(model).merge_and_unload(), bend)
+    model.get_decoder().layers[0].mlp.up_proj.scale_layer(2)
+    assert_refused_unless_unchecked(atlas, model, None, "weights differ")
 
 
 def test_without_a_digest_the_names_decide(tiny_model):

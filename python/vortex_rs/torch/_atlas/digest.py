@@ -24,6 +24,10 @@ _UNUSED = {"pooler"}
 # The attributes by which FSDP and DeepSpeed mark a weight that is spread over processes.
 _SHARDED = ("_is_flat_param", "_fsdp_flattened", "ds_id")
 
+# The key of a hash of the signs with an adapter left unmerged. A rounded weight plus an adapter's
+# update can have another sign than the exact sum, so only this hash is the same in every dtype.
+ADAPTER = "adapter"
+
 # A weight's indices in the lists of modules above it, such as its block's number.
 Place = tuple[str, ...]
 
@@ -40,9 +44,10 @@ def digest(model: Any) -> Digest:
     text = text_model(model)
     if _is_quantised_or_sharded(model):
         return {}
+    has_adapter = any(_is_attached(module) for module in text.modules())
     try:
-        with torch.no_grad():
-            samples = [(place, _sample(weight)) for place, weight in _weights(text, ())]
+        samples = _samples(text, merge=True)
+        unmerged = _samples(text, merge=False) if has_adapter else []
     except _Unreadable:
         return {}
     if not samples:
@@ -53,8 +58,22 @@ def digest(model: Any) -> Digest:
         name: _hash([(place, values.to(_DTYPES[name]).float()) for place, values in samples])
         for name in ([] if is_rescaled else _precisions([values for _, values in samples]))
     }
-    # The sign bit survives even where a value is rounded to zero.
-    return found | {"signs": _hash([(place, values.signbit()) for place, values in samples])}
+    return found | {"signs": _signs(samples)} | ({ADAPTER: _signs(unmerged)} if unmerged else {})
+
+
+def _samples(model: nn.Module, *, merge: bool) -> list[tuple[Place, Tensor]]:
+    with torch.no_grad():
+        return [(place, _sample(weight)) for place, weight in _weights(model, (), merge)]
+
+
+def _signs(samples: list[tuple[Place, Tensor]]) -> str:
+    """The sign bit survives even where a value is rounded to zero."""
+    return _hash([(place, values.signbit()) for place, values in samples])
+
+
+def _is_attached(module: Any) -> bool:
+    """Whether this is a peft layer that adds its adapter's result on each call."""
+    return "base_layer" in module._modules and not module.merged and not module.disable_adapters
 
 
 def _is_quantised_or_sharded(model: nn.Module) -> bool:
@@ -64,18 +83,26 @@ def _is_quantised_or_sharded(model: nn.Module) -> bool:
     ) or any(hasattr(weight, mark) for weight in model.parameters() for mark in _SHARDED)
 
 
-def _weights(module: Any, place: Place) -> Iterator[tuple[Place, Tensor]]:
+def _weights(module: Any, place: Place, merge: bool) -> Iterator[tuple[Place, Tensor]]:
     """The weights as the forward pass sees them, after adapters, pruning and parametrizations."""
     children = dict(module.named_children())
+    if _is_attached(module) and not merge:
+        yield from _weights(module.base_layer, place, merge)
+        for adapter in module.active_adapters:
+            scale = repr(getattr(module, "scaling", {}).get(adapter))
+            for name, weight in module.named_parameters():
+                if adapter in name.split("."):
+                    yield (*place, scale), weight
+        return
     if "base_layer" in children:
-        yield from _weights(_merged(module), place)
+        yield from _weights(_merged(module), place, merge)
         return
     if "original_module" in children and "modules_to_save" in children:
         # peft trains a copy of such a module, and keeps the original beside it.
         copies = children["modules_to_save"]
         active = [copies[name] for name in module.active_adapters if name in copies]
         is_copy_used = active and not module.disable_adapters
-        yield from _weights(active[0] if is_copy_used else module.original_module, place)
+        yield from _weights(active[0] if is_copy_used else module.original_module, place, merge)
         return
     for name, weight in module.named_parameters(recurse=False):
         mask = getattr(module, name.removesuffix("_orig") + "_mask", None)
@@ -85,7 +112,7 @@ def _weights(module: Any, place: Place) -> Iterator[tuple[Place, Tensor]]:
         yield place, getattr(module, name)
     for name, child in children.items():
         if name not in _UNUSED:
-            yield from _weights(child, (*place, name) if name.isdigit() else place)
+            yield from _weights(child, (*place, name) if name.isdigit() else place, merge)
 
 
 def _merged(layer: Any) -> Any:
