@@ -117,6 +117,10 @@ def test_rows_that_are_packed_and_padded_differently(family, attention):
         {"attention_mask": {"full_attention": pairs, "linear_attention": None}},
     ):
         assert_same(model(IDS, **marks).logits[real], want)
+    # The second chunk begins with a new document, which only its mask shows.
+    first = model(IDS[:1, :9], attention_mask=pairs[:1, :, :9, :9], use_cache=True)
+    second = model(IDS[:1, 9:], attention_mask=pairs[:1, :, 9:], cache=first.cache)
+    assert_same(second.logits[:, :4], alone(IDS[:1, 9:13]))
 
 
 PADDINGS = torch.tensor(

@@ -9,33 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from vortex_rs._scan_shapes import expect_shape
 from vortex_rs.mamba._documents import Flags, changes_of, flags_of, previous_real
+from vortex_rs.mamba._values import may_hold, require
 from vortex_rs.torch._ops import check_integers
 
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")
 # The arguments that can mark documents.
 MARKERS = ("seq_idx", "position_ids", *_CU_SEQLENS)
-
-
-def is_symbolic(tensor: Tensor) -> bool:
-    """Whether Python cannot branch on this tensor's values."""
-    return bool(is_tracing(tensor) or tensor.is_meta)
-
-
-def may_hold(condition: Tensor) -> bool:
-    """Whether any element is true, in any sample of a `vmap`, or the values cannot be seen."""
-    return is_symbolic(condition) or bool(torch.func.debug_unwrap(condition).any())
-
-
-def require(condition: Tensor | bool, message: str) -> None:
-    """Raises unless every element is true. A compiled program checks when it runs."""
-    if isinstance(condition, Tensor) and is_symbolic(condition):
-        torch._assert_async(condition.all(), message)
-    elif may_hold(~condition) if isinstance(condition, Tensor) else not condition:
-        raise ValueError(message)
 
 
 def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:

@@ -17,18 +17,10 @@ from torch import Tensor
 from transformers import Cache
 
 from vortex_rs.mamba import _attention
-from vortex_rs.mamba._boundaries import (
-    either,
-    first_real,
-    is_symbolic,
-    may_hold,
-    positions_in,
-    read_flags,
-    real_tokens,
-    require,
-)
+from vortex_rs.mamba._boundaries import either, first_real, positions_in, read_flags, real_tokens
 from vortex_rs.mamba._documents import Flags, last_real
 from vortex_rs.mamba._packing import FLAGS, pack, unpack
+from vortex_rs.mamba._values import is_symbolic, may_hold, require
 
 _NOTES = "_vortex_rs_notes"
 # The attribute of a backbone that names a mixer which `accelerate` has left as it was.
@@ -47,54 +39,57 @@ def run(
     """Calls transformers' `forward` so that each document's real tokens get their own results."""
     mask, kwargs = unpack(kwargs.get("attention_mask"), kwargs)
     kwargs = kwargs | {"attention_mask": mask}
-    tokens = (
-        kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs.get("inputs_embeds")
-    )
+    tokens = kwargs.get("input_ids")
+    tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.shape[1]:
         return forward(model, **kwargs)
     cache = _cache_among([kwargs.get(name) for name in _CACHE_NAMES])
-    is_continued = cache is not None and _holds_tokens(cache)
-    notes = getattr(cache, _NOTES, {}) if is_continued else {}
-
-    keys = (
-        _attention.read_mask(mask, tokens, cache if is_continued else None, notes)
-        if is_hybrid
-        else None
-    )
-    reset, real = Flags(None, real_tokens(mask, tokens)) if keys is None else keys.flags
-    flags = read_flags(kwargs, tokens, real)
-    reset = either(reset, flags.reset)
-    if is_continued:
-        reset = either(reset, _starts_at_once(kwargs, tokens, flags.mask, keys, notes))
-    flags = Flags(reset, flags.mask)
-    # `generate` compiles calls of this kind into CUDA graphs, whose results do not outlive them.
-    is_replayed = cache is not None and is_symbolic(tokens) and kwargs.get("seq_idx") is None
-    if is_replayed:
-        flags = _while_compiled(flags, tokens, is_hybrid)
-
-    left = _seq_idx_note(kwargs.get("seq_idx"), flags, notes)
-    if keys is not None:
-        changes, more = _attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
-        kwargs, left = kwargs | changes, notes | left | more
-    else:
-        kwargs["attention_mask"], left = flags.mask, notes | left
-    kwargs[FLAGS] = flags
-    if (mixer := vars(model).get(UNACCELERATED)) is not None:
-        _check_unaccelerated(mixer, flags, is_continued)
-        kwargs[FLAGS] = None
+    kwargs, flags, notes = _prepare(model, kwargs, tokens, cache, is_hybrid)
     output = forward(model, **pack(kwargs) if drops_kwargs else kwargs)
 
     values = output if isinstance(output, tuple) else output.to_tuple()
     cache = _cache_among(values) if cache is None else cache
-    left = notes if is_replayed else _informative(left)
-    if cache is not None and (left or hasattr(cache, _NOTES)):
-        setattr(cache, _NOTES, left)
+    if cache is not None and (notes or hasattr(cache, _NOTES)):
+        setattr(cache, _NOTES, notes)
     if flags.mask is None or not may_hold(~flags.mask[:, -1]):
         return output
+    hidden = _end_with_last_real(values[0], flags.mask)
     if isinstance(output, tuple):
-        return _end_with_last_real(output[0], flags.mask), *output[1:]
-    output["last_hidden_state"] = _end_with_last_real(values[0], flags.mask)
+        return hidden, *output[1:]
+    output["last_hidden_state"] = hidden
     return output
+
+
+def _prepare(
+    model: Any, kwargs: dict[str, Any], tokens: Tensor, cache: Any, is_hybrid: bool
+) -> tuple[dict[str, Any], Flags, dict[str, Tensor]]:
+    """The arguments for transformers' `forward`, the call's flags, and the notes to leave."""
+    is_continued = cache is not None and _holds_tokens(cache)
+    notes = getattr(cache, _NOTES, {}) if is_continued else {}
+    mask, seq_idx, keys = kwargs["attention_mask"], kwargs.get("seq_idx"), None
+    if is_hybrid:
+        keys = _attention.read_mask(mask, tokens, cache if is_continued else None, notes)
+    of_mask = Flags(None, real_tokens(mask, tokens)) if keys is None else keys.flags
+    reset, real = read_flags(kwargs, tokens, of_mask.mask)
+    reset = either(reset, of_mask.reset)
+    if is_continued:
+        reset = either(reset, _starts_at_once(kwargs, tokens, real, keys, notes))
+    flags = Flags(reset, real)
+    # `generate` compiles calls of this kind into CUDA graphs, whose results do not outlive them.
+    is_replayed = cache is not None and is_symbolic(tokens) and seq_idx is None
+    if is_replayed:
+        flags = _while_compiled(flags, tokens, is_hybrid)
+
+    changes, new_notes = {"attention_mask": flags.mask}, _seq_idx_note(seq_idx, flags, notes)
+    if keys is not None:
+        changes, more = _attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
+        new_notes |= more
+        if is_continued and not is_replayed:
+            flags = _forget_hidden_past(flags, tokens, keys)
+    if (mixer := vars(model).get(UNACCELERATED)) is not None:
+        _check_unaccelerated(mixer, flags, is_continued)
+    kwargs = kwargs | changes | {FLAGS: flags if mixer is None else None}
+    return kwargs, flags, notes if is_replayed else _informative(notes | new_notes)
 
 
 def _cache_among(values: Any) -> Any:
@@ -137,6 +132,14 @@ def _starts_at_once(
         return None
     is_new = is_new & first_real(tokens, real) & (keys is None or keys.has_earlier_tokens())
     return is_new if may_hold(is_new) else None
+
+
+def _forget_hidden_past(flags: Flags, tokens: Tensor, keys: _attention.Keys) -> Flags:
+    """Where the caller's mask hides every cached token from attention, the mixers start afresh."""
+    has_earlier = keys.has_earlier_tokens()
+    if not isinstance(has_earlier, Tensor) or not may_hold(~has_earlier):
+        return flags
+    return Flags(either(flags.reset, first_real(tokens, flags.mask) & ~has_earlier), flags.mask)
 
 
 def _while_compiled(flags: Flags, tokens: Tensor, is_hybrid: bool) -> Flags:

@@ -43,7 +43,7 @@ def mamba_chunk_scan_combined(
         seq_idx: (batch, length) integers. A change starts a new document, and a negative one marks
             padding, which gives 0.
         cu_seqlens: (documents + 1,) integers: where each document of a batch of one starts, and
-            the last one ends. Without `seq_idx`, it keeps them apart itself.
+            the last one ends. It keeps them apart, with or without `seq_idx`.
 
     Returns:
         y, like `x`; then the final states if asked for; then, if asked for, each document's last

@@ -1,0 +1,27 @@
+"""Questions about a tensor's values, which also have an answer while torch traces or compiles."""
+
+import torch
+from torch import Tensor
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether Python cannot branch on this tensor's values."""
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or torch.compiler.is_compiling() or tensor.is_meta:
+        return True
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def may_hold(condition: Tensor) -> bool:
+    """Whether any element is true, in any sample of a `vmap`, or the values cannot be seen."""
+    return is_symbolic(condition) or bool(torch.func.debug_unwrap(condition).any())
+
+
+def require(condition: Tensor | bool, message: str) -> None:
+    """Raises unless every element is true. A compiled program checks when it runs."""
+    if isinstance(condition, Tensor) and is_symbolic(condition):
+        torch._assert_async(condition.all(), message)
+    elif may_hold(~condition) if isinstance(condition, Tensor) else not condition:
+        raise ValueError(message)
