@@ -252,3 +252,14 @@ def test_when_generation_stops():
 def test_a_bad_argument_of_generate_is_named(changes):
     with pytest.raises((ValueError, TypeError), match=next(iter(changes))):
         Fixed().generate(**{"input_ids": IDS, "max_length": 9} | changes)
+
+
+def test_documents_that_only_position_ids_mark_are_refused():
+    torch.manual_seed(0)
+    config = MambaConfig(8, n_layer=1, vocab_size=20, ssm_cfg={"layer": "Mamba2", "headdim": 4})
+    model, ids = MambaLMHeadModel(config), torch.randint(20, (1, 6))
+    steps = torch.arange(6)[None]
+    assert torch.equal(model(ids, steps).logits, model(ids).logits)
+    with pytest.raises(ValueError, match=r"position_ids restart.*seq_idx"):
+        model(ids, steps % 3)
+    assert_near(model(ids, steps % 3, seq_idx=steps // 3).logits[:, 3:], model(ids[:, 3:]).logits)

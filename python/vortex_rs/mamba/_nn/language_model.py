@@ -13,6 +13,7 @@ from vortex_rs._files import StrPath
 from vortex_rs.mamba._nn import files
 from vortex_rs.mamba._nn.backbone import MixerModel, init_weights
 from vortex_rs.mamba._nn.generation import GenerationMixin
+from vortex_rs.mamba._values import require
 
 _HEAD, _EMBEDDING = "lm_head.weight", "backbone.embedding.weight"
 
@@ -97,10 +98,13 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
 
         Args:
             input_ids: (batch, length).
-            position_ids: Unused, since no layer depends on position.
+            position_ids: No layer depends on position. If these restart, as for packed documents,
+                `seq_idx` or `cu_seqlens` must say so too.
             num_last_tokens: If above 0, only that many last tokens get logits.
             mixer_kwargs: For each mixer, such as `Mamba2`'s `seq_idx`.
         """
+        if all(mixer_kwargs.get(name) is None for name in ("seq_idx", "cu_seqlens")):
+            _refuse_restarts(position_ids)
         x = self.backbone(input_ids, inference_params=inference_params, **mixer_kwargs)
         return CausalLMOutput(self.lm_head(x[:, -num_last_tokens:] if num_last_tokens > 0 else x))
 
@@ -134,6 +138,16 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Writes `config.json` and `pytorch_model.bin`, which mamba_ssm loads too."""
         files.save(save_directory, vars(self.config), self.state_dict())
+
+
+def _refuse_restarts(position_ids: Tensor | None) -> None:
+    if position_ids is None or position_ids.shape[-1:] in ((), (1,)):
+        return
+    require(
+        position_ids.diff() >= 0,
+        "position_ids restart, but the layers would run those documents together; pass seq_idx, "
+        "which Mamba2 layers take, or give each document its own row",
+    )
 
 
 def _config_of(name: StrPath) -> MambaConfig:
