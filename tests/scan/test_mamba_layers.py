@@ -140,12 +140,65 @@ def test_an_offset_of_zero_starts_afresh_and_one_prompt_fills_a_batch(name):
 
 
 @both_kinds
-def test_a_call_that_goes_on_has_the_gradient_of_its_own_tokens(name):
+@pytest.mark.parametrize(("most", "batch"), [(2, 2), (8, 2), (4, 4), (1, 1), (3, 1)])
+@torch.no_grad()
+def test_after_a_reset_the_batch_may_have_any_size(name, most, batch):
+    layer, x, params = make(name), torch.randn(batch, 5, 12), InferenceParams(9, 3)
+    in_parts(layer, torch.randn(3, 4, 12), [4], params)
+    params.reset(8, most)
+    got, want = in_parts(layer, x, [3, 4, 5], params), in_parts(layer, x, [3, 4, 5])
+    assert all(map(torch.equal, (got[0], *got[1]), (want[0], *want[1])))
+
+
+@both_kinds
+@pytest.mark.parametrize("chosen", ["rust", "reference"])
+def test_gradients_pass_through_the_states(name, chosen):
+    layer, x = make(name), torch.randn(2, 9, 12)
+    leaves = [x.requires_grad_(), *layer.parameters()]
+    with use_backend(chosen):
+        ys = in_parts(layer, x, [4, 5, 9])[0], layer(x)
+    for pair in zip(*(torch.autograd.grad(y.sin().sum(), leaves) for y in ys), strict=True):
+        assert_near(*pair)
+
+
+@both_kinds
+@pytest.mark.parametrize("cut", ["backward", "zeros"])
+def test_a_gradient_stops_at_a_finished_backward_pass_or_a_changed_state(name, cut):
     layer, x = make(name), torch.randn(2, 9, 12, requires_grad=True)
-    (got,) = torch.autograd.grad(in_parts(layer, x, [4, 8, 9])[0][:, 4:8].sum(), x)
-    (want,) = torch.autograd.grad(layer(x)[:, 4:8].sum(), x)
-    assert_near(got[:, 4:], want[:, 4:])
-    assert not got[:, :4].any()
+    states = layer.allocate_inference_cache(2, 9)
+    first = layer.step(x[:, :4], *states)[0]
+    if cut == "backward":
+        first.sum().backward()
+    else:
+        for state in states:
+            state[0] = 0
+    (got,) = torch.autograd.grad(layer.step(x[:, 4:], *states)[0].sum(), x)
+    (want,) = torch.autograd.grad(layer(x)[:, 4:].sum(), x)
+    assert not got[0, :4].any()
+    want[:, :4] *= cut == "zeros"
+    assert_near(got[1], want[1])
+
+
+@both_kinds
+@torch.no_grad()
+def test_half_precision_decoding_keeps_a_slowly_decaying_state(name):
+    layer, x = make(name), torch.randn(1, 1, 12).expand(1, 600, 12).bfloat16()
+    layer.A_log.fill_(-6)
+    layer.bfloat16()
+    want = in_parts(layer, x, [600], InferenceParams(600, 1))[1][1]
+    assert_near(in_parts(layer, x, range(1, 601))[1][1], want, 0.02)
+
+
+@torch.no_grad()
+def test_padding_inside_a_document_does_not_split_it():
+    layer, x = make("second"), torch.randn(1, 9, 12)
+    index = torch.tensor([[0, 0, 0, -1, 0, -1, -1, 0, 0]])
+    real = index >= 0
+    for ends in ([9], [3, 9], [5, 6, 9]):
+        assert_near(in_parts(layer, x, ends, seq_idx=index)[0][real], layer(x[real][None])[0])
+    # Either argument can start a document.
+    got = layer(x, seq_idx=index, cu_seqlens=torch.tensor([0, 6, 9]))
+    assert_near(got[:, 7:], layer(x[:, 7:]))
 
 
 @pytest.mark.parametrize("has_index", [False, True])
@@ -203,7 +256,7 @@ def test_other_dtypes(name):
         mixed = in_parts(layer, x, [7, 8, 9])[0]
     with torch.no_grad():
         half, states = in_parts(layer.bfloat16(), x.bfloat16(), [7, 8, 9])
-    assert {each.dtype for each in (mixed, half, *states)} == {torch.bfloat16}
+    assert [each.dtype for each in (mixed, half, *states)] == [torch.bfloat16] * 3 + [torch.float32]
     assert_near(mixed, want[0], 0.05)
     assert_near(half, want[0], 0.05)
 

@@ -122,7 +122,7 @@ class Mamba(Mixer):
         if cache.can_step(x, flags):
             return step_scan(inputs, cache.ssm_state)
         y, state = SCAN(inputs._replace(initial_state=cache.read(cache.ssm_state)))
-        cache.ssm_state.copy_(state.detach())
+        cache.write(cache.ssm_state, state, y)
         return y
 
 

@@ -191,7 +191,7 @@ class Mamba2(Mixer):
             mask=flags.mask,
         )
         if cache is not None:
-            cache.ssm_state.copy_(state.detach())
+            cache.write(cache.ssm_state, state, y)
         return y.flatten(2)
 
 

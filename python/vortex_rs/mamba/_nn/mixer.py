@@ -87,14 +87,18 @@ class Mixer(nn.Module):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Zeros for `(conv_state, ssm_state)`, by default in the weights' dtype. `conv_state` is
-        the convolution's last d_conv inputs. No other argument bears on their size.
+        """Zeros for `(conv_state, ssm_state)`, of which the first is the convolution's last
+        d_conv inputs. No other argument bears on their size.
+
+        By default `conv_state` has the weights' dtype, and `ssm_state` at least float32: in half
+        precision, a state that decays slowly would round its small updates away.
         """
         taps = self.conv1d.weight
         shape = (batch_size, taps.shape[0], self.d_conv)
         # After `fully_shard`, `taps.new_zeros` would be a distributed tensor.
         conv_state = torch.zeros(shape, dtype=dtype or taps.dtype, device=taps.device)
-        return conv_state, conv_state.new_zeros((batch_size, *self._state_sizes().values()))
+        sizes = (batch_size, *self._state_sizes().values())
+        return conv_state, conv_state.new_zeros(sizes, dtype=dtype or state_dtype(conv_state))
 
     # Subclasses written for mamba_ssm call this.
     def _get_states_from_cache(
@@ -111,6 +115,9 @@ class Mixer(nn.Module):
         if self.layer_idx not in states:
             states[self.layer_idx] = self.allocate_inference_cache(batch_size, 0)
         conv_state, ssm_state = states[self.layer_idx]
+        if conv_state.shape[:1] != (batch_size,):
+            resized = _resized((conv_state, ssm_state), batch_size, inference_params)
+            conv_state, ssm_state = states[self.layer_idx] = resized
         if initialize_states:
             conv_state.zero_()
             ssm_state.zero_()
@@ -149,5 +156,17 @@ class Mixer(nn.Module):
             if history is None:
                 history = x.new_zeros(x.shape[0], *cache.conv_state.shape[1:])
             u, history = convolve(self.conv1d, x, history, *flags, silu=is_fused)
-            cache.conv_state.copy_(history.detach())
+            cache.write(cache.conv_state, history, u)
         return u if is_fused else self.act(u)
+
+
+def _resized(states: tuple[Tensor, Tensor], batch: int, inference_params: Any) -> Any:
+    """States for a batch of another size, where that loses nothing. Otherwise the same ones."""
+    if inference_params.seqlen_offset > 0:
+        # One prompt may have filled every row, and then continue alone.
+        is_one_prompt = batch == 1 and all(bool((each == each[:1]).all()) for each in states)
+        return tuple(each[:1] for each in states) if is_one_prompt else states
+    rows = len(states[0])
+    if batch == 1 and 0 < rows <= getattr(inference_params, "max_batch_size", rows):
+        return states
+    return tuple(each.new_zeros((batch, *each.shape[1:])) for each in states)

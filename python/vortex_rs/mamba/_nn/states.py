@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._nn import state_graphs
 
 
 @dataclass
@@ -18,7 +19,8 @@ class InferenceParams:
             starts afresh, and otherwise it goes on from its states.
         key_value_memory_dict: For each `layer_idx`, its `(conv_state, ssm_state)`.
         batch_size_offset: Must stay 0.
-        max_seqlen, max_batch_size, lengths_per_sample: Only attention layers would need these.
+        max_batch_size: A first call with one prompt fills existing states of up to this many rows.
+        max_seqlen, lengths_per_sample: Only attention layers would need these.
     """
 
     max_seqlen: int
@@ -29,14 +31,14 @@ class InferenceParams:
     lengths_per_sample: Tensor | None = None
 
     def reset(self, max_seqlen: int, max_batch_size: int) -> None:
-        """Makes the next call start afresh, in the same memory."""
+        """Makes the next call start afresh, in the same memory if its batch has the same size."""
         self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
         if self.lengths_per_sample is not None:
             self.lengths_per_sample.zero_()
 
 
 class Cache(NamedTuple):
-    """One layer's states. They hold no graph, so a gradient stops at the start of each call."""
+    """One layer's states, in buffers that are updated in place."""
 
     conv_state: Tensor
     ssm_state: Tensor
@@ -51,5 +53,15 @@ class Cache(NamedTuple):
     def read(self, state: Tensor) -> Tensor | None:
         if self.is_fresh:
             return None
-        # The backward pass needs the values that this call is about to overwrite.
-        return state.clone() if torch.is_grad_enabled() else state
+        # The backward pass needs the values that this call is about to overwrite, so it is a copy.
+        return _uncompiled(state_graphs.recall)(state) if torch.is_grad_enabled() else state
+
+    def write(self, state: Tensor, value: Tensor, y: Tensor) -> None:
+        """`value` and `y` are the two results of one operator."""
+        state.copy_(value.detach())
+        if value.requires_grad:
+            _uncompiled(state_graphs.remember)(state, value, y)
+
+
+def _uncompiled(function: Any) -> Any:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
