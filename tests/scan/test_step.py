@@ -121,14 +121,21 @@ def test_a_convolution_step_has_the_bits_of_the_convolution(variant, monkeypatch
 
 
 @each_step
-def test_sequences_that_share_a_slot_all_start_from_its_old_state(operator, draw, indices):
-    vx.set_num_threads(3)
-    shape = (8, 2, 4096)
-    x = draw(shape, slots=2) | {indices: torch.tensor([1, 0, 1, 1, -1, 0, 1, 1])}
-    apart = x | {operator.state: x[operator.state][x[indices]], indices: None}
-    y, want = (operator(operator.inputs.type(**each)) for each in (x, apart))
-    assert torch.equal(y[x[indices] >= 0], want[x[indices] >= 0])
-    assert torch.equal(x[operator.state], apart[operator.state][[5, 7]])
+def test_sequences_that_share_a_slot_are_refused(backend, operator, draw, indices):
+    given = draw((5, 2, 6), slots=3) | {indices: torch.tensor([1, -1, 2, 1, -1])}
+    x = operator.inputs.type(**backend.put(given))
+    state = getattr(x, operator.state)
+    before = state.clone()
+    if backend.device == "cpu":
+        with pytest.raises(ValueError, match=f"{indices} has 1 more than once.*-1"):
+            operator(x, backend.name)
+        assert torch.equal(state, before)
+    if backend.name == "triton":
+        # On a GPU nothing is checked before the kernel, which gives NaN and leaves that state.
+        y = operator.allocate(x)[0]
+        operator.kernels("triton").step(x, y)
+        assert y.isnan().flatten(1).all(1).tolist() == [True, False, False, True, False]
+        assert torch.equal(state[:2], before[:2]) and not torch.equal(state[2], before[2])
 
 
 @each_step
@@ -230,3 +237,24 @@ def test_each_update_is_one_launch_and_nothing_else(auto, kernel, indices, monke
     with Recorder():
         decode(*arguments, indices)
     assert calls == ["launch", "launch"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["selective_state_update", "causal_conv1d_update"])
+@torch.enable_grad()
+def test_a_gradient_through_an_update_is_refused(name, compiled):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 6, requires_grad=True), torch.randn(6, 3)
+
+    def update(x, state):
+        if name == "causal_conv1d_update":
+            return x + mamba.causal_conv1d_update(x, state, weight)
+        return x + mamba.selective_state_update(state, x, x, weight, x[:, :3], x[:, 3:])
+
+    with torch.no_grad():
+        want = update(x, torch.ones(2, 6, 3))
+    update = torch.compile(update, fullgraph=True, backend="aot_eager") if compiled else update
+    got = update(x, state := torch.ones(2, 6, 3))
+    assert torch.equal(got, want) and not state.requires_grad
+    with pytest.raises(RuntimeError, match=f"{name} has no gradient.*initial_state"):
+        got.sum().backward()

@@ -15,6 +15,12 @@ from vortex_rs.torch._ops import (
     ConvStepInputs,
     check_integers,
     check_tensors,
+    without_gradient,
+)
+
+_NO_GRADIENT = (
+    "causal_conv1d_update has no gradient; to train through a state, pass it as initial_states "
+    "to causal_conv1d_fn"
 )
 
 
@@ -62,7 +68,6 @@ def causal_conv1d_fn(
     return y.mT, final if final_states_out is None else final_states_out.copy_(final)
 
 
-@torch.no_grad()
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -72,7 +77,8 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """`causal_conv1d`'s function of this name: a few steps, in place and with no gradient.
+    """`causal_conv1d`'s function of this name: a few steps, in place. A backward pass through it
+    raises.
 
     Args:
         x: (batch, dim) or (batch, dim, length).
@@ -82,7 +88,7 @@ def causal_conv1d_update(
         cache_seqlens: (batch,). Makes the state a ring, where `x` goes from this index on, modulo
             state_len.
         conv_state_indices: (batch,): the row of a larger `conv_state` for each sequence. A negative
-            index marks padding, which changes no state and gives 0.
+            index marks padding, which changes no state and gives 0. No other may be repeated.
 
     Returns:
         y, like `x`.
@@ -106,7 +112,9 @@ def causal_conv1d_update(
         conv_state_indices=conv_state_indices,
         silu=_is_silu(activation),
     )
-    y = CONV_STEP(inputs)
+    with torch.no_grad():
+        y = CONV_STEP(inputs)
+    y = without_gradient(y, inputs, _NO_GRADIENT)
     return y[:, 0] if x.ndim == 2 else y.mT
 
 

@@ -21,6 +21,12 @@ from vortex_rs.torch._ops import (
     check_tensors,
     in_mamba_layout,
     state_dtype,
+    without_gradient,
+)
+
+_NO_GRADIENT = (
+    "selective_state_update has no gradient; to train through a state, pass it as initial_state "
+    "to vortex_rs.torch.selective_scan or ssd_scan"
 )
 
 
@@ -118,7 +124,6 @@ def _scan_with_constants(x: ScanInputs) -> tuple[Tensor, Tensor]:
     return in_mamba_layout(y.to(x.u.dtype), x), torch.cat(states, -1)
 
 
-@torch.no_grad()
 def selective_state_update(
     state: Tensor,
     x: Tensor,
@@ -132,7 +137,7 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
-    """`mamba_ssm`'s function of this name: one step, in place and with no gradient.
+    """`mamba_ssm`'s function of this name: one step, in place. A backward pass through it raises.
 
     Wherever there is `dim`, Mamba-2 layers have `heads, dim`. Their A, dt and dt_bias are best
     given as `expand` makes them, since a quicker kernel can then run.
@@ -144,7 +149,7 @@ def selective_state_update(
         B, C: (batch, n) or (batch, groups, n).
         D, dt_bias: (dim,).
         state_batch_indices: (batch,): the row of a larger `state` for each sequence. A negative
-            index marks padding, which changes no state and gives 0.
+            index marks padding, which changes no state and gives 0. No other may be repeated.
 
     Returns:
         y, like `x`.
@@ -185,7 +190,9 @@ def selective_state_update(
         state_batch_indices=state_batch_indices,
         dt_softplus=bool(dt_softplus),
     )
-    y = SSD_STEP(_per_head(inputs)) if _is_mamba2(inputs) else SCAN_STEP(inputs)
+    with torch.no_grad():
+        y = SSD_STEP(_per_head(inputs)) if _is_mamba2(inputs) else SCAN_STEP(inputs)
+    y = without_gradient(y, inputs, _NO_GRADIENT)
     return y if state.ndim == 4 else y.squeeze(1)
 
 

@@ -9,6 +9,7 @@ from vortex_rs.torch._ops import released
 from vortex_rs.torch._ops.checks import check_integers, check_memory, check_tensors, state_dtype
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
 from vortex_rs.torch._ops.modes import has_hooks, is_hooked, is_unobserved, sees_functions
+from vortex_rs.torch._ops.no_gradient import without_gradient
 from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
@@ -41,6 +42,7 @@ __all__ = [
     "is_unobserved",
     "sees_functions",
     "state_dtype",
+    "without_gradient",
 ]
 
 OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, SSD_STEP, NORM)

@@ -85,9 +85,22 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slot(indices: tl.tuple, sequence: tl.tensor) -> tl.tensor:
-    """The sequence's row in a pool of states. It is negative for padding."""
-    return sequence if indices is None else tl.load(indices[0] + sequence * indices[1]).to(tl.int64)
+def slot(indices: tl.tuple, sequence: tl.tensor, batch: int, slots: int) -> tl.tensor:
+    """The sequence's row in a pool of states. It is negative for padding.
+
+    Sequences that share a row would race, so each of them gets a row past the pool.
+    """
+    row = sequence
+    if indices is not None:
+        row = tl.load(indices[0] + sequence * indices[1]).to(tl.int64)
+        sharing, first = (row * 0).to(tl.float32), row * 0
+        while first < batch:
+            others = first + tl.arange(0, 128)
+            rows = tl.load(indices[0] + others * indices[1], others < batch, -1).to(tl.int64)
+            sharing += tl.sum(((rows == row) & (rows >= 0)).to(tl.float32), 0)
+            first += 128
+        row = tl.where(sharing > 1, slots, row)
+    return row
 
 
 @triton.jit

@@ -37,6 +37,7 @@ def step(x: ConvStepInputs, y: Tensor) -> None:
         x.x.device,
         Inputs(*map(strided, tensors)),
         strided(y),
+        batch,
         count_slots(x.conv_state, "conv_state_indices", x.conv_state_indices),
         length,
         dim,
@@ -54,10 +55,11 @@ def _place(x: Inputs, oldest: tl.tensor, rank: tl.tensor, kept: int) -> tl.tenso
     return rank if x.cache_seqlens is None else (oldest + rank) % kept
 
 
-@triton.jit(do_not_specialize=["slots", "length", "kept"])
+@triton.jit(do_not_specialize=["batch", "slots", "length", "kept"])
 def advance(
     x: Inputs,
     y: tl.tuple,
+    batch: int,
     slots: int,
     length: int,
     dim: int,
@@ -70,7 +72,7 @@ def advance(
     sequence, d = task // blocks, task % blocks * D + tl.arange(0, D)
     # Triton's interpreter cannot broadcast the result of comparing two scalars.
     zero = d * 0
-    slot = tiles.slot(x.indices, sequence) + zero
+    slot = tiles.slot(x.indices, sequence, batch, slots) + zero
     live = (d < dim) & (slot >= 0) & (slot < slots)
     oldest = zero
     if x.cache_seqlens is not None:

@@ -44,6 +44,7 @@ def step(x: ScanStepInputs, y: Tensor) -> None:
         x.x.device,
         Inputs(*map(strided, tensors)),
         strided(y),
+        batch,
         count_slots(x.state, "state_batch_indices", x.state_batch_indices),
         heads,
         dim,
@@ -57,10 +58,11 @@ def step(x: ScanStepInputs, y: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["slots", "heads"])
+@triton.jit(do_not_specialize=["batch", "slots", "heads"])
 def advance(
     x: Inputs,
     y: tl.tuple,
+    batch: int,
     slots: int,
     heads: int,
     dim: int,
@@ -75,7 +77,7 @@ def advance(
     task, blocks = tl.program_id(0).to(tl.int64), (dim + D - 1) // D
     sequence, head = task // blocks // heads, task // blocks % heads
     d = task % blocks * D + tl.arange(0, D)[None, :]
-    slot = tiles.slot(x.indices, sequence)
+    slot = tiles.slot(x.indices, sequence, batch, slots)
     # Triton's interpreter cannot broadcast the result of comparing two scalars.
     row = slot + d * 0
     live = (d < dim) & (row >= 0) & (row < slots)
