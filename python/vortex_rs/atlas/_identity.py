@@ -7,6 +7,9 @@ from typing import NamedTuple
 # in half precision cannot give them all, but rounding never changes a sign.
 Digest = dict[str, str]
 PRECISIONS = ("float32", "bfloat16", "float16", "signs")
+# The key of a hash of the signs with an adapter left unmerged. A rounded weight plus an adapter's
+# update can have another sign than the exact sum, so only this hash is the same in every dtype.
+ADAPTER = "adapter"
 
 
 def public_name(model: str) -> str:
@@ -25,9 +28,12 @@ class ModelIdentity(NamedTuple):
     def differs_from(self, other: "ModelIdentity") -> bool:
         """The most exact hash that both have decides. Without one, the names' last components do.
 
-        Hashes under keys other than `PRECISIONS` rank after those.
+        Hashes under keys other than `PRECISIONS` rank after those, except that equal hashes of an
+        unmerged adapter settle it.
         """
         own, theirs = self.digest or {}, other.digest or {}
+        if ADAPTER in own and own[ADAPTER] == theirs.get(ADAPTER):
+            return False
         for key in (*PRECISIONS, *own):
             if key in own and key in theirs:
                 return own[key] != theirs[key]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs.atlas._identity import Digest
+from vortex_rs.atlas._identity import ADAPTER, Digest
 from vortex_rs.torch._atlas.text_model import text_model
 
 # Stored digests depend on this number, and on every detail of `_sample` and `_hash`.
@@ -23,10 +23,6 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 _UNUSED = {"pooler"}
 # The attributes by which FSDP and DeepSpeed mark a weight that is spread over processes.
 _SHARDED = ("_is_flat_param", "_fsdp_flattened", "ds_id")
-
-# The key of a hash of the signs with an adapter left unmerged. A rounded weight plus an adapter's
-# update can have another sign than the exact sum, so only this hash is the same in every dtype.
-ADAPTER = "adapter"
 
 # A weight's indices in the lists of modules above it, such as its block's number.
 Place = tuple[str, ...]

@@ -5,7 +5,7 @@ from typing import Any
 
 from vortex_rs.atlas._identity import PRECISIONS, ModelIdentity, public_name
 from vortex_rs.atlas._source import Source
-from vortex_rs.torch._atlas.digest import ADAPTER, digest
+from vortex_rs.torch._atlas.digest import digest
 from vortex_rs.torch._atlas.hooks import Site
 from vortex_rs.torch._atlas.text_model import unwrapped
 
@@ -20,9 +20,7 @@ def check_model(source: Source, model: Any) -> None:
     name = public_name(root.name_or_path) or None
     has_digest = any(key in PRECISIONS for key in source.digest or ())
     own = ModelIdentity(name, digest(model) if has_digest else None)
-    adapter = (own.digest or {}).get(ADAPTER)
-    has_same_adapter = adapter is not None and adapter == (source.digest or {}).get(ADAPTER)
-    if source.identity.differs_from(own) and not has_same_adapter:
+    if source.identity.differs_from(own):
         described = type(root).__name__ + (f" from {name}" if name else "")
         weights = ", whose weights differ" if own.digest else ""
         raise ValueError(
