@@ -136,3 +136,11 @@ def test_what_cannot_be_made_or_given():
         vx.fit_atlas(X, log_frequency=-1.0 * IDS).to_torch()(TOKENS, POSITIONS)
     with pytest.raises(ValueError, match="covariates is missing"):
         vx.fit_atlas(X, covariates=IDS).to_torch()(TOKENS, POSITIONS)
+
+
+def test_a_gap_in_the_fitted_positions_is_refused_or_clamped(rng):
+    atlas = vx.fit_atlas(rng.normal(size=(16, 128, 8)), positions=np.r_[0:64, 900:964])
+    with pytest.raises(ValueError, match="has 64; the fit had no rows at positions 64 to 899"):
+        atlas.to_torch()(None, torch.arange(100))
+    clamped = atlas.to_torch("clamp")(None, torch.tensor([64, 481, 482, 899]))
+    assert torch.equal(clamped, atlas.to_torch()(None, torch.tensor([63, 63, 900, 900])))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vortex_rs.atlas import _design
 from vortex_rs.atlas._blocks.base import design_of
+from vortex_rs.atlas._gaps import Gaps
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.torch._atlas import terms
@@ -18,6 +19,8 @@ class Nuisance(nn.Module):
     """What `Atlas.transform` subtracts, from lookup tables. See `Atlas.to_torch`."""
 
     like: Tensor
+    # The runs of positions to refuse within `seen`. A module pickled without them had none.
+    gaps: Gaps = ()
 
     def __init__(self, model: Model, beyond: str) -> None:
         if beyond not in ("error", "clamp"):
@@ -25,13 +28,14 @@ class Nuisance(nn.Module):
         super().__init__()
         position, batch = model.blocks.position, _no_rows(model)
         self.seen = position.seen if position.width and beyond == "error" else None
+        self.gaps = position.gaps
         self.n_covariates = model.blocks.covariates.width
         self.refuses_frequency = not model.uses_tokens and bool(model.blocks.frequency.degree)
         # Only its dtype and device matter: they are the result's.
         self.register_buffer("like", torch.empty(0, dtype=torch.float32), persistent=False)
 
         design, start = design_of(model.blocks, batch), position.width
-        self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start])
+        self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start], self.gaps)
         self.terms = nn.ModuleList()
         for term in design.dense:
             if isinstance(term, _design.Powers):
@@ -73,6 +77,9 @@ class Nuisance(nn.Module):
             (low, high), places = self.seen, terms.required(rows, "positions")
             reason = f'the fit saw only positions {low} to {high}; see beyond="clamp"'
             _refuse((places < low) | (places > high), "positions", places, reason)
+            for low, high in self.gaps:
+                reason = f'the fit had no rows at positions {low} to {high}; see beyond="clamp"'
+                _refuse((places >= low) & (places <= high), "positions", places, reason)
 
         total: Tensor = self.waves(rows)
         for term in self.terms:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vortex_rs import _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas import _design
+from vortex_rs.atlas._gaps import Gaps
 
 # The row arguments that the caller gave, by name.
 Rows = dict[str, Tensor]
@@ -48,14 +49,21 @@ class Waves(_Exact):
 
     table: Tensor
 
-    def __init__(self, waves: _design.Waves | None, constant: Array, slopes: Array) -> None:
+    def __init__(
+        self, waves: _design.Waves | None, constant: Array, slopes: Array, gaps: Gaps
+    ) -> None:
         low, high = (0, 0) if waves is None else waves.bounds
         if (high - low + 1) * len(constant) > MAX_TABLE:
             raise ValueError(
                 f"a table of positions {low:,} to {high:,} by {len(constant):,} dims is past the "
                 f"limit of {MAX_TABLE:,} values; use transform"
             )
-        every = _design.Waves(() if waves is None else waves.angles, np.arange(low, high + 1))
+        places = np.arange(low, high + 1)
+        for first, last in gaps:
+            # Each position in a gap counts as the nearest fitted one.
+            inside = places[first - low : last - low + 1]
+            inside[:] = np.where(2 * inside <= first + last, first - 1, last + 1)
+        every = _design.Waves(() if waves is None else waves.angles, places)
         columns = _native.design_matrix(_design.Design(every), high - low + 1)[:, 1:]
         super().__init__(table=constant + columns @ slopes)
         self.low, self.high, self.is_constant = low, high, waves is None
