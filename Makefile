@@ -5,7 +5,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu gpu-suite wheel check-installs build
+.PHONY: demo test test-floors lint bench gpu gpu-suite wheel check-installs build
 
 demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
@@ -13,6 +13,16 @@ demo: $(VENV)/.has-hf $(VENV)/.has-report build
 test: $(VENV)/.has-dev $(VENV)-saelens/.ready lint
 	cargo test --release --workspace
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+# The oldest release of each dependency that pyproject.toml admits.
+FLOORS := $(VENV)-floors
+test-floors: $(VENV)-saelens/.ready wheel
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct \
+		--requirements pyproject.toml --extra hf --extra dask --extra arrow --extra report
+	$(BIN)/uv pip install --quiet --python $(FLOORS) pytest pytest-xdist hypothesis peft
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --no-deps dist/*.whl
+	$(FLOORS)/bin/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.has-dev build
 	cargo fmt --check
