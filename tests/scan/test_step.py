@@ -121,21 +121,45 @@ def test_a_convolution_step_has_the_bits_of_the_convolution(variant, monkeypatch
 
 
 @each_step
-def test_sequences_that_share_a_slot_are_refused(backend, operator, draw, indices):
+def test_sequences_that_share_a_slot_all_start_from_its_old_state(operator, draw, indices):
+    vx.set_num_threads(3)
+    shape = (8, 2, 4096)
+    x = draw(shape, slots=2) | {indices: torch.tensor([1, 0, 1, 1, -1, 0, 1, 1])}
+    apart = x | {operator.state: x[operator.state][x[indices]], indices: None}
+    y, want = (operator(operator.inputs.type(**each)) for each in (x, apart))
+    assert torch.equal(y[x[indices] >= 0], want[x[indices] >= 0])
+    assert torch.equal(x[operator.state], apart[operator.state][[5, 7]])
+
+
+@each_step
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_on_a_gpu_sequences_that_share_a_slot_give_nan(kernel, operator, draw, indices):
     given = draw((5, 2, 6), slots=3) | {indices: torch.tensor([1, -1, 2, 1, -1])}
-    x = operator.inputs.type(**backend.put(given))
+    x = operator.inputs.type(**kernel.put(given))
     state = getattr(x, operator.state)
     before = state.clone()
-    if backend.device == "cpu":
-        with pytest.raises(ValueError, match=f"{indices} has 1 more than once.*-1"):
-            operator(x, backend.name)
-        assert torch.equal(state, before)
-    if backend.name == "triton":
-        # On a GPU nothing is checked before the kernel, which gives NaN and leaves that state.
-        y = operator.allocate(x)[0]
-        operator.kernels("triton").step(x, y)
-        assert y.isnan().flatten(1).all(1).tolist() == [True, False, False, True, False]
-        assert torch.equal(state[:2], before[:2]) and not torch.equal(state[2], before[2])
+    y = operator(x, kernel.name)
+    assert y.isnan().flatten(1).all(1).tolist() == [True, False, False, True, False]
+    assert torch.equal(state[:2], before[:2]) and not torch.equal(state[2], before[2])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_update_functions_refuse_a_repeated_index(compiled):
+    x, weight, state = torch.ones(4, 6), torch.ones(6, 3), torch.zeros(3, 6, 3)
+    updates = {
+        "conv_state_indices": lambda rows: mamba.causal_conv1d_update(
+            x, state, weight, conv_state_indices=rows
+        ),
+        "state_batch_indices": lambda rows: mamba.selective_state_update(
+            state, x, x, weight, x[:, :3], x[:, :3], state_batch_indices=rows
+        ),
+    }
+    for name, update in updates.items():
+        update = torch.compile(update, fullgraph=True, backend="eager") if compiled else update
+        with pytest.raises(RuntimeError if compiled else ValueError, match=f"{name} has an index"):
+            update(torch.tensor([1, -1, 0, 1]))
+        assert not state[1].any()
+        assert update(torch.tensor([-1, 2, -1, 0]))[1].all()
 
 
 @each_step

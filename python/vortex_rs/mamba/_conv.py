@@ -8,6 +8,7 @@ from torch import Tensor
 from vortex_rs import _checks
 from vortex_rs._scan_shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import bounds_of, flags_of
+from vortex_rs.mamba._values import refuse_repeats
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,
@@ -103,6 +104,7 @@ def causal_conv1d_update(
         raise ValueError(f"conv_state has state_len={kept}; expected at least width-1={width - 1}")
     check_integers("cache_seqlens", cache_seqlens, x, "batch", batch)
     check_integers("conv_state_indices", conv_state_indices, x, "batch", batch)
+    refuse_repeats("conv_state_indices", conv_state_indices)
     inputs = ConvStepInputs(
         series.mT,
         conv_state,

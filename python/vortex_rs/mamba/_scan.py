@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._scan_shapes import check_groups, check_n, expect_axes, expect_shape
+from vortex_rs.mamba._values import refuse_repeats
 from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (
     SCAN,
@@ -173,6 +174,7 @@ def selective_state_update(
         check_groups(name, groups[0] if groups else 1, math.prod(inner))
     check_n(n)
     check_integers("state_batch_indices", state_batch_indices, x, "batch", batch)
+    refuse_repeats("state_batch_indices", state_batch_indices)
 
     def with_heads(tensor: Tensor | None, axis: int) -> Any:
         return tensor if tensor is None or state.ndim == 4 else tensor.unsqueeze(axis)

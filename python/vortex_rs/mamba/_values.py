@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from vortex_rs.torch._ops.modes import is_transformed
+
 
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether Python cannot branch on this tensor's values."""
@@ -25,3 +27,19 @@ def require(condition: Tensor | bool, message: str) -> None:
         torch._assert_async(condition.all(), message)
     elif may_hold(~condition) if isinstance(condition, Tensor) else not condition:
         raise ValueError(message)
+
+
+def refuse_repeats(name: str, indices: Tensor | None) -> None:
+    """Of two sequences with one state, one's update would be lost. On a GPU the kernels check."""
+    if indices is None or not indices.is_cpu:
+        return
+    message = (
+        f"{name} has an index more than once, so one update would be lost; "
+        "give each sequence its own state, and mark padding with -1"
+    )
+    if is_symbolic(indices) or is_transformed([indices]):
+        ordered = indices.sort().values
+        require((ordered.diff() > 0) | (ordered[1:] < 0), message)
+    else:
+        real = [index for index in indices.tolist() if index >= 0]
+        require(len(set(real)) == len(real), message)

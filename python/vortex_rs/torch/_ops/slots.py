@@ -1,7 +1,5 @@
 """States that are updated in place, perhaps in some slots of a larger pool."""
 
-import statistics
-
 import torch
 from torch import Tensor
 
@@ -14,24 +12,11 @@ def count_slots(pool: Tensor, name: str, indices: Tensor | None) -> int:
     return slots
 
 
-def refuse_repeats(name: str, indices: Tensor | None) -> None:
-    """Of two sequences in one slot, one's new state would be lost. On a GPU the kernels check."""
-    if indices is None or not indices.is_cpu:
-        return
-    real = [index for index in indices.tolist() if index >= 0]
-    if len(set(real)) < len(real):
-        raise ValueError(
-            f"{name} has {statistics.mode(real)} more than once, so one update would be lost; "
-            "give each sequence its own state, and mark padding with -1"
-        )
-
-
 class Slots:
     """The rows of `pool` that `indices` name, or all of them. A negative index marks padding."""
 
     def __init__(self, pool: Tensor, name: str, indices: Tensor | None) -> None:
         count_slots(pool, name, indices)
-        refuse_repeats(name, indices)
         self._pool = pool
         self._indices = None if indices is None else indices.clamp(min=0).long()
         # (batch,): false for padding.

@@ -12,13 +12,11 @@ from vortex_rs._memory import overlaps_itself
 from vortex_rs.torch import _backends
 from vortex_rs.torch._ops import modes
 from vortex_rs.torch._ops.base import Base, Inputs, Results, define
-from vortex_rs.torch._ops.slots import refuse_repeats
 
 
 class StepOperator(Base[Inputs, Results]):
     """It is the torch operator `name(backend, *inputs) -> y`. Its results are declared as y and the
-    state, which has the name of the input that it is. One input, with `indices` in its name,
-    chooses the slots. Call it with gradients off.
+    state, which has the name of the input that it is. Call it with gradients off.
     """
 
     def __call__(self, x: Inputs, backend: str = "auto") -> Tensor:
@@ -40,7 +38,6 @@ class StepOperator(Base[Inputs, Results]):
 
     def _register(self) -> None:
         self.state = self.results.tensors[1].name
-        self.indices = next(each.name for each in self.inputs.tensors if "indices" in each.name)
         schema = f"(str backend, {self.inputs.schema(written=self.state)}) -> Tensor"
         self.op = define(self.name, schema, self._from_torch)
 
@@ -58,7 +55,6 @@ class StepOperator(Base[Inputs, Results]):
             raise ValueError(
                 f"{self.state} has elements that share memory, as an expanded view does"
             )
-        refuse_repeats(self.indices, getattr(x, self.indices))
         self.kernels(backend).step(x, y)
         # So that autograd refuses to use what was saved of the old values.
         torch.autograd.graph.increment_version(state)
