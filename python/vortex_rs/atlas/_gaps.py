@@ -12,7 +12,7 @@ import numpy as np
 from vortex_rs import _native
 from vortex_rs._arrays import Array
 from vortex_rs.atlas._design import Design, Waves
-from vortex_rs.atlas._rows import Extent, span
+from vortex_rs.atlas._rows import Extent, Selection, span
 
 # The first and last position of each, in ascending order.
 Gaps = tuple[Extent, ...]
@@ -22,12 +22,10 @@ _MOST_GAPS = 16
 _SAMPLES = 64
 
 
-def gaps_in(positions: Array, extent: Extent) -> Gaps:
-    low, high = extent
-    if high - low <= 4 * len(positions):
-        distinct = np.flatnonzero(np.bincount(positions - low)) + low
-    else:
-        distinct = np.unique(positions)
+def gaps_in(positions: Array, rows: Selection, extent: Extent) -> Gaps:
+    distinct = _native.distinct(positions, rows.indices, extent)
+    if len(distinct) > extent[1] - extent[0]:
+        return ()
     steps = np.diff(distinct)
     places = np.flatnonzero(steps > 1)
     places = np.sort(places[np.argsort(-steps[places], kind="stable")[:_MOST_GAPS]])
@@ -36,6 +34,8 @@ def gaps_in(positions: Array, extent: Extent) -> Gaps:
 
 def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
     """Those of two sets of rows together, from the extent and the gaps of each."""
+    if a == b:
+        return a[1]
     low, high = span(a[0], b[0])
     empty = ([(low, first - 1), *gaps, (last + 1, high)] for (first, last), gaps in (a, b))
     overlaps = ((max(x[0], y[0]), min(x[1], y[1])) for x, y in itertools.product(*empty))

@@ -109,6 +109,8 @@ class OutlierRule:
         else:
             limit = self.limits[population]
             numbers = np.where(norms_of(x, rows) > limit, _number(np.array(limit), True), 0)
+        if numbers.min() == numbers.max():
+            return {int(numbers[0]) + population: rows}
         return {
             int(n) + population: rows.where(rows.scatter(numbers == n)) for n in np.unique(numbers)
         }
@@ -158,8 +160,8 @@ class OutlierRule:
 
     def suspects(self, strata: Strata) -> set[int]:
         """The strata that lie above the limits of all rows."""
-        limits = self._limits_of(strata)
         aside = strata.keys() - {BODY, FIRST}
+        limits = self._limits_of(strata) if aside else NO_LIMITS
         return {number for number in aside if strata[number].norms.median > limits[number % 2]}
 
     def sift(self, strata: Strata, suspects: set[int]) -> tuple[set[int], float | None]:
@@ -167,7 +169,8 @@ class OutlierRule:
         limit = self._limits_of(strata)[BODY]
         if limit == math.inf:
             return set(), None
-        self._refuse_strays(strata, suspects, limit)
+        if self._is_judging:
+            self._refuse_strays(strata, suspects, limit)
         if self.max_norm != "auto":
             return suspects, limit
         if suspects:
@@ -182,7 +185,7 @@ class OutlierRule:
         """A fitter cannot take back outliers that were the usual rows when it met them."""
         ordinary = {n: part for n, part in of_population(strata, BODY).items() if n not in suspects}
         norms, counts = _norms(ordinary, BODY).above(2 * limit)
-        if not self._is_judging or not len(norms):
+        if not len(norms):
             return
         every_norm, rest = _norms(strata, BODY), _pooled(ordinary, ordinary)
         is_few = every_norm.above(limit)[1].sum() < _FEW_ROWS * every_norm.count
@@ -207,8 +210,8 @@ def _is_suspect(number: int) -> bool:
 
 
 def _norms(strata: Strata, population: int) -> Histogram:
-    found = (part.norms for part in of_population(strata, population).values())
-    return functools.reduce(Histogram.merged, found, Histogram())
+    found = [part.norms for part in of_population(strata, population).values()]
+    return functools.reduce(Histogram.merged, found or [Histogram()])
 
 
 def _pooled(strata: Strata, numbers: Iterable[int]) -> _native.Moments:

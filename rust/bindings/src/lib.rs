@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use super::atlas::{
         GroupSums, Histogram, JointFit, Moments, Predictor, accumulate, accumulate_for_fit,
-        design_matrix, extent, norms, regress_jointly, solve_symmetric, spread,
+        design_matrix, distinct, extent, norms, regress_jointly, solve_symmetric, spread,
     };
     #[pymodule_export]
     use super::bus_error::explain_bus_errors;

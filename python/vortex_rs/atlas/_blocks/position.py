@@ -39,7 +39,7 @@ class Position(Columns):
         block = cls(angles(setup.config), rows.extent(batch.positions))
         if not block.angles or (batch.positions_are_assumed and batch.used is batch.real):
             return block
-        return replace(block, gaps=gaps_in(rows.take(batch.positions), block.fitted))
+        return replace(block, gaps=gaps_in(batch.positions, rows, block.fitted))
 
     def merged(self, other: Self, share: float) -> Self:
         gaps = shared_gaps((self.fitted, self.gaps), (other.fitted, other.gaps))

@@ -42,6 +42,16 @@ pub fn extent(
 }
 
 #[pyfunction]
+pub fn distinct<'py>(
+    py: Python<'py>,
+    values: PyReadonlyArray1<i64>,
+    rows: PyReadonlyArray1<usize>,
+    extent: (i64, i64),
+) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    Ok(atlas::distinct(values.as_slice()?, rows.as_slice()?, extent).into_pyarray(py))
+}
+
+#[pyfunction]
 pub fn spread(
     values: PyReadonlyArray1<f64>,
     keys: Option<PyReadonlyArray1<i64>>,

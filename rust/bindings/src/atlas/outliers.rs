@@ -43,9 +43,7 @@ impl Histogram {
     }
 
     fn merged(&self, other: &Self) -> Self {
-        let mut merged = self.0.clone();
-        merged.merge(&other.0);
-        Histogram(merged)
+        Histogram(self.0.merged(&other.0))
     }
 
     #[getter]

@@ -82,7 +82,7 @@ pub fn accumulate(
             },
             |_, (part, hot_part, norms)| {
                 if let Some(histogram) = &mut histogram {
-                    histogram.merge(&norms);
+                    **histogram = histogram.merged(&norms);
                 }
                 match &mut total {
                     Some(total) => total.merge(&part),

@@ -1,7 +1,5 @@
 //! Counts of rows by norm, from which a median is found without keeping the norms.
 
-use super::order::sorted_by;
-
 /// A bin is an `f64` without this many of its last bits, which leaves a width of 1 part in 2,048.
 const DROPPED_BITS: u32 = 41;
 
@@ -14,23 +12,43 @@ pub struct Histogram {
 
 impl Histogram {
     /// Leaves out norms that are not finite.
+    #[inline(always)]
     pub fn of(norms: &[f64]) -> Self {
-        let bin = |norm: &f64| (norm.abs().to_bits() >> DROPPED_BITS) as usize;
-        let found: Vec<usize> = norms.iter().filter(|norm| norm.is_finite()).map(bin).collect();
-        let sorted = sorted_by(&found, |bin| bin as i64);
-        let runs = sorted.chunk_by(usize::eq);
-        Histogram { bins: runs.map(|run| (run[0] as u32, run.len() as u64)).collect() }
+        let bin = |norm: f64| (norm.abs().to_bits() >> DROPPED_BITS) as u32;
+        let mut found: Vec<u32> = norms.iter().map(|&norm| bin(norm)).collect();
+        let low = found.iter().copied().fold(u32::MAX, u32::min);
+        let high = found.iter().copied().fold(0, u32::max);
+        let mut bins = Vec::new();
+        if low <= high && (high - low) as usize <= 16 * found.len() {
+            let mut counts = vec![0u64; (high - low) as usize + 1];
+            found.iter().for_each(|bin| counts[(bin - low) as usize] += 1);
+            // Empty bins are overwritten, since a branch on them would often be mispredicted.
+            bins.resize(counts.len().min(found.len()) + 1, (0, 0));
+            let mut filled = 0;
+            for (bin, count) in (low..).zip(counts) {
+                bins[filled] = (bin, count);
+                filled += usize::from(count > 0);
+            }
+            bins.truncate(filled);
+        } else {
+            found.sort_unstable();
+            bins.extend(found.chunk_by(u32::eq).map(|run| (run[0], run.len() as u64)));
+        }
+        bins.truncate(bins.partition_point(|&(own, _)| own < bin(f64::INFINITY)));
+        Histogram { bins }
     }
 
-    pub fn merge(&mut self, other: &Histogram) {
-        self.bins.extend(&other.bins);
-        // The stable sort finds the two runs, and merges them in linear time.
-        self.bins.sort_by_key(|&(bin, _)| bin);
-        self.bins.dedup_by(|later, kept| {
-            let is_same = later.0 == kept.0;
-            kept.1 += if is_same { later.1 } else { 0 };
-            is_same
-        });
+    pub fn merged(&self, other: &Histogram) -> Histogram {
+        let (a, b) = (&self.bins, &other.bins);
+        let (mut bins, mut i, mut j) = (Vec::with_capacity(a.len() + b.len()), 0, 0);
+        while i < a.len() && j < b.len() {
+            let (takes_a, takes_b) = (a[i].0 <= b[j].0, b[j].0 <= a[i].0);
+            let count = a[i].1 * u64::from(takes_a) + b[j].1 * u64::from(takes_b);
+            bins.push((a[i].0.min(b[j].0), count));
+            (i, j) = (i + usize::from(takes_a), j + usize::from(takes_b));
+        }
+        bins.extend(a[i..].iter().chain(&b[j..]));
+        Histogram { bins }
     }
 
     /// The upper edge of each bin, and its count.
@@ -57,8 +75,8 @@ impl Histogram {
 #[test]
 fn parts_merge_into_the_whole() {
     let norms: Vec<f64> = (0..1001).map(|i| 1.0 + f64::from(i * 37 % 1001) / 1e4).collect();
-    let mut merged = Histogram::of(&norms[..300]);
-    merged.merge(&Histogram::of(&[&norms[300..], &[f64::NAN, f64::INFINITY]].concat()));
+    let rest = Histogram::of(&[&norms[300..], &[f64::NAN, f64::INFINITY]].concat());
+    let merged = Histogram::of(&norms[..300]).merged(&rest);
     assert_eq!(merged, Histogram::of(&norms));
     assert_eq!(merged.count(), 1001);
     assert!((1.05..1.0505).contains(&merged.median()));

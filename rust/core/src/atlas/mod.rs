@@ -31,4 +31,4 @@ pub use predictor::Predictor;
 pub use regress::{Model, Regression, regress, residual_squares};
 pub use residual::{Lookup, Mode, Prediction, apply};
 pub use solve::{Factorization, solve_symmetric};
-pub use summary::{extent, spread};
+pub use summary::{distinct, extent, spread};
