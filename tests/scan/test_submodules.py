@@ -174,3 +174,16 @@ def test_a_fused_norm_runs_its_hooks(rms_norm, dtype):
     got, want = (each(ids).logits for each in (model, scaled))
     assert got.dtype == dtype
     assert_near(got, want)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_a_step_reads_a_pruned_parameter_of_the_layer_as_it_is_now(name):
+    layer, _ = make(name)
+    prune.l1_unstructured(layer, "D", 0.5)
+    layer.D_orig += 100
+    if name == "VortexSSM":
+        stepped = layer.step(X[:, 0])[0][:, None]
+    else:
+        stepped = layer.step(X[:, :1], *layer.allocate_inference_cache(2, 1))[0]
+    assert_near(stepped, layer(X[:, :1]))

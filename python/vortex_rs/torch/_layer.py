@@ -12,7 +12,7 @@ from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
 from vortex_rs.torch import _backends, _token
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
-from vortex_rs.torch._submodules import convolve
+from vortex_rs.torch._submodules import convolve, refresh_pruned
 
 State = SSMState | Tensor | None
 
@@ -152,6 +152,7 @@ class VortexSSM(nn.Module):
 
     def step(self, x_t: Tensor, state: State = None) -> tuple[Tensor, SSMState]:
         """Runs one token, (batch, d_model). Gives its output, in that shape, and the next state."""
+        refresh_pruned(self)
         if _token.may_suit(x_t, 2, self.backend) and (found := self._step_at_once(x_t, state)):
             return found
         check_tensors({"x_t": x_t})

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.prune import BasePruningMethod
 
 from vortex_rs.torch._ops import CONV, ConvInputs, has_hooks
 from vortex_rs.torch._ops.conv.inputs import ConvResults
@@ -44,6 +45,13 @@ def is_plain_silu(act: Any) -> bool:
     kind = type(act)
     is_theirs = kind.__name__ == "SiLUActivation" and kind.__module__ == "transformers.activations"
     return is_plain(act, kind if is_theirs else nn.SiLU)
+
+
+def refresh_pruned(layer: nn.Module) -> None:
+    """torch recomputes a pruned parameter in a hook of `forward`, which a call of `step` skips."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod):
+            hook(layer, ())
 
 
 def convolve(

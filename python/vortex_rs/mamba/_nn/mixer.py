@@ -11,7 +11,7 @@ from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import Cache
 from vortex_rs.mamba._parts import SILU, step_conv
 from vortex_rs.torch._ops import check_tensors, is_hooked, is_unobserved, state_dtype
-from vortex_rs.torch._submodules import convolve, is_plain_silu
+from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
 
 # About how many values a temporary holds, where a long input is taken in pieces.
 _PIECE = 3 << 18
@@ -80,6 +80,7 @@ class Mixer(nn.Module):
             The output, in the shape of `hidden_states`, and the two states.
         """
         self._check_input("hidden_states", hidden_states)
+        refresh_pruned(self)
         cache = Cache(conv_state, ssm_state)
         self._check_cache(cache, hidden_states, hidden_states.shape[0])
         return self._mix(hidden_states, Flags(), cache), conv_state, ssm_state
