@@ -54,3 +54,15 @@ pub(super) fn sorted_by(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<usize
     }
     sorted
 }
+
+/// The keys of `rows` in ascending order, each once.
+pub(super) fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
+    // Keys are mostly a few thousand small numbers, so this small cache catches nearly all repeats.
+    let mut recent = vec![None; rows.len().next_power_of_two().min(1 << 14)];
+    let slots = recent.len() - 1;
+    let is_new = |&key: &i64| recent[key as usize & slots].replace(key) != Some(key);
+    let mut keys: Vec<i64> = rows.iter().map(|&row| key(row)).filter(is_new).collect();
+    keys.sort_unstable();
+    keys.dedup();
+    keys
+}

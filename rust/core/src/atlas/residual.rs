@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::aligned::{Aligned, LINE};
 use super::design::{Design, Index, USUAL_COLUMNS};
-use super::order::sorted_by;
+use super::order::{distinct, sorted_by};
 use super::predictor::Predictor;
 use crate::array::{DType, FLOATS, Output, OutputRows, Rows, View};
 use crate::error::{Error, Result};
@@ -106,18 +106,6 @@ pub fn apply(
         tasks[i].iter().for_each(|&row| out.copy_row(row, x));
         Ok(())
     })
-}
-
-/// The keys of `rows` in ascending order, each once.
-fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
-    // Keys are mostly a few thousand small numbers, so this small cache catches nearly all repeats.
-    let mut recent = vec![None; rows.len().next_power_of_two().min(1 << 14)];
-    let slots = recent.len() - 1;
-    let is_new = |&key: &i64| recent[key as usize & slots].replace(key) != Some(key);
-    let mut keys: Vec<i64> = rows.iter().map(|&row| key(row)).filter(is_new).collect();
-    keys.sort_unstable();
-    keys.dedup();
-    keys
 }
 
 #[inline(always)]
