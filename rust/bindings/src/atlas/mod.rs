@@ -48,7 +48,8 @@ pub fn distinct<'py>(
     rows: PyReadonlyArray1<usize>,
     extent: (i64, i64),
 ) -> PyResult<Bound<'py, PyArray1<i64>>> {
-    Ok(atlas::distinct(values.as_slice()?, rows.as_slice()?, extent).into_pyarray(py))
+    let values = values.as_slice()?;
+    Ok(atlas::distinct(rows.as_slice()?, extent, |row| values[row]).into_pyarray(py))
 }
 
 #[pyfunction]

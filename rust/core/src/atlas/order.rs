@@ -55,8 +55,13 @@ pub(super) fn sorted_by(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<usize
     sorted
 }
 
-/// The keys of `rows` in ascending order, each once.
-pub(super) fn distinct(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<i64> {
+/// The keys of `rows` in ascending order, each once. They lie from `low` to `high`.
+pub fn distinct(rows: &[usize], (low, high): (i64, i64), key: impl Fn(usize) -> i64) -> Vec<i64> {
+    if high.abs_diff(low) <= 4 * rows.len() as u64 {
+        let mut is_present = vec![false; (high - low) as usize + 1];
+        rows.iter().for_each(|&row| is_present[(key(row) - low) as usize] = true);
+        return (low..).zip(is_present).filter_map(|(key, found)| found.then_some(key)).collect();
+    }
     // Keys are mostly a few thousand small numbers, so this small cache catches nearly all repeats.
     let mut recent = vec![None; rows.len().next_power_of_two().min(1 << 14)];
     let slots = recent.len() - 1;

@@ -88,7 +88,8 @@ pub fn apply(
     if let Some(table) = &predictor.kept {
         run(table, None, rows)?;
     } else {
-        for keys in distinct(rows, |row| waves.key(row)).chunks((BAND / dims).max(1)) {
+        let every_key = distinct(rows, waves.bounds, |row| waves.key(row));
+        for keys in every_key.chunks((BAND / dims).max(1)) {
             let band = keys[0]..=keys[keys.len() - 1];
             let some: Vec<usize> =
                 rows.iter().copied().filter(|&row| band.contains(&waves.key(row))).collect();

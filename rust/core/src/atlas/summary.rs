@@ -10,19 +10,6 @@ pub fn extent(values: &[i64], rows: &[usize]) -> (i64, i64) {
     rows.iter().fold((i64::MAX, i64::MIN), widen)
 }
 
-/// The distinct `values` at these rows, in ascending order. They lie from `low` to `high`.
-pub fn distinct(values: &[i64], rows: &[usize], (low, high): (i64, i64)) -> Vec<i64> {
-    if high.abs_diff(low) > 4 * rows.len() as u64 {
-        let mut found: Vec<i64> = rows.iter().map(|&row| values[row]).collect();
-        found.sort_unstable();
-        found.dedup();
-        return found;
-    }
-    let mut is_present = vec![false; (high - low) as usize + 1];
-    rows.iter().for_each(|&row| is_present[(values[row] - low) as usize] = true);
-    (low..).zip(is_present).filter_map(|(value, is_present)| is_present.then_some(value)).collect()
-}
-
 /// The mean, population SD, lowest and highest of `values` at some rows, of which there is one at
 /// least. With `keys`, a row's value is that of its key, or minus infinity past the end.
 pub fn spread(values: &[f64], keys: Option<&[i64]>, rows: &[usize]) -> [f64; 4] {
