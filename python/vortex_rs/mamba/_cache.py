@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._parts import step_conv
-from vortex_rs.torch._ops.padding import real_resets
+from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 
 

@@ -20,8 +20,7 @@ from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._packing import flags_in, unpack
 from vortex_rs.mamba._parts import project_delta, step_scan
 from vortex_rs.torch import _token
-from vortex_rs.torch._ops import SCAN, ScanInputs
-from vortex_rs.torch._ops.padding import unmasked
+from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu
 
 
