@@ -51,6 +51,7 @@ def read_flags(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None
             starts.append(_starts_at_bounds(name, arguments[name], series, real))
     positions = positions_in(arguments, series)
     if positions is not None and series.shape[1] > 1:
+        # torch 2.11 cannot compile `bool(starts)`.
         restarts = _restarts(positions, real, allow_jumps=len(starts) > 0)
         starts += [restarts] if may_hold(restarts) else []
     reset = None

@@ -41,5 +41,6 @@ def refuse_repeats(name: str, indices: Tensor | None) -> None:
         ordered = indices.sort().values
         require((ordered.diff() > 0) | (ordered[1:] < 0), message)
     else:
+        # This runs for every token, and a set is several times quicker than those operators.
         real = [index for index in indices.tolist() if index >= 0]
         require(len(set(real)) == len(real), message)

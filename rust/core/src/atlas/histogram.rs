@@ -19,6 +19,7 @@ impl Histogram {
         let low = found.iter().copied().fold(u32::MAX, u32::min);
         let high = found.iter().copied().fold(0, u32::max);
         let mut bins = Vec::new();
+        // Counting is quicker than `sorted_by`, which would also place every row.
         if low <= high && (high - low) as usize <= 16 * found.len() {
             let mut counts = vec![0u64; (high - low) as usize + 1];
             found.iter().for_each(|bin| counts[(bin - low) as usize] += 1);
