@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from vortex_rs import _native, _threads
+from vortex_rs import _native
+from vortex_rs._core import threads
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -46,7 +47,7 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _thread_count_is_restored(monkeypatch):
-    monkeypatch.setattr(_threads, "_chosen", None)
+    monkeypatch.setattr(threads, "_chosen", None)
 
 
 @pytest.fixture

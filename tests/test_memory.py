@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vortex_rs as vx
-from vortex_rs import _arrays, _memory, _native, mamba
-from vortex_rs._threads import threads_for
+from vortex_rs import _native, mamba
+from vortex_rs._core import arrays, memory
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch import VortexSSM, _ops, selective_scan
 from vortex_rs.torch._ops.conv import cases as conv_cases
 from vortex_rs.torch._ops.scan import cases as scan_cases
@@ -148,7 +149,7 @@ def test_storage_can_be_freed_after_a_call(call):
     arguments |= {name: at_an_offset(arguments[name]) for name in tensors_among(arguments)}
     result = function(**arguments)
     gc.collect()
-    views = [each for each in gc.get_objects() if type(each) is _arrays._Storage]
+    views = [each for each in gc.get_objects() if type(each) is arrays._Storage]
     storages = [arguments[name].untyped_storage() for name in tensors_among(arguments)]
     assert not any(view._storage is storage for view in views for storage in storages), result
     assert all(storage.resizable() for storage in storages)
@@ -216,9 +217,7 @@ def test_any_layout_gives_the_same_bits_or_an_error(name, route):
         ):
             strided[key], plain[key] = view, values = data.draw(layouts(plain[key]))
             is_written = key == getattr(operator, "state", None)
-            if values is None or (
-                is_written and _memory.overlaps_itself(view.shape, view.stride())
-            ):
+            if values is None or (is_written and memory.overlaps_itself(view.shape, view.stride())):
                 refusals.append(key)
         if refusals:
             with pytest.raises(ValueError, match=f"^({'|'.join(refusals)}) "):
@@ -284,7 +283,7 @@ def test_an_overlap_is_never_missed():
             starts = np.sort(strides @ indices)
             for itemsize in (1, 2):
                 if (np.diff(starts) < itemsize).any():
-                    assert _memory.overlaps_itself(shape, strides, itemsize), (shape, strides)
+                    assert memory.overlaps_itself(shape, strides, itemsize), (shape, strides)
 
 
 def test_no_slice_or_transpose_counts_as_an_overlap():
@@ -292,4 +291,4 @@ def test_no_slice_or_transpose_counts_as_an_overlap():
     for index in itertools.product(slices, repeat=3):
         for order in itertools.permutations(range(3)):
             array = np.zeros((3, 4, 5), np.float32)[index].transpose(order)
-            assert not _memory.overlaps_itself(array.shape, array.strides, array.itemsize)
+            assert not memory.overlaps_itself(array.shape, array.strides, array.itemsize)

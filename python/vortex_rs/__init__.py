@@ -3,9 +3,9 @@
 This module needs only NumPy. The torch operator and layer are in `vortex_rs.torch`.
 """
 
+from vortex_rs._core.threads import get_num_threads, set_num_threads
 from vortex_rs._native import __version__
 from vortex_rs._scan import selective_scan
-from vortex_rs._threads import get_num_threads, set_num_threads
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig
 from vortex_rs.atlas._design import nuisance_design

@@ -4,7 +4,7 @@ from typing import Any, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
-from vortex_rs._threads import Threads
+from vortex_rs._core.threads import Threads
 from vortex_rs.atlas._apply import Target
 from vortex_rs.atlas._blocks.tokens import Problem
 from vortex_rs.atlas._design import Design

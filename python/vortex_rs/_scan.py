@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vortex_rs import _arrays, _native
-from vortex_rs._arrays import Array
-from vortex_rs._scan_shapes import check_shapes
-from vortex_rs._threads import threads_for
+from vortex_rs import _native
+from vortex_rs._core import arrays as _arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.shapes import check_shapes
+from vortex_rs._core.threads import threads_for
 
 
 def selective_scan(

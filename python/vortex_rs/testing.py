@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vortex_rs._extras import needs
+from vortex_rs._core.extras import needs
 
 with needs("torch"):
     import torch

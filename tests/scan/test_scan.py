@@ -208,7 +208,7 @@ def test_shapes_that_are_cut_differently(variant, shape, n, groups, by_time):
     assert_parity(variant, arguments)
     found = []
     for threads in (1, 2, 7):
-        with mock.patch("vortex_rs._threads._chosen", threads):
+        with mock.patch("vortex_rs._core.threads._chosen", threads):
             found.append(results_and_gradients(variant.scan, arguments))
     assert all(all(map(torch.equal, found[0], each)) for each in found[1:])
 

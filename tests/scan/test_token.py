@@ -94,9 +94,9 @@ def test_an_accelerated_model_decodes_with_it(taken):
 def test_the_same_bits_for_any_threads_and_batch(taken):
     layer, x = VortexSSM(256, stable=True), torch.randn(5, 256)
     state = layer.step(x)[1]
-    with mock.patch("vortex_rs._threads._chosen", 1):
+    with mock.patch("vortex_rs._core.threads._chosen", 1):
         want = layer.step(x[3:4], SSMState(*(each[3:4] for each in state)))[0]
-    with mock.patch("vortex_rs._threads._chosen", 3):
+    with mock.patch("vortex_rs._core.threads._chosen", 3):
         assert torch.equal(layer.step(x, state)[0][3:4], want)
     assert taken == [True, True]
 

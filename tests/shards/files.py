@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 from click.testing import CliRunner
 
-from vortex_rs import _arrays
+from vortex_rs._core import arrays as _arrays
 from vortex_rs.cli import main
 
 

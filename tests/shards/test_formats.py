@@ -8,16 +8,17 @@ import torch
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
-from vortex_rs import _arrays, shards
+from vortex_rs import shards
+from vortex_rs._core import arrays
 from vortex_rs.shards import _shard
 
 SUFFIXES = [".safetensors", ".npy", ".npz", ".pt", ".arrow"]
 
 
-@pytest.mark.parametrize("dtype", _arrays.FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", arrays.FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_format_and_dtype(tmp_path, suffix, dtype):
-    if (suffix, dtype) == (".arrow", _arrays.BFLOAT16):
+    if (suffix, dtype) == (".arrow", arrays.BFLOAT16):
         pytest.skip("Arrow has no bfloat16")
     x, ids = corpus(dtype=dtype)
     paths = save_corpus(tmp_path / "in", suffix, x=x, token_ids=ids, z_other=ids[:, :2] + 1)

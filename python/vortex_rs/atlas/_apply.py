@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vortex_rs import _arrays, _native
-from vortex_rs._arrays import Array
-from vortex_rs._memory import check_storage, overlaps_itself
-from vortex_rs._threads import Threads
+from vortex_rs import _native
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.memory import check_storage, overlaps_itself
+from vortex_rs._core.threads import Threads
 from vortex_rs.atlas._design import Design, Given
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
 
@@ -32,14 +33,14 @@ def apply(
     out: Any = None,
 ) -> Any:
     """Adds `sign` times the prediction to `rows` of `x`, and passes the others through."""
-    if _arrays.is_tensor(out) and out.is_neg():
+    if arrays.is_tensor(out) and out.is_neg():
         # Such a view, as `z.conj().imag` is, stores minus its values.
         stored = _checked_out(out, x.array)
         result = apply(predictor, design, x, rows, sign, np.empty_like(stored))
         np.negative(result, out=stored)
         return _changed(out)
     if out is None:
-        result = np.empty(x.array.shape, _arrays.wide_dtype(x.array))
+        result = np.empty(x.array.shape, arrays.wide_dtype(x.array))
     else:
         result = _checked_out(out, x.array)
         for i, term in enumerate(design.dense):
@@ -48,12 +49,12 @@ def apply(
     target = Target(as_sequences(result), x.threads, dry_run=out is not None)
     predictor.apply(as_sequences(x.array), design, rows.indices, sign, target)
     if out is None:
-        return _arrays.to_tensor(result) if x.is_tensor else result
+        return arrays.to_tensor(result) if x.is_tensor else result
     return _changed(out)
 
 
 def _changed(out: Any) -> Any:
-    if _arrays.is_tensor(out):
+    if arrays.is_tensor(out):
         import torch
 
         # So that autograd refuses to use what was saved of the old values.
@@ -63,18 +64,18 @@ def _changed(out: Any) -> Any:
 
 def _checked_out(out: Any, x: Array) -> Array:
     """An array over the memory of `out`."""
-    if not isinstance(out, np.ndarray) and not _arrays.is_tensor(out):
+    if not isinstance(out, np.ndarray) and not arrays.is_tensor(out):
         raise TypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
     if getattr(out, "requires_grad", False):
         raise ValueError("out requires a gradient, which it would not get; pass out.detach()")
-    if _arrays.is_tensor(out) and out.is_neg():
+    if arrays.is_tensor(out) and out.is_neg():
         check_storage("out", out)
         out = out.new_empty(0).set_(
             out.untyped_storage(), out.storage_offset(), out.shape, out.stride()
         )
-    array = _arrays.to_numpy("out", out)
-    if array.dtype not in _arrays.FLOAT_DTYPES:
-        raise TypeError(f"out has dtype {array.dtype}; expected {_arrays.FLOAT_NAMES}")
+    array = arrays.to_numpy("out", out)
+    if array.dtype not in arrays.FLOAT_DTYPES:
+        raise TypeError(f"out has dtype {array.dtype}; expected {arrays.FLOAT_NAMES}")
     if array.shape != x.shape:
         raise ValueError(f"out has shape {array.shape}; expected that of x, {x.shape}")
     if not array.flags.writeable:

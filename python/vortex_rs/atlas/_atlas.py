@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vortex_rs import _arrays
-from vortex_rs._extras import needs
-from vortex_rs._files import StrPath
+from vortex_rs._core import arrays as _arrays
+from vortex_rs._core.extras import needs
+from vortex_rs._core.files import StrPath
 from vortex_rs.atlas import _file, _released
 from vortex_rs.atlas._blocks import KINDS, Blocks
 from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _groups
 
 # Positions below this have a bin each, since a wider one would average the fast waves away. Each

@@ -7,8 +7,8 @@ and the questions about an atlas that decide what to read from a file.
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from vortex_rs._arrays import Array
-from vortex_rs._files import StrPath
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._config import (

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from vortex_rs import _checks
+from vortex_rs._core import checks
 
 DEFAULT_ROPE_BASE = 10_000.0
 
@@ -54,21 +54,21 @@ class AtlasConfig:
     token_shrinkage: float = 1.0
 
     def __post_init__(self) -> None:
-        harmonics = _checks.integer("positional_harmonics", self.positional_harmonics, 0)
-        degree = _checks.integer("token_frequency_degree", self.token_frequency_degree, 0)
+        harmonics = checks.integer("positional_harmonics", self.positional_harmonics, 0)
+        degree = checks.integer("token_frequency_degree", self.token_frequency_degree, 0)
         check_size("positional_harmonics and token_frequency_degree", 1 + 2 * harmonics + degree)
         base = AtlasConfig.rope_base
         if has_own_rope_base(self):
-            base = _checks.finite("rope_base", self.rope_base, 1.0)
+            base = checks.finite("rope_base", self.rope_base, 1.0)
         # NumPy scalars become plain numbers, which compare and serialise alike everywhere.
         vars(self).update(
             positional_harmonics=harmonics,
             rope_base=base,
             token_frequency_degree=degree,
-            ridge=_checks.finite("ridge", self.ridge, 0.0),
+            ridge=checks.finite("ridge", self.ridge, 0.0),
             sink_positions=_count_or("auto", "sink_positions", self.sink_positions, MAX_SINKS),
             token_effects=_count_or("all", "token_effects", self.token_effects),
-            token_shrinkage=_checks.finite("token_shrinkage", self.token_shrinkage, 0, above=True),
+            token_shrinkage=checks.finite("token_shrinkage", self.token_shrinkage, 0, above=True),
         )
 
 
@@ -85,7 +85,7 @@ def with_default_rope_base(config: AtlasConfig, base: float | None) -> AtlasConf
 
 def _count_or(word: str, name: str, value: object, limit: int | None = None) -> int | str:
     if not isinstance(value, str):
-        return _checks.integer(name, value, 0, limit)
+        return checks.integer(name, value, 0, limit)
     if value != word:
         raise ValueError(f'{name} is {value!r}; expected "{word}" or an integer')
     return word

@@ -8,8 +8,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vortex_rs import _arrays, _checks, _native
-from vortex_rs._arrays import Array
+from vortex_rs import _native
+from vortex_rs._core import arrays, checks
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _rows
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 
@@ -135,7 +136,7 @@ def nuisance_design(
         (rows, columns) float64: 1, cos(θ₀p), sin(θ₀p), cos(θ₁p), …, s, s², …
     """
     check_config(config)
-    given = _arrays.to_numpy("positions", positions)
+    given = arrays.to_numpy("positions", positions)
     if given.ndim != 1:
         raise ValueError(f"positions has shape {given.shape}; expected (rows,)")
     rows = _rows.Selection.all(given.shape)
@@ -153,5 +154,5 @@ def nuisance_design(
 def _checked_moments(moments: tuple[float, float]) -> tuple[float, float]:
     if np.shape(moments) != (2,):
         raise ValueError(f"frequency_moments is {moments!r}; expected (mean, SD)")
-    mean = _checks.finite("the mean in frequency_moments", moments[0])
-    return mean, _checks.finite("the SD in frequency_moments", moments[1], 0.0)
+    mean = checks.finite("the mean in frequency_moments", moments[0])
+    return mean, checks.finite("the SD in frequency_moments", moments[1], 0.0)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._bins import FREQUENCY_BINS, BinMeans, even_bins, position_bins
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._model import Model

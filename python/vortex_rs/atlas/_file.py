@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import safetensors
 
-from vortex_rs._arrays import Array, Entry
-from vortex_rs._files import StrPath, replacing
-from vortex_rs._safetensors import Writer, read_header
+from vortex_rs._core.arrays import Array, Entry
+from vortex_rs._core.files import StrPath, replacing
+from vortex_rs._core.safetensors import Writer, read_header
 
 FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.atlas import _groups, _released
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup

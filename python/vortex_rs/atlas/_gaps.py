@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._design import Design, Waves
 from vortex_rs.atlas._rows import Extent, Selection, span
 

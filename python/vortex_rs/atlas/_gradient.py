@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vortex_rs import _arrays
-from vortex_rs._arrays import Array
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 
@@ -70,4 +70,4 @@ def with_atlas_gradient(
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.double()
-    return torch.from_numpy(_arrays.numbers("z", value).astype(np.float64))
+    return torch.from_numpy(arrays.numbers("z", value).astype(np.float64))

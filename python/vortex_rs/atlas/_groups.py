@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from vortex_rs import _arrays, _native
-from vortex_rs._arrays import Array
-from vortex_rs._threads import threads_for
+from vortex_rs import _native
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.threads import threads_for
 from vortex_rs.atlas._design import Design
 
 
@@ -35,5 +36,5 @@ def as_arrays(sums: _native.GroupSums) -> dict[str, Any]:
 
 
 def from_arrays(dims: int, groups: Array, counts: Array, rows: Array) -> _native.GroupSums:
-    rows = _arrays.dense(rows, np.float64)
+    rows = arrays.dense(rows, np.float64)
     return _native.GroupSums.from_rows(dims, groups.tolist(), counts.tolist(), rows)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vortex_rs import _arrays, _checks, _native
-from vortex_rs._arrays import Array
-from vortex_rs._errors import RowError
+from vortex_rs import _native
+from vortex_rs._core import arrays, checks
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.errors import RowError
 from vortex_rs.atlas._apply import apply
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
 from vortex_rs.atlas._design import Design, Given
@@ -28,7 +29,7 @@ class Fit:
     def __post_init__(self) -> None:
         # Arrays from a file or from Dask's pickles may not be aligned.
         for name in ("coefficients", "per_dim_absorbed"):
-            vars(self)[name] = _arrays.dense(vars(self)[name], np.float64)
+            vars(self)[name] = arrays.dense(vars(self)[name], np.float64)
             vars(self)[name].flags.writeable = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -77,7 +78,7 @@ class OlsFit(Fit):
             raise ValueError(f"z has {columns} columns; the fit had {self.n_design}")
         predictor = _native.Predictor(design, np.zeros(data.dims), self.coefficients, data.threads)
         result = apply(predictor, design, data, data.rows, -1.0)
-        if data.is_tensor and _arrays.is_differentiated(x, z):
+        if data.is_tensor and arrays.is_differentiated(x, z):
             from vortex_rs.atlas._gradient import with_gradient
 
             return with_gradient(result, x, z, -self.coefficients)
@@ -94,7 +95,7 @@ def fit_ols(x: Any, z: ArrayLike, *, ridge: float = 0.0) -> OlsFit:
         x: (rows, dims), a float array or CPU tensor.
         z: (rows, columns), with up to 4,096 columns.
     """
-    ridge = _checks.finite("ridge", ridge, 0.0)
+    ridge = checks.finite("ridge", ridge, 0.0)
     data, design, columns = _arguments(x, z)
     check_size("z", columns, data.dims)
     moments = _native.accumulate(as_sequences(data.array), design, data.rows.indices, data.threads)
@@ -125,7 +126,7 @@ def shares(total: Array, left: Array, is_projection: bool) -> tuple[float, Array
 
 
 def _arguments(x: Any, z: ArrayLike) -> tuple[Activations, Design, int]:
-    data, columns = Activations(x, flat_only=True), _arrays.numbers("z", z)
+    data, columns = Activations(x, flat_only=True), arrays.numbers("z", z)
     if columns.ndim != 2 or len(columns) != len(data.rows) or columns.shape[1] == 0:
         expected = f"(rows={len(data.rows)}, columns) with at least one column"
         raise ValueError(f"z has shape {columns.shape}; expected {expected}")
@@ -147,7 +148,7 @@ def solve_symmetric(a: ArrayLike, b: ArrayLike) -> tuple[NDArray[np.float64], st
     Raises:
         ValueError: If `a` is not symmetric, or the system has no solution.
     """
-    matrix, right = _arrays.numbers("a", a), _arrays.numbers("b", b)
+    matrix, right = arrays.numbers("a", a), arrays.numbers("b", b)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
         raise ValueError(f"a has shape {matrix.shape}; expected a square matrix that is not empty")
     size = len(matrix)
@@ -158,6 +159,6 @@ def solve_symmetric(a: ArrayLike, b: ArrayLike) -> tuple[NDArray[np.float64], st
     for name, array in (("a", matrix), ("b", right)):
         if not (finite := np.isfinite(array)).all():
             raise RowError(f"{name} has NaN or infinity in", int(np.argwhere(~finite)[0, 0]))
-    columns = _arrays.dense(right if right.ndim == 2 else right[:, None], np.float64)
-    solution, factorization = _native.solve_symmetric(_arrays.dense(matrix, np.float64), columns)
+    columns = arrays.dense(right if right.ndim == 2 else right[:, None], np.float64)
+    solution, factorization = _native.solve_symmetric(arrays.dense(matrix, np.float64), columns)
     return solution.reshape(right.shape), factorization

@@ -17,8 +17,9 @@ from typing import Literal, Self
 
 import numpy as np
 
-from vortex_rs import _checks, _native
-from vortex_rs._arrays import Array
+from vortex_rs import _native
+from vortex_rs._core import checks
+from vortex_rs._core.arrays import Array
 from vortex_rs._native import Histogram
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
 from vortex_rs.atlas._tally import BODY, FIRST, Split, Strata, of_population
@@ -40,7 +41,7 @@ def checked_max_norm(max_norm: object) -> MaxNorm:
         if max_norm != "auto":
             raise ValueError(f'max_norm is {max_norm!r}; expected "auto", a number or None')
         return "auto"
-    return None if max_norm is None else _checks.finite("max_norm", max_norm, 0.0, above=True)
+    return None if max_norm is None else checks.finite("max_norm", max_norm, 0.0, above=True)
 
 
 def norms_of(x: Activations, rows: Selection) -> Array:

@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vortex_rs import _arrays, _native
-from vortex_rs._arrays import Array
-from vortex_rs._errors import RowError
-from vortex_rs._threads import threads_for
+from vortex_rs import _native
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.errors import RowError
+from vortex_rs._core.threads import threads_for
 
 # The largest integer up to which float64 is exact.
 MAX_POSITION = 1 << 53
@@ -77,7 +78,7 @@ class Selection:
         return array.reshape(-1)
 
     def booleans(self, name: str, value: ArrayLike) -> Array:
-        array = _arrays.to_numpy(name, value)
+        array = arrays.to_numpy(name, value)
         if array.dtype.kind not in "biu":
             raise TypeError(f"{name} has dtype {array.dtype}; expected bool, or integers 0 and 1")
         flat = self.flat(name, array)
@@ -86,24 +87,24 @@ class Selection:
         return flat.astype(bool, copy=False)
 
     def naturals(self, name: str, value: ArrayLike, limit: int = MAX_POSITION) -> Array:
-        array = _arrays.to_numpy(name, value)
+        array = arrays.to_numpy(name, value)
         if array.dtype.kind not in "iu" and array.size:
             raise TypeError(f"{name} has dtype {array.dtype}; expected integers")
         flat = self.flat(name, array)
         if flat.size and not (int(flat.min()) >= 0 and int(flat.max()) <= limit):
             self.refuse(flat < 0, name, flat, "it cannot be negative")
             self.refuse(flat > limit, name, flat, f"the limit is {limit:,}")
-        return _arrays.dense(flat, np.int64)
+        return arrays.dense(flat, np.int64)
 
     def positions(self, value: ArrayLike) -> Array:
-        array = _arrays.to_numpy("positions", value)
+        array = arrays.to_numpy("positions", value)
         if len(self.shape) == 2 and array.shape in (self.shape[1:], (1, self.shape[1])):
             array = np.broadcast_to(array, self.shape)
         return self.naturals("positions", array)
 
     def log_frequency(self, value: ArrayLike) -> Array:
-        flat = self.flat("log_frequency", _arrays.numbers("log_frequency", value))
-        flat = _arrays.dense(flat, np.float64)
+        flat = self.flat("log_frequency", arrays.numbers("log_frequency", value))
+        flat = arrays.dense(flat, np.float64)
         self.refuse(~np.isfinite(flat), "log_frequency", flat, "expected a finite number")
         return flat
 
@@ -112,8 +113,8 @@ class Activations:
     """The array `x`, which is (sequences, length, dims) or (rows, dims)."""
 
     def __init__(self, x: Any, *, flat_only: bool = False) -> None:
-        self.is_tensor = _arrays.is_tensor(x)
-        self.array = _arrays.floats("x", x)
+        self.is_tensor = arrays.is_tensor(x)
+        self.array = arrays.floats("x", x)
         shape = self.array.shape
         if len(shape) != 2 and (flat_only or len(shape) != 3):
             expected = "" if flat_only else "(sequences, length, dims) or "
@@ -131,7 +132,7 @@ class Activations:
 
 def as_sequences(array: Array) -> Array:
     """The kernels' view of a (rows, dims) or (sequences, length, dims) array."""
-    return _arrays.for_kernel(array[None] if array.ndim == 2 else array)
+    return arrays.for_kernel(array[None] if array.ndim == 2 else array)
 
 
 class Batch:
@@ -197,7 +198,7 @@ def _count(real: Selection) -> Array | None:
 
 
 def _covariates(value: ArrayLike, shape: tuple[int, ...]) -> Array:
-    array = _arrays.numbers("covariates", value)
+    array = arrays.numbers("covariates", value)
     if array.shape == shape:
         array = array[..., None]
     if array.shape[:-1] != shape:

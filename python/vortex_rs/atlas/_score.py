@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._model import Model

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks import Blocks
 from vortex_rs.atlas._blocks.base import Setup

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._design import nuisance_design

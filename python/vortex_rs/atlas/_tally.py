@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Columns, Setup, design_of
 from vortex_rs.atlas._blocks.position import uses_positions

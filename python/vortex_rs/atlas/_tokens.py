@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vortex_rs import _arrays
-from vortex_rs._arrays import Array
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._config import MAX_VOCABULARY
 from vortex_rs.atlas._rows import Selection
 
@@ -20,7 +20,7 @@ def count_tokens(token_ids: Array, rows: Selection) -> Array:
 
 def checked_counts(token_counts: ArrayLike) -> Array:
     """As float64, without zeros at the end."""
-    counts = _arrays.numbers("token_counts", token_counts)
+    counts = arrays.numbers("token_counts", token_counts)
     if counts.ndim != 1:
         raise ValueError(f"token_counts has shape {counts.shape}; expected (vocabulary,)")
     if len(counts) > MAX_VOCABULARY:
@@ -37,11 +37,11 @@ class Vocabulary:
     """The log frequency of each token id. It is −inf for a token that was never counted."""
 
     def __init__(self, log_frequency: Array) -> None:
-        self.log_frequency = _arrays.dense(log_frequency, np.float64)
+        self.log_frequency = arrays.dense(log_frequency, np.float64)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An unpickled array may be unaligned.
-        vars(self).update(state, log_frequency=_arrays.dense(state["log_frequency"], np.float64))
+        vars(self).update(state, log_frequency=arrays.dense(state["log_frequency"], np.float64))
 
     @classmethod
     def from_counts(cls, counts: Array) -> Self:

@@ -11,8 +11,8 @@ import click
 import numpy as np
 
 import vortex_rs as vx
-from vortex_rs._arrays import Array
-from vortex_rs._extras import needs
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.extras import needs
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._survey import Survey
 from vortex_rs.cli._common import progress

@@ -1,6 +1,6 @@
 """The layers and functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers."""
 
-from vortex_rs._extras import needs as _needs
+from vortex_rs._core.extras import needs as _needs
 
 with _needs("torch"):
     from vortex_rs.mamba._accelerate import accelerate

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from vortex_rs._extras import needs
+from vortex_rs._core.extras import needs
 
 Model = TypeVar("Model", bound=nn.Module)
 _FAMILIES = (

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs._scan_shapes import expect_shape
+from vortex_rs._core.shapes import expect_shape
 from vortex_rs.mamba._documents import Flags, changes_of, flags_of, previous_real
 from vortex_rs.mamba._values import may_hold, require
 from vortex_rs.torch._ops import check_integers

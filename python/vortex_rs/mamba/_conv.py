@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import bounds_of, flags_of
 from vortex_rs.mamba._values import refuse_repeats
 from vortex_rs.torch._ops import (
@@ -133,7 +133,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     check_tensors({"x": x})
     expect_axes("x", x, "length dim")
     bounds_of(cu_seqlens, x[None])
-    state_len = _checks.integer("state_len", state_len, 0)
+    state_len = checks.integer("state_len", state_len, 0)
     rows = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     is_inside = rows >= cu_seqlens[:-1, None]
     states = x.new_zeros(*rows.shape, x.shape[1])

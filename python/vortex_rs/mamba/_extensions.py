@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._scan import selective_scan_fn
 from vortex_rs.torch._ops import check_tensors, state_dtype
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
 from vortex_rs.mamba._nn.gated_norm import rmsnorm_fn
 from vortex_rs.mamba._scan import refuse_complex, selective_scan_fn

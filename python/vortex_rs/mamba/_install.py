@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from vortex_rs._core.warn import warn
 from vortex_rs._stand_ins import PACKAGES, STUBS
-from vortex_rs._warn import warn
 from vortex_rs.mamba._names import LACKING, MODULES
 
 # transformers looks for these, and on CUDA would then take other paths, which do not all compute

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from vortex_rs._scan_shapes import expect_shape
+from vortex_rs._core.shapes import expect_shape
 from vortex_rs.mamba._cache import can_step, continue_conv, continue_scan
 from vortex_rs.mamba._packing import FLAGS, flags_in
 from vortex_rs.mamba._parts import SILU, limits_dt, step_ssd

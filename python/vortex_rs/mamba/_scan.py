@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import check_groups, check_n, expect_axes, expect_shape
+from vortex_rs._core.shapes import check_groups, check_n, expect_axes, expect_shape
 from vortex_rs.mamba._values import refuse_repeats
 from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (

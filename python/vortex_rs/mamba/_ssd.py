@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
 from vortex_rs.mamba._documents import bounds_of, flags_of
 from vortex_rs.torch import ssd_scan

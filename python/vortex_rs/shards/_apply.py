@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vortex_rs._arrays import Array
-from vortex_rs._files import StrPath, locked, remove_partials, replacing
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.files import StrPath, locked, remove_partials, replacing
 from vortex_rs.atlas._bulk import Atlas, Fitted
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import CHANGED, ShardError, blaming

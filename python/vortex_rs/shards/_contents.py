@@ -1,14 +1,14 @@
 """Finds the activations among a file's arrays, and the other arrays that go with them."""
 
-from vortex_rs import _arrays
-from vortex_rs._arrays import Entry
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Entry
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, is_plain, readings
 from vortex_rs.shards._roles import Roles, role_of, split_name, stated_role
 
 
 def is_float(entry: Entry) -> bool:
-    return entry.dtype in _arrays.FLOAT_DTYPES or entry.dtype.kind == "f"
+    return entry.dtype in arrays.FLOAT_DTYPES or entry.dtype.kind == "f"
 
 
 def candidates(file: ArrayFile, roles: Roles) -> list[str]:
@@ -33,7 +33,7 @@ def activations(file: ArrayFile, key: str | None, roles: Roles) -> str:
         raise ValueError(f"{key} {file.unreadable[key]}")
     if not likely:
         reasons = "".join(f"; {name} {why}" for name, why in list(file.unreadable.items())[:3])
-        raise ValueError(f"it has no array of {_arrays.FLOAT_NAMES}{reasons}")
+        raise ValueError(f"it has no array of {arrays.FLOAT_NAMES}{reasons}")
     problem = "it has several float arrays" if key is None else f"it has no float array {key!r}"
     raise ValueError(f"{problem}; choose among {', '.join(map(repr, likely))} with --key")
 

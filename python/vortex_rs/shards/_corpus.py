@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vortex_rs._arrays import Entry
-from vortex_rs._files import StrPath
+from vortex_rs._core.arrays import Entry
+from vortex_rs._core.files import StrPath
 from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, blaming, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._bulk import count_tokens
 from vortex_rs.shards._errors import blaming
 from vortex_rs.shards._holdout import marked_pieces

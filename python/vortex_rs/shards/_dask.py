@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from vortex_rs._extras import needs
-from vortex_rs._threads import get_num_threads
-from vortex_rs._warn import warn
+from vortex_rs._core.extras import needs
+from vortex_rs._core.threads import get_num_threads
+from vortex_rs._core.warn import warn
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._shard import Shard
 

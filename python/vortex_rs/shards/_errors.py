@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vortex_rs._errors import RowError
+from vortex_rs._core.errors import RowError
 from vortex_rs.shards._bus_errors import explaining_bus_errors
 
 CHANGED = "it was cut short or rewritten while it was in use"

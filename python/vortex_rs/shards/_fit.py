@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from vortex_rs._files import StrPath
-from vortex_rs._warn import warn
+from vortex_rs._core.files import StrPath
+from vortex_rs._core.warn import warn
 from vortex_rs.atlas._bulk import (
     NO_ROWS,
     Atlas,

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from vortex_rs import _checks
-from vortex_rs._arrays import Array
+from vortex_rs._core import checks
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._bulk import MAX_POSITION, Selection
 from vortex_rs.shards._errors import ShardError, blaming
 from vortex_rs.shards._shard import Holdout, Piece, Shard
@@ -22,7 +22,7 @@ _SHORTEST_MEAN_LENGTH = 3
 
 
 def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
-    if (share := _checks.finite("holdout", share, 0.0, above=True)) >= 1:
+    if (share := checks.finite("holdout", share, 0.0, above=True)) >= 1:
         raise ValueError(f"holdout is {share}; expected a share below 1, such as 0.1")
     place, found = Holdout(share, 0, MAX_POSITION), []
     for shard in shards:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 
 Shape = tuple[int, ...]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout
 from vortex_rs.shards._roles import IGNORE, LENGTHS, how_to_say

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vortex_rs import _checks
-from vortex_rs._warn import warn
+from vortex_rs._core import checks
+from vortex_rs._core.warn import warn
 from vortex_rs.atlas._bulk import AtlasConfig, Fitted
 from vortex_rs.shards._corpus import check_width
 from vortex_rs.shards._errors import ShardError
@@ -20,7 +20,7 @@ def token_list(tokens: Iterable[int] | None) -> tuple[int, ...]:
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         raise TypeError(f"exclude_tokens is {tokens!r}; expected a list of token ids")
     ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-    return tuple(sorted({_checks.integer("exclude_tokens", id_, 0, (1 << 63) - 1) for id_ in ids}))
+    return tuple(sorted({checks.integer("exclude_tokens", id_, 0, (1 << 63) - 1) for id_ in ids}))
 
 
 def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...]) -> list[Shard]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from vortex_rs._extras import needs
-from vortex_rs._files import StrPath, replacing
+from vortex_rs._core.extras import needs
+from vortex_rs._core.files import StrPath, replacing
 from vortex_rs.atlas._bulk import Survey
 from vortex_rs.shards._score import advice
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from vortex_rs._files import StrPath
+from vortex_rs._core.files import StrPath
 
 Paths = StrPath | Iterable[StrPath]
 

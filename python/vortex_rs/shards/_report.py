@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vortex_rs._files import StrPath
+from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._bulk import Atlas, Fitted, Survey, public_name
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import blaming

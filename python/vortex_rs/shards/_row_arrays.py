@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.shards._contents import companions, is_float
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from vortex_rs import _checks
+from vortex_rs._core import checks
 from vortex_rs.shards._shard import Shard
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def running(
         return
     if scheduler is not None and workers is not None:
         raise ValueError("give scheduler or workers, not both")
-    count = None if workers is None else _checks.integer("workers", workers, 1, _MAX_WORKERS)
+    count = None if workers is None else checks.integer("workers", workers, 1, _MAX_WORKERS)
     from vortex_rs.shards._dask import connected
 
     with connected(scheduler, count) as cluster:

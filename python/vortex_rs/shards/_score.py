@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from vortex_rs._files import StrPath
+from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._bulk import (
     NO_ROWS,
     Atlas,

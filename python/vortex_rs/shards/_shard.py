@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vortex_rs._arrays import Array, Entry
+from vortex_rs._core.arrays import Array, Entry
 from vortex_rs.atlas._bulk import Batch, Selection
 from vortex_rs.shards._contents import is_float
 from vortex_rs.shards._errors import CHANGED, ShardError, blaming, reading

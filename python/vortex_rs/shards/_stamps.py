@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vortex_rs._files import replacing
+from vortex_rs._core.files import replacing
 from vortex_rs.shards._paths import size_and_time
 from vortex_rs.shards._roles import STANDARD_NAMES, split_name
 from vortex_rs.shards._shard import Shard

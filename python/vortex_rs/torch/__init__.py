@@ -1,6 +1,6 @@
 """The scans of Mamba and Mamba-2 as torch operators, and the `VortexSSM` layer."""
 
-from vortex_rs._extras import needs as _needs
+from vortex_rs._core.extras import needs as _needs
 
 with _needs("torch"):
     from vortex_rs.torch._backends import use_backend

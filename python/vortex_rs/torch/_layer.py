@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import MAX_N, expect_axes, expect_shape
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import MAX_N, expect_axes, expect_shape
 from vortex_rs.torch import _backends, _token
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
@@ -50,12 +50,12 @@ class VortexSSM(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.d_model = _checks.integer("d_model", d_model, 1)
-        self.d_state = _checks.integer("d_state", d_state, 1, MAX_N)
-        self.d_conv = _checks.integer("d_conv", d_conv, 1)
-        self.expand = _checks.integer("expand", expand, 1)
+        self.d_model = checks.integer("d_model", d_model, 1)
+        self.d_state = checks.integer("d_state", d_state, 1, MAX_N)
+        self.d_conv = checks.integer("d_conv", d_conv, 1)
+        self.expand = checks.integer("expand", expand, 1)
         rank = max(1, self.d_model // 16) if dt_rank is None else dt_rank
-        self.dt_rank = _checks.integer("dt_rank", rank, 1)
+        self.dt_rank = checks.integer("dt_rank", rank, 1)
         self.d_inner = inner = self.d_model * self.expand
         self._follows_checkpoint = stable is None
         self.stable, self.backend = stable is None or bool(stable), _backends.check_name(backend)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vortex_rs._scan_shapes import check_shapes
+from vortex_rs._core.shapes import check_shapes
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors
 
 

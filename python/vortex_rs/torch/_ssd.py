@@ -5,7 +5,7 @@ import numbers
 
 from torch import Tensor
 
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.torch._ops import SSD, SsdInputs, check_ssd_sizes, check_tensors, state_dtype
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch import _backends
 from vortex_rs.torch._ops import is_hooked, is_unobserved, sees_functions
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._config import AtlasConfig, check_config
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._file import Stored

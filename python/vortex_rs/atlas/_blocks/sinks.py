@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks.base import Block
 from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._design import Design, Index, Lookup

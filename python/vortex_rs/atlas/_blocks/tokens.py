@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from vortex_rs import _arrays, _native
-from vortex_rs._arrays import Array
-from vortex_rs._threads import threads_for
+from vortex_rs import _native
+from vortex_rs._core import arrays as _arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.threads import threads_for
 from vortex_rs.atlas._blocks.base import Block, Columns, Setup, design_of
 from vortex_rs.atlas._config import AtlasConfig, check_effects_size
 from vortex_rs.atlas._design import Design, Index, Lookup

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs import _checks
+from vortex_rs._core import checks
 from vortex_rs.mamba._nn.block import Block, Factory, GatedMLP, add_and_normalise
 from vortex_rs.mamba._nn.mamba import Mamba
 from vortex_rs.mamba._nn.mamba2 import Mamba2
@@ -39,7 +39,7 @@ def create_block(
         error = NotImplementedError if kind == "Mamba3" else ValueError
         raise error(f"ssm_cfg has layer={kind!r}, but vortex-rs has only 'Mamba1' and 'Mamba2'")
     mlp: Factory = nn.Identity
-    if d_intermediate is None or _checks.integer("d_intermediate", d_intermediate, 0):
+    if d_intermediate is None or checks.integer("d_intermediate", d_intermediate, 0):
         mlp = partial(GatedMLP, hidden_features=d_intermediate, device=device, dtype=dtype)
     mixer = partial(_LAYERS[kind], layer_idx=layer_idx, **options, **where)
     norm = _norm(rms_norm, norm_epsilon, **where)
@@ -108,12 +108,12 @@ class MixerModel(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        indices = range(_checks.integer("n_layer", n_layer, 0))
+        indices = range(checks.integer("n_layer", n_layer, 0))
         if any(index in indices for index in attn_layer_idx or ()):
             raise _no_attention(attn_layer_idx)
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         where: dict[str, Any] = {"device": device, "dtype": dtype}
-        sizes = _checks.integer("vocab_size", vocab_size, 1), _checks.integer("d_model", d_model, 1)
+        sizes = checks.integer("vocab_size", vocab_size, 1), checks.integer("d_model", d_model, 1)
         self.embedding = nn.Embedding(*sizes, **where)
         block = partial(
             create_block,

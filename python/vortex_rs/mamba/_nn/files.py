@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vortex_rs._extras import needs
-from vortex_rs._files import StrPath, replacing
+from vortex_rs._core.extras import needs
+from vortex_rs._core.files import StrPath, replacing
 
 _CONFIG, _PICKLED, _SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import expect_shape
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import expect_shape
 from vortex_rs.torch._ops import NORM, NormInputs, check_tensors, state_dtype
 
 
@@ -31,7 +31,7 @@ def layernorm_fn(
     expect_shape("weight", weight, "dim", dim)
     expect_shape("bias", bias, "dim", dim)
     expect_like("z", z, x)
-    size = dim if group_size is None else _checks.integer("group_size", group_size, 1)
+    size = dim if group_size is None else checks.integer("group_size", group_size, 1)
     if dim % size:
         raise ValueError(f"group_size is {size}, which does not divide dim={dim}")
     groups = (dim // size, size)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import expect_axes
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import expect_axes
 from vortex_rs.mamba._nn.states import InferenceParams
 from vortex_rs.torch._ops import state_dtype
 
@@ -33,12 +33,12 @@ class _Sampler:
     repetition_penalty: float
 
     def __post_init__(self) -> None:
-        _checks.integer("top_k", self.top_k, -1)
+        checks.integer("top_k", self.top_k, -1)
         for name in ("top_p", "min_p"):
-            if (share := _checks.finite(name, getattr(self, name), 0)) > 1:
+            if (share := checks.finite(name, getattr(self, name), 0)) > 1:
                 raise ValueError(f"{name} is {share}; expected at most 1")
-        _checks.finite("temperature", self.temperature, 0)
-        _checks.finite("repetition_penalty", self.repetition_penalty, 0, above=True)
+        checks.finite("temperature", self.temperature, 0)
+        checks.finite("repetition_penalty", self.repetition_penalty, 0, above=True)
 
     def __call__(self, logits: Tensor, so_far: list[Tensor]) -> Tensor:
         """(batch, 1) tokens. With one seed, they are the ones that mamba_ssm draws."""
@@ -117,10 +117,10 @@ class GenerationMixin:
         if not length:
             raise ValueError("input_ids has length 0; expected at least one token")
         limit = max_length.item() if isinstance(max_length, Tensor) else max_length
-        max_length = _checks.integer("max_length", limit, 1)
+        max_length = checks.integer("max_length", limit, 1)
         ends = None if eos_token_id is None else torch.as_tensor(eos_token_id).to(input_ids.device)
         if vocab_size is not None:
-            _checks.integer("vocab_size", vocab_size, 1)
+            checks.integer("vocab_size", vocab_size, 1)
         forced = input_ids if teacher_outputs is None else teacher_outputs
         _check_tokens("teacher_outputs", forced)
         if len(forced) != batch:

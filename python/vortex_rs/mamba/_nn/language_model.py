@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from vortex_rs import _checks
-from vortex_rs._files import StrPath
+from vortex_rs._core import checks
+from vortex_rs._core.files import StrPath
 from vortex_rs.mamba._nn import files
 from vortex_rs.mamba._nn.backbone import MixerModel, init_weights
 from vortex_rs.mamba._nn.generation import GenerationMixin
@@ -73,8 +73,8 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
         }
         multiple = options.pop("pad_vocab_size_multiple")
         del options["tie_embeddings"]
-        rows = _checks.integer("vocab_size", config.vocab_size, 1)
-        rows += -rows % _checks.integer("pad_vocab_size_multiple", multiple, 1)
+        rows = checks.integer("vocab_size", config.vocab_size, 1)
+        rows += -rows % checks.integer("pad_vocab_size_multiple", multiple, 1)
         options |= {"vocab_size": rows, "device": device, "dtype": dtype}
         self.backbone = MixerModel(**options, initializer_cfg=initializer_cfg)
         self.lm_head = nn.Linear(config.d_model, rows, bias=False, device=device, dtype=dtype)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import MAX_N
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import MAX_N
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
@@ -59,12 +59,12 @@ class Mamba(Mixer):
         _refuse(refused)
         if dt_init not in ("random", "constant"):
             raise NotImplementedError(f"dt_init is {dt_init!r}; expected 'random' or 'constant'")
-        self.d_model = d_model = _checks.integer("d_model", d_model, 1)
-        self.d_state = n = _checks.integer("d_state", d_state, 1, MAX_N)
-        self.d_conv = _checks.integer("d_conv", d_conv, 1)
+        self.d_model = d_model = checks.integer("d_model", d_model, 1)
+        self.d_state = n = checks.integer("d_state", d_state, 1, MAX_N)
+        self.d_conv = checks.integer("d_conv", d_conv, 1)
         self.d_inner = dim = inner_width(d_model, expand)
         dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
-        self.dt_rank = rank = _checks.integer("dt_rank", dt_rank, 1)
+        self.dt_rank = rank = checks.integer("dt_rank", dt_rank, 1)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
 
         # Random numbers are drawn in the original's order, so that a seed gives the same weights.
@@ -75,7 +75,7 @@ class Mamba(Mixer):
         self.x_proj = nn.Linear(dim, rank + 2 * n, bias=False, **where)
         self.dt_proj = nn.Linear(rank, dim, **where)
         with torch.no_grad():
-            weight, scale = self.dt_proj.weight, rank**-0.5 * _checks.finite("dt_scale", dt_scale)
+            weight, scale = self.dt_proj.weight, rank**-0.5 * checks.finite("dt_scale", dt_scale)
             if dt_init == "random":
                 weight.uniform_(-scale, scale)
             else:

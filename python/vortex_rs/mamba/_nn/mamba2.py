@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vortex_rs import _checks
-from vortex_rs._scan_shapes import MAX_N, expect_axes
+from vortex_rs._core import checks
+from vortex_rs._core.shapes import MAX_N, expect_axes
 from vortex_rs.mamba._documents import Flags, bounds_of, flags_of
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
@@ -72,11 +72,11 @@ class Mamba2(Mixer):
                 "process_group is given, but vortex-rs has no tensor parallelism; "
                 "DistributedDataParallel and fully_shard work"
             )
-        self.d_model = d_model = _checks.integer("d_model", d_model, 1)
-        self.d_state = _checks.integer("d_state", d_state, 1, MAX_N)
-        self.d_conv = _checks.integer("d_conv", d_conv, 1)
+        self.d_model = d_model = checks.integer("d_model", d_model, 1)
+        self.d_state = checks.integer("d_state", d_state, 1, MAX_N)
+        self.d_conv = checks.integer("d_conv", d_conv, 1)
         self.d_inner = inner = inner_width(d_model, expand)
-        self.d_ssm = dim = inner if d_ssm is None else _checks.integer("d_ssm", d_ssm, 1, inner)
+        self.d_ssm = dim = inner if d_ssm is None else checks.integer("d_ssm", d_ssm, 1, inner)
         self.headdim = _divisor("headdim", headdim, dim, "the scan's channels")
         self.nheads = heads = dim // self.headdim
         self.ngroups = _divisor("ngroups", ngroups, heads, "the heads")
@@ -95,7 +95,7 @@ class Mamba2(Mixer):
         self.in_proj = nn.Linear(d_model, 2 * inner + of_B_and_C + heads, bias, **where)
         self.conv1d = depthwise(dim + of_B_and_C, self.d_conv, conv_bias, **where)
         if conv_init is not None:
-            bound = _checks.finite("conv_init", conv_init, 0)
+            bound = checks.finite("conv_init", conv_init, 0)
             nn.init.uniform_(self.conv1d.weight, -bound, bound)
         self.activation, self.act = "silu", nn.SiLU()
         self.dt_bias = undecayed(draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, **where))
@@ -196,7 +196,7 @@ class Mamba2(Mixer):
 
 
 def _divisor(name: str, value: int, total: int, of: str) -> int:
-    if total % _checks.integer(name, value, 1):
+    if total % checks.integer(name, value, 1):
         raise ValueError(f"{name} is {value}, which does not divide {of}, {total}")
     return int(value)
 

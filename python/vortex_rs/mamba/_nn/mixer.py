@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import Cache

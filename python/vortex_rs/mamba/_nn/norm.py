@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vortex_rs._scan_shapes import expect_shape
+from vortex_rs._core.shapes import expect_shape
 from vortex_rs.mamba._nn.gated_norm import expect_like, layernorm_fn, width_of
 from vortex_rs.torch._ops import check_tensors, state_dtype
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs import _checks
+from vortex_rs._core import checks
 
 
 def inner_width(d_model: int, expand: float) -> int:
-    width = int(_checks.finite("expand", expand, 0, above=True) * d_model)
-    return _checks.integer("expand · d_model", width, 1)
+    width = int(checks.finite("expand", expand, 0, above=True) * d_model)
+    return checks.integer("expand · d_model", width, 1)
 
 
 def depthwise(channels: int, width: int, bias: bool, **where: Any) -> nn.Conv1d:
@@ -22,9 +22,9 @@ def depthwise(channels: int, width: int, bias: bool, **where: Any) -> nn.Conv1d:
 
 def draw_dt_bias(count: int, dt_min: float, dt_max: float, floor: float, **where: Any) -> Tensor:
     """Values whose softplus is log-uniform between the limits, and at least `floor`."""
-    low = math.log(_checks.finite("dt_min", dt_min, 0, above=True))
-    high = math.log(_checks.finite("dt_max", dt_max, 0, above=True))
-    floor = _checks.finite("dt_init_floor", floor)
+    low = math.log(checks.finite("dt_min", dt_min, 0, above=True))
+    high = math.log(checks.finite("dt_max", dt_max, 0, above=True))
+    floor = checks.finite("dt_init_floor", floor)
     dt = (torch.rand(count, **where) * (high - low) + low).exp().clamp(min=floor)
     return dt + dt.neg().expm1().neg().log()
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from vortex_rs._arrays import Array, Entry
-from vortex_rs._extras import needs
+from vortex_rs._core.arrays import Array, Entry
+from vortex_rs._core.extras import needs
 from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, assemble
 
 # What makes a folder of streams a dataset. The second lists the streams.

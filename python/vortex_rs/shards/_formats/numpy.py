@@ -10,7 +10,7 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs._core.arrays import BFLOAT16, Array, Entry, as_bytes
 from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, zip_comment, zip_metadata
 
 # NumPy has no code for bfloat16, and saves it as two opaque bytes.

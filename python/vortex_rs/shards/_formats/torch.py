@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vortex_rs import _arrays
-from vortex_rs._arrays import Array, Entry
-from vortex_rs._extras import needs
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array, Entry
+from vortex_rs._core.extras import needs
 from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble, zip_comment, zip_metadata
 
 _WAY_OUT = "save a dict of tensors, or of lists with a tensor for each sequence"
@@ -34,23 +34,23 @@ class TorchFile(ArrayFile):
         if isinstance(value, dict):
             for key, inner in value.items():
                 self._add((*keys, key), inner)
-        elif _arrays.is_tensor(value) or isinstance(value, list | tuple):
+        elif arrays.is_tensor(value) or isinstance(value, list | tuple):
             try:
                 self._describe(name, value)
             except TypeError as error:
                 self.unreadable[name] = str(error).removeprefix(f"{name} ")
             self._keys[name] = keys
-            if len(keys) > 1 or not _arrays.is_tensor(value):
+            if len(keys) > 1 or not arrays.is_tensor(value):
                 self.nested.add(name)
 
     def _describe(self, name: str, value: Any) -> None:
-        if _arrays.is_tensor(value) or all(isinstance(item, int | float) for item in value):
-            whole = self._values[name] = _arrays.to_numpy(name, value)
+        if arrays.is_tensor(value) or all(isinstance(item, int | float) for item in value):
+            whole = self._values[name] = arrays.to_numpy(name, value)
             self.entries[name] = Entry(whole.shape, whole.dtype)
             return
-        if not all(_arrays.is_tensor(item) or isinstance(item, list | tuple) for item in value):
+        if not all(arrays.is_tensor(item) or isinstance(item, list | tuple) for item in value):
             raise TypeError(f"is a list of {type(value[-1]).__name__}: {_WAY_OUT}")
-        items = [_arrays.to_numpy(name, item) for item in value]
+        items = [arrays.to_numpy(name, item) for item in value]
         # A model that is run on one sequence at a time gives batches of one.
         if all(item.ndim > 1 and len(item) == 1 for item in items):
             items = [item[0] for item in items]
@@ -78,7 +78,7 @@ class TorchFile(ArrayFile):
     def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
         import torch
 
-        cleaned = _arrays.to_tensor(assemble(self.entries[name], pieces))
+        cleaned = arrays.to_tensor(assemble(self.entries[name], pieces))
         if name in self.starts:
             cleaned = cleaned.split(np.diff(self.starts[name]).tolist())
         try:
@@ -98,12 +98,12 @@ def _replaced(old: Any, keys: tuple[Any, ...], new: Any) -> Any:
         content = copy.copy(old)
         content[keys[0]] = _replaced(old[keys[0]], keys[1:], new)
         return content
-    if _arrays.is_tensor(old):
+    if arrays.is_tensor(old):
         return new.reshape(old.shape)
     return type(old)(
         # A view would be saved with all the sequences' storage wherever it went.
         own.reshape(item.shape).clone()
-        if _arrays.is_tensor(item)
+        if arrays.is_tensor(item)
         else own.reshape(np.shape(item)).tolist()
         for item, own in zip(old, new, strict=True)
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vortex_rs._extras import needs
+from vortex_rs._core.extras import needs
 from vortex_rs.shards._errors import ShardError
 
 # Bytes that are not UTF-8 are read as these surrogates, so that the fault can be given a line.

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from vortex_rs import _arrays
-from vortex_rs._arrays import Array
-from vortex_rs._extras import needs
+from vortex_rs._core import arrays
+from vortex_rs._core.arrays import Array
+from vortex_rs._core.extras import needs
 
 with needs("hf"):
     import torch
@@ -67,7 +67,7 @@ class Network:
         for layer, state in states.items():
             x = torch.where(real, state.to("cpu", self._model.dtype), 0)
             self._check_finite(layer, x)
-            found[layer] = _arrays.to_numpy("activations", x)
+            found[layer] = arrays.to_numpy("activations", x)
         return found
 
     def _states(self, ids: Any, mask: Any = None) -> dict[int, Tensor]:

@@ -13,9 +13,9 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from vortex_rs._arrays import Array, Entry
-from vortex_rs._files import locked, remove_partials, replacing
-from vortex_rs._safetensors import Writer
+from vortex_rs._core.arrays import Array, Entry
+from vortex_rs._core.files import locked, remove_partials, replacing
+from vortex_rs._core.safetensors import Writer
 from vortex_rs.atlas._bulk import public_name
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, open_file

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vortex_rs._extras import needs
+from vortex_rs._core.extras import needs
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats import arrow
 from vortex_rs.shards._harvest.decoding import check_encoding

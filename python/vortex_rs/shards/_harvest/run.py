@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from vortex_rs import _checks
-from vortex_rs._arrays import Array, Entry
-from vortex_rs._files import StrPath
-from vortex_rs._warn import warn
+from vortex_rs._core import checks
+from vortex_rs._core.arrays import Array, Entry
+from vortex_rs._core.files import StrPath
+from vortex_rs._core.warn import warn
 from vortex_rs.atlas._bulk import public_name
 from vortex_rs.shards._harvest.files import FORMATS, find
 from vortex_rs.shards._harvest.output import Output
@@ -87,10 +87,10 @@ def harvest(
         pack: Joins all records with the tokenizer's end token, and cuts that into windows.
         max_tokens: Stops at this many real tokens, special ones included.
     """
-    layers, context = _layers(layer), _checks.integer("context", context, 1)
-    batch_size = _checks.integer("batch_size", batch_size, 1)
+    layers, context = _layers(layer), checks.integer("context", context, 1)
+    batch_size = checks.integer("batch_size", batch_size, 1)
     if max_tokens is not None:
-        max_tokens = _checks.integer("max_tokens", max_tokens, 1)
+        max_tokens = checks.integer("max_tokens", max_tokens, 1)
     if dtype not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {DTYPES}")
     if not isinstance(column, str | None):
@@ -137,7 +137,7 @@ def harvest(
 
 def _layers(layer: Any) -> list[int]:
     is_many = np.iterable(layer) and not isinstance(layer, str)
-    found = {_checks.integer("layer", each, 0) for each in (layer if is_many else [layer])}
+    found = {checks.integer("layer", each, 0) for each in (layer if is_many else [layer])}
     if not found:
         raise ValueError("layer is empty; expected at least one index")
     return sorted(found)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs import _checks
+from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._source import Source
 from vortex_rs.torch._atlas import origin
@@ -40,7 +40,7 @@ def splice(
         )
     if layer is None and source.layer is None:
         raise ValueError("layer is missing, and this atlas does not record one")
-    index = _checks.integer("layer", source.layer if layer is None else layer, 0)
+    index = checks.integer("layer", source.layer if layer is None else layer, 0)
     if check_origin:
         origin.check_model(source, model)
     stack = Stack.of(model)

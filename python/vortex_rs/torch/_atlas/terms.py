@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs import _native
-from vortex_rs._arrays import Array
+from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _design
 from vortex_rs.atlas._gaps import Gaps
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from vortex_rs._warn import warn
+from vortex_rs._core.warn import warn
 
 NAMES = ("reference", "rust", "triton", "chunked")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

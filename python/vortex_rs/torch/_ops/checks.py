@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vortex_rs._memory import check_storage
-from vortex_rs._scan_shapes import expect_shape
+from vortex_rs._core.memory import check_storage
+from vortex_rs._core.shapes import expect_shape
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INTEGERS = frozenset({torch.int32, torch.int64})

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vortex_rs._memory import check_storage
-from vortex_rs._scan_shapes import expect_axes, expect_shape
+from vortex_rs._core.memory import check_storage
+from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.torch._ops.checks import FLOATS
 
 FLAGS = frozenset({torch.bool})

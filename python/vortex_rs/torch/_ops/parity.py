@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vortex_rs import _arrays
+from vortex_rs._core import arrays
 from vortex_rs.torch._ops import OPERATORS
 from vortex_rs.torch._ops.base import Base
 from vortex_rs.torch._ops.checks import state_dtype
@@ -159,7 +159,7 @@ def _evaluate(
     options = {name: value for name, value in given.items() if name not in leading}
     outputs = function(*(given[name] for name in leading), **options)
     results = {
-        name: _arrays.to_tensor(value) if isinstance(value, np.ndarray) else value
+        name: arrays.to_tensor(value) if isinstance(value, np.ndarray) else value
         for name, value in zip(weights, outputs, strict=True)
     }
     weights = {name: convert(weight) for name, weight in weights.items()}

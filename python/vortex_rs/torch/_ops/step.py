@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs._memory import overlaps_itself
+from vortex_rs._core.memory import overlaps_itself
 from vortex_rs.torch import _backends
 from vortex_rs.torch._ops import modes
 from vortex_rs.torch._ops.base import Base, Inputs, Results, define

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch._ops.conv.inputs import ConvInputs, ConvResults, ConvStepInputs
 
 

@@ -1,7 +1,7 @@
 """The norm's CPU kernels. They read and write the tensors' own memory."""
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch._ops.norm.inputs import NormInputs, NormResults
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch._ops.scan.inputs import ScanInputs, ScanResults, ScanStepInputs
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vortex_rs import _native
-from vortex_rs._threads import threads_for
+from vortex_rs._core.threads import threads_for
 from vortex_rs.torch._ops.scan.rust import interval_for
 from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs
 

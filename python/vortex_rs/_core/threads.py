@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from vortex_rs import _checks, _native
+from vortex_rs import _native
+from vortex_rs._core import checks
 
 _MAX_THREADS = 1024
 # Linux marks a process that has forked and not yet started another program.
@@ -25,7 +26,7 @@ class Threads(NamedTuple):
 def set_num_threads(n: int) -> None:
     """Sets the thread count of every CPU kernel, from 1 to 1,024. Results do not depend on it."""
     global _chosen
-    _chosen = _checks.integer("n", n, 1, _MAX_THREADS)
+    _chosen = checks.integer("n", n, 1, _MAX_THREADS)
 
 
 def get_num_threads() -> int:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from vortex_rs._memory import missing_storage, span
+from vortex_rs._core.memory import missing_storage, span
 
 Array = NDArray[Any]
 

@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from safetensors import safe_open
 
-from vortex_rs._arrays import BFLOAT16, Array, Entry, as_bytes
-from vortex_rs._files import StrPath
+from vortex_rs._core.arrays import BFLOAT16, Array, Entry, as_bytes
+from vortex_rs._core.files import StrPath
 
 DTYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")

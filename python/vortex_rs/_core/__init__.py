@@ -1,0 +1,1 @@
+"""Plumbing with no subject of its own: arrays, argument checks, errors, files and threads."""
