@@ -1,11 +1,12 @@
 """The layers and functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers."""
 
+from typing import TYPE_CHECKING
+
 from vortex_rs._core.extras import needs as _needs
+from vortex_rs._core.lazy import exports as _exports
 
 with _needs("torch"):
-    from vortex_rs.mamba._accelerate import accelerate
     from vortex_rs.mamba._conv import causal_conv1d_fn, causal_conv1d_update
-    from vortex_rs.mamba._install import install
     from vortex_rs.mamba._nn.block import Block
     from vortex_rs.mamba._nn.language_model import MambaConfig, MambaLMHeadModel
     from vortex_rs.mamba._nn.mamba import Mamba
@@ -14,6 +15,14 @@ with _needs("torch"):
     from vortex_rs.mamba._nn.states import InferenceParams
     from vortex_rs.mamba._scan import selective_scan_fn, selective_state_update
     from vortex_rs.mamba._ssd import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
+
+if TYPE_CHECKING:
+    from vortex_rs.mamba._accelerate import accelerate
+    from vortex_rs.mamba._install import install
+else:
+    __getattr__ = _exports(
+        __name__, accelerate="vortex_rs.mamba._accelerate", install="vortex_rs.mamba._install"
+    )
 
 __all__ = [
     "Block",

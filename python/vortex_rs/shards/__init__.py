@@ -1,10 +1,19 @@
 """Corpora of activation files: make one, fit an atlas to it, look at the result, and clean it."""
 
+from typing import TYPE_CHECKING
+
+from vortex_rs._core.lazy import exports as _exports
 from vortex_rs.shards._apply import Applied, apply
 from vortex_rs.shards._fit import fit, recorded_rope_base
-from vortex_rs.shards._harvest.run import harvest
-from vortex_rs.shards._report import report
 from vortex_rs.shards._score import score
+
+if TYPE_CHECKING:
+    from vortex_rs.shards._harvest.run import harvest
+    from vortex_rs.shards._report import report
+else:
+    __getattr__ = _exports(
+        __name__, harvest="vortex_rs.shards._harvest.run", report="vortex_rs.shards._report"
+    )
 
 __all__ = [
     "Applied",
