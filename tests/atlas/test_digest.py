@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 from vortex_rs import mamba
 from vortex_rs.atlas._identity import ModelIdentity
-from vortex_rs.torch._atlas.digest import digest
+from vortex_rs.atlas.torch.digest import digest
 
 SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 

@@ -13,7 +13,7 @@ import transformers
 
 from tests.shards.files import load, refusal
 from vortex_rs import shards
-from vortex_rs.torch._atlas.digest import digest
+from vortex_rs.atlas.torch.digest import digest
 
 
 @pytest.fixture

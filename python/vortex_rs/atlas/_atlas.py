@@ -235,7 +235,7 @@ class Atlas(Fit):
             beyond: What a position that the fit did not see does: raise an "error", or "clamp" to
                 the nearest fitted one.
         """
-        from vortex_rs.torch._atlas.nuisance import Nuisance
+        from vortex_rs.atlas.torch.nuisance import Nuisance
 
         return Nuisance(self._model, beyond)
 
@@ -260,7 +260,7 @@ class Atlas(Fit):
             check_origin: False allows another model or layer than the one that the atlas records.
         """
         with needs("hf"):
-            from vortex_rs.torch._atlas.splice import splice
+            from vortex_rs.atlas.torch.splice import splice
 
         return splice(self._model, self._source, model, edit, layer, beyond, check_origin)
 

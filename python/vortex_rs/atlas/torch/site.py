@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vortex_rs.torch._atlas.hooks import Change, Site, hooked
-from vortex_rs.torch._atlas.probe import LENGTH, Sighting, outer_modules, probe
-from vortex_rs.torch._atlas.text_model import text_model
+from vortex_rs.atlas.torch.hooks import Change, Site, hooked
+from vortex_rs.atlas.torch.probe import LENGTH, Sighting, outer_modules, probe
+from vortex_rs.atlas.torch.text_model import text_model
 
 BY_HAND = "Hook the layer yourself, with atlas.to_torch()"
 

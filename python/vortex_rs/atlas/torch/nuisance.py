@@ -11,7 +11,7 @@ from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._gaps import Gaps
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
-from vortex_rs.torch._atlas import terms
+from vortex_rs.atlas.torch import terms
 from vortex_rs.torch._ops import check_memory
 
 

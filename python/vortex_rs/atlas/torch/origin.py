@@ -5,9 +5,9 @@ from typing import Any
 
 from vortex_rs.atlas._identity import PRECISIONS, ModelIdentity, public_name
 from vortex_rs.atlas._source import Source
-from vortex_rs.torch._atlas.digest import digest
-from vortex_rs.torch._atlas.hooks import Site
-from vortex_rs.torch._atlas.text_model import unwrapped
+from vortex_rs.atlas.torch.digest import digest
+from vortex_rs.atlas.torch.hooks import Site
+from vortex_rs.atlas.torch.text_model import unwrapped
 
 _WAY_OUT = "Pass check_origin=False if that is intended"
 # SAELens's name for a place in a block, and its names for the residual stream before and after.

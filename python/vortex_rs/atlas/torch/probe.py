@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vortex_rs.torch._atlas.eager import UNCOMPILED
-from vortex_rs.torch._atlas.hooks import Side, Site, register
+from vortex_rs.atlas.torch.eager import UNCOMPILED
+from vortex_rs.atlas.torch.hooks import Side, Site, register
 
 LENGTH = 5
 # A model may not run without the hooks of these packages, which move, gather or record tensors.

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vortex_rs.torch._atlas import caches
-from vortex_rs.torch._atlas.embedded import Embedded
-from vortex_rs.torch._atlas.masks import read_mask
-from vortex_rs.torch._atlas.positions import first_position, positions_of
+from vortex_rs.atlas.torch import caches
+from vortex_rs.atlas.torch.embedded import Embedded
+from vortex_rs.atlas.torch.masks import read_mask
+from vortex_rs.atlas.torch.positions import first_position, positions_of
 
 Arguments = dict[str, Any]
 

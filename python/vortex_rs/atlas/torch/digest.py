@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs.atlas._identity import ADAPTER, Digest
-from vortex_rs.torch._atlas.text_model import text_model
+from vortex_rs.atlas.torch.text_model import text_model
 
 # Stored digests depend on this number, and on every detail of `_sample` and `_hash`.
 _SAMPLE_SIZE = 4096

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vortex_rs.torch._atlas.masks import Padding
+from vortex_rs.atlas.torch.masks import Padding
 
 
 def first_position(root: nn.Module, text: nn.Module) -> int:

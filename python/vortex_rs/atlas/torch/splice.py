@@ -10,12 +10,12 @@ from torch import Tensor
 from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._source import Source
-from vortex_rs.torch._atlas import origin
-from vortex_rs.torch._atlas.calls import Call, Reader
-from vortex_rs.torch._atlas.eager import UNCOMPILED
-from vortex_rs.torch._atlas.nuisance import Nuisance
-from vortex_rs.torch._atlas.site import BY_HAND, Layer, Stack
-from vortex_rs.torch._atlas.text_model import unwrapped
+from vortex_rs.atlas.torch import origin
+from vortex_rs.atlas.torch.calls import Call, Reader
+from vortex_rs.atlas.torch.eager import UNCOMPILED
+from vortex_rs.atlas.torch.nuisance import Nuisance
+from vortex_rs.atlas.torch.site import BY_HAND, Layer, Stack
+from vortex_rs.atlas.torch.text_model import unwrapped
 
 Edit = Callable[[Tensor], Tensor]
 

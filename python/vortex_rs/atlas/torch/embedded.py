@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vortex_rs.torch._atlas.text_model import embedding
+from vortex_rs.atlas.torch.text_model import embedding
 
 
 class Embedded:
