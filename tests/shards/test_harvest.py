@@ -10,8 +10,8 @@ import transformers
 
 from tests.shards.files import command, contents, load, refusal
 from vortex_rs import shards
+from vortex_rs._harvest import network, run, texts
 from vortex_rs.atlas.torch.digest import digest
-from vortex_rs.shards._harvest import network, run, texts
 
 TEXT = "Naïve text,\nover two lines. " * 12
 

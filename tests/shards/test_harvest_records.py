@@ -14,9 +14,9 @@ import transformers
 from tests.shards.files import contents, refusal, save_dataset
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
-from vortex_rs.shards._harvest import run
-from vortex_rs.shards._harvest.texts import Texts
-from vortex_rs.shards._harvest.windows import Cutter
+from vortex_rs._harvest import run
+from vortex_rs._harvest.texts import Texts
+from vortex_rs._harvest.windows import Cutter
 
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{{ mood }}"

@@ -20,8 +20,8 @@ import transformers
 from tests.shards.files import contents, load, refusal, save_dataset, save_splits
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
-from vortex_rs.shards._harvest import files, texts
-from vortex_rs.shards._harvest.windows import Cutter
+from vortex_rs._harvest import files, texts
+from vortex_rs._harvest.windows import Cutter
 
 RECORDS = ["Naïve text,\nover two lines.", "short", "A\u2028separator, and 🌀. " * 3]
 LINES = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in RECORDS)

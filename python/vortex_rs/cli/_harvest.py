@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from vortex_rs import shards
+from vortex_rs._harvest.files import FORMATS
+from vortex_rs._harvest.run import DTYPES, Step
 from vortex_rs.cli._common import echo_json, json_option
-from vortex_rs.shards._harvest.files import FORMATS
-from vortex_rs.shards._harvest.run import DTYPES, Step
 
 _PATH = click.Path(path_type=Path)
 _FOLDER = click.Path(path_type=Path, file_okay=False)

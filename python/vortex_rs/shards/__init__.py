@@ -8,11 +8,11 @@ from vortex_rs.shards._fit import fit, recorded_rope_base
 from vortex_rs.shards._score import score
 
 if TYPE_CHECKING:
-    from vortex_rs.shards._harvest.run import harvest
+    from vortex_rs._harvest.run import harvest
     from vortex_rs.shards._report import report
 else:
     __getattr__ = _exports(
-        __name__, harvest="vortex_rs.shards._harvest.run", report="vortex_rs.shards._report"
+        __name__, harvest="vortex_rs._harvest.run", report="vortex_rs.shards._report"
     )
 
 __all__ = [

@@ -15,9 +15,9 @@ with needs("hf"):
     import torch
     from torch import Tensor
 
+    from vortex_rs._harvest import checkpoint
     from vortex_rs.atlas.torch.digest import digest
     from vortex_rs.atlas.torch.site import Stack
-    from vortex_rs.shards._harvest import checkpoint
 
 # The tokens whose rows are compared to see if padding changes them. A prime ends no whole block.
 _TRIAL_TOKENS = 7

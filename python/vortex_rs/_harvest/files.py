@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from vortex_rs._harvest.decoding import COMPRESSED
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow
-from vortex_rs.shards._harvest.decoding import COMPRESSED
 from vortex_rs.shards._paths import in_order
 
 _SUFFIXES = {

@@ -14,16 +14,16 @@ from vortex_rs._core import checks
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import StrPath
 from vortex_rs._core.warn import warn
+from vortex_rs._harvest.files import FORMATS, find
+from vortex_rs._harvest.output import Output
+from vortex_rs._harvest.texts import Texts
+from vortex_rs._harvest.windows import Cutter
 from vortex_rs.atlas._bulk import public_name
-from vortex_rs.shards._harvest.files import FORMATS, find
-from vortex_rs.shards._harvest.output import Output
-from vortex_rs.shards._harvest.texts import Texts
-from vortex_rs.shards._harvest.windows import Cutter
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
 
 if TYPE_CHECKING:
-    from vortex_rs.shards._harvest.network import Network
+    from vortex_rs._harvest.network import Network
 
 DTYPES = ("float32", "bfloat16", "float16")
 # A shard ends with the batch that takes it past either.
@@ -113,7 +113,7 @@ def harvest(
     output = Output(Path(out), layers, settings, rest)
     output.check()
 
-    from vortex_rs.shards._harvest.network import Network
+    from vortex_rs._harvest.network import Network
 
     network = Network(os.fspath(model), layers, context, dtype, device)
     for n, own in output.settings.items():

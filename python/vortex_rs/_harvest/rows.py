@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vortex_rs._core.extras import needs
+from vortex_rs._harvest.decoding import check_encoding
+from vortex_rs._harvest.records import Row, fields
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats import arrow
-from vortex_rs.shards._harvest.decoding import check_encoding
-from vortex_rs.shards._harvest.records import Row, fields
 
 # How many records may lack the column before it counts as wrong, and the rows read at a time.
 _PATIENCE, _ROWS = 1000, 64

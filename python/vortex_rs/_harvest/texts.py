@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from vortex_rs._harvest import rows
+from vortex_rs._harvest.decoding import check_encoding, decoded
+from vortex_rs._harvest.files import format_of
+from vortex_rs._harvest.records import DEFAULT_COLUMNS, Chat, TokenIds, records
 from vortex_rs.shards._errors import ShardError, reading
-from vortex_rs.shards._harvest import rows
-from vortex_rs.shards._harvest.decoding import check_encoding, decoded
-from vortex_rs.shards._harvest.files import format_of
-from vortex_rs.shards._harvest.records import DEFAULT_COLUMNS, Chat, TokenIds, records
 
 # The characters that are read and tokenised at a time.
 BLOCK = 1 << 16

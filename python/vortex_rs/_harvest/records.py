@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from vortex_rs._harvest.decoding import SURROGATE
 from vortex_rs.shards._errors import ShardError
-from vortex_rs.shards._harvest.decoding import SURROGATE
 
 # A row gives the first of these that is not empty. Token ids come last, since they are right for
 # one tokenizer only.

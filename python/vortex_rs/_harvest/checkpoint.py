@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from vortex_rs.shards._harvest.adapter import Adapter
+from vortex_rs._harvest.adapter import Adapter
 
 # What `torch.compile` and `DataParallel` put in the names of a checkpoint's weights.
 _WRAPPERS = {r"^_orig_mod\.": "", r"^module\.": "", r"\._orig_mod\.": "."}
