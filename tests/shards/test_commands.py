@@ -11,9 +11,11 @@ import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus
 from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
+from vortex_rs._report import page as _page
+from vortex_rs._report import run
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._survey import Survey
-from vortex_rs.shards import _page, _report, _shard
+from vortex_rs.shards import _shard
 
 
 def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
@@ -131,7 +133,7 @@ def survey_of(monkeypatch, atlas, inputs):
 def test_a_sample_for_the_report_has_every_position(tmp_path, monkeypatch):
     x, ids = corpus(32, 256)
     save_corpus(tmp_path / "in", count=32, x=x, token_ids=ids)
-    monkeypatch.setattr(_report, "_SAMPLE", x.size // 4)
+    monkeypatch.setattr(run, "_SAMPLE", x.size // 4)
     monkeypatch.setattr(_shard, "PIECE_ROWS", 64)
     survey = survey_of(monkeypatch, shards.fit(tmp_path / "in"), tmp_path / "in")
     assert survey.helix.result()[0].tolist() == list(range(256))

@@ -11,7 +11,7 @@ import safetensors.numpy
 from tests.atlas.corpus import corpus
 from tests.shards.files import command, contents, refusal, save
 from vortex_rs import Atlas, shards
-from vortex_rs.shards import _page
+from vortex_rs._report import page
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, IDS = corpus()
@@ -52,7 +52,7 @@ def test_info_shows_the_origin():
 
 @pytest.mark.parametrize("use", USES)
 def test_other_shards_are_refused_unless_that_is_intended(tmp_path, monkeypatch, use):
-    monkeypatch.setattr(_page, "_section", lambda *_: "")
+    monkeypatch.setattr(page, "_section", lambda *_: "")
     [clean] = shards.apply("atlas", harvested("own"), "clean").written
     retrained = json.dumps({"float32": "a2", "signs": "s1"})
     for path, found in [

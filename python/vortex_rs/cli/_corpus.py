@@ -149,9 +149,9 @@ def fit(
     check_replaceable(out)
     if report is not None:
         # A missing extra should not cost a whole fit either.
-        from vortex_rs.shards import _page
+        from vortex_rs._report import page
 
-        _page.check_replaceable(report)
+        page.check_replaceable(report)
     settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
     for name in ("sink_positions", "token_effects"):
         settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]

@@ -33,9 +33,9 @@ def demo(report: str | None) -> None:
     reference that ships with Python.
     """
     if report is not None:
-        from vortex_rs.shards import _page
+        from vortex_rs._report import page
 
-        _page.check_replaceable(report)
+        page.check_replaceable(report)
     ids, layers = _activations()
     split = len(ids) * 3 // 4
     click.echo(f"\nNuisance atlas: {MODEL}, {len(ids)} windows of {CONTEXT} tokens")
@@ -54,7 +54,7 @@ def demo(report: str | None) -> None:
     if report is not None:
         survey = Survey(atlases[-1])
         survey.add(Batch(layers[-1], ids, None, None, None, None))
-        _page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
+        page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
         click.echo(f"\nReport: {report}")
 
 

@@ -9,10 +9,10 @@ from vortex_rs.shards._score import score
 
 if TYPE_CHECKING:
     from vortex_rs._harvest.run import harvest
-    from vortex_rs.shards._report import report
+    from vortex_rs._report.run import report
 else:
     __getattr__ = _exports(
-        __name__, harvest="vortex_rs._harvest.run", report="vortex_rs.shards._report"
+        __name__, harvest="vortex_rs._harvest.run", report="vortex_rs._report.run"
     )
 
 __all__ = [

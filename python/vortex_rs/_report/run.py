@@ -43,14 +43,14 @@ def report(
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
-    from vortex_rs.shards import _page
+    from vortex_rs._report import page
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
     corpus, survey = find(given, key, token_ids, row_arrays), Survey(fitted.atlas)
     shards = match_origins(fitted.source, corpus.with_rows(), check_origin)
     shards = for_measuring(shards, fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
-    _page.check_replaceable(out)
+    page.check_replaceable(out)
     sample, before = shards[:: math.ceil(len(shards) / _SHARDS)], 0
     share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
@@ -61,7 +61,7 @@ def report(
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {public_name(recorded['model'])}, layer {recorded['layer']}"
-    _page.write(survey, source, out)
+    page.write(survey, source, out)
 
 
 def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:

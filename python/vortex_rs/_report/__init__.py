@@ -1,0 +1,1 @@
+"""The HTML report of what an atlas removes."""
