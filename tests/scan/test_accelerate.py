@@ -10,7 +10,10 @@ from peft import LoraConfig, get_peft_model
 
 from tests.scan.checks import assert_near
 from tests.scan.families import FAMILIES, SECOND_GENERATION, build
-from vortex_rs.mamba import _cache, _mamba2, _mixers, accelerate
+from vortex_rs._transformers import cache as _cache
+from vortex_rs._transformers import mamba2
+from vortex_rs._transformers import mixers as _mixers
+from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
@@ -138,9 +141,9 @@ def test_lora(stock, accelerate_first):
 
 
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
-    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, _mamba2.ssd_scan
+    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, mamba2.ssd_scan
     monkeypatch.setattr(_mixers, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
-    monkeypatch.setattr(_mamba2, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
+    monkeypatch.setattr(mamba2, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
 
@@ -271,7 +274,7 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
         key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
         caches = [copy.deepcopy(out[key]) for _ in range(2)]
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
-    for module, name in ((_mixers, "SCAN"), (_mamba2, "ssd_scan"), (_cache, "convolve")):
+    for module, name in ((_mixers, "SCAN"), (mamba2, "ssd_scan"), (_cache, "convolve")):
         monkeypatch.delattr(module, name)
     # A whole layer in one call makes its own products, and has its own tests.
     monkeypatch.setattr(_mixers, "_step_at_once", lambda *_: None)
@@ -313,4 +316,4 @@ def test_it_compiles_whole(stock):
 @only(*SECOND_GENERATION)
 def test_every_norm_is_switched(stock):
     norms = [type(each) for each in faster(stock).modules() if "RMSNorm" in type(each).__name__]
-    assert {kind.__module__ for kind in norms} == {"vortex_rs.mamba._norms"}
+    assert {kind.__module__ for kind in norms} == {"vortex_rs._transformers.norms"}

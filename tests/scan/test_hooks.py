@@ -10,7 +10,9 @@ from transformers.models.mamba2 import modeling_mamba2
 
 from tests.scan.checks import assert_near
 from tests.scan.families import build
-from vortex_rs.mamba import _hooks, _mamba2, accelerate
+from vortex_rs._transformers import hooks as _hooks
+from vortex_rs._transformers import mamba2
+from vortex_rs.mamba import accelerate
 
 IDS = torch.arange(1, 12)[None]
 
@@ -92,7 +94,7 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     model = accelerate(copy.deepcopy(stock))
     monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
     for name in ("ssd_scan", "continue_conv"):
-        monkeypatch.delattr(_mamba2, name)
+        monkeypatch.delattr(mamba2, name)
     model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
     assert_near(model(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits, 1e-4)
 

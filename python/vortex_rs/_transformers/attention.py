@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.masking_utils import create_causal_mask, find_first_full_attention_index
 
-from vortex_rs.mamba._boundaries import positions_in
+from vortex_rs._transformers.boundaries import positions_in
 from vortex_rs.mamba._documents import Flags, last_real, previous_real
 from vortex_rs.mamba._values import is_symbolic, may_hold, require
 

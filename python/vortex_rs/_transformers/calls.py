@@ -16,10 +16,16 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from vortex_rs.mamba import _attention
-from vortex_rs.mamba._boundaries import either, first_real, positions_in, read_flags, real_tokens
+from vortex_rs._transformers import attention
+from vortex_rs._transformers.boundaries import (
+    either,
+    first_real,
+    positions_in,
+    read_flags,
+    real_tokens,
+)
+from vortex_rs._transformers.packing import FLAGS, pack, unpack
 from vortex_rs.mamba._documents import Flags, last_real
-from vortex_rs.mamba._packing import FLAGS, pack, unpack
 from vortex_rs.mamba._values import is_symbolic, may_hold, require
 
 _NOTES = "_vortex_rs_notes"
@@ -68,7 +74,7 @@ def _prepare(
     notes = getattr(cache, _NOTES, {}) if is_continued else {}
     mask, seq_idx, keys = kwargs["attention_mask"], kwargs.get("seq_idx"), None
     if is_hybrid:
-        keys = _attention.read_mask(mask, tokens, cache if is_continued else None, notes)
+        keys = attention.read_mask(mask, tokens, cache if is_continued else None, notes)
     of_mask = Flags(None, real_tokens(mask, tokens)) if keys is None else keys.flags
     reset, real = read_flags(kwargs, tokens, of_mask.mask)
     reset = either(reset, of_mask.reset)
@@ -82,7 +88,7 @@ def _prepare(
 
     changes, new_notes = {"attention_mask": flags.mask}, _seq_idx_note(seq_idx, flags, notes)
     if keys is not None:
-        changes, more = _attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
+        changes, more = attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
         new_notes |= more
         if is_continued and not is_replayed:
             flags = _forget_hidden_past(flags, tokens, keys)
@@ -108,7 +114,7 @@ def _starts_at_once(
     kwargs: dict[str, Any],
     tokens: Tensor,
     real: Tensor | None,
-    keys: _attention.Keys | None,
+    keys: attention.Keys | None,
     notes: dict[str, Tensor],
 ) -> Tensor | None:
     """True at a row's first real token if that does not continue the cache's last document."""
@@ -134,7 +140,7 @@ def _starts_at_once(
     return is_new if may_hold(is_new) else None
 
 
-def _forget_hidden_past(flags: Flags, tokens: Tensor, keys: _attention.Keys) -> Flags:
+def _forget_hidden_past(flags: Flags, tokens: Tensor, keys: attention.Keys) -> Flags:
     """Where the caller's mask hides every cached token from attention, the mixers start afresh."""
     has_earlier = keys.has_earlier_tokens()
     if not isinstance(has_earlier, Tensor) or not may_hold(~has_earlier):

@@ -29,30 +29,31 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     with needs("hf"):
-        from vortex_rs.mamba import _calls, _hooks, _mixers, _norms, _packing, _wrappers
+        from vortex_rs._transformers import calls, hooks, norms, packing, wrappers
+        from vortex_rs._transformers import mixers as _mixers
 
     modules, known = list(model.modules()), _mixers.FASTER
     switched = (*known, *known.values())
     mixers = [each for each in modules if _unsharded(each) in switched]
-    hooked = [each for each in modules if _wrappers.base_among(type(each), _wrappers.MAMBA2_MIXERS)]
+    hooked = [each for each in modules if wrappers.base_among(type(each), wrappers.MAMBA2_MIXERS)]
     if not mixers and not hooked:
         name = type(model).__name__
         raise ValueError(f"model is a {name} with no layer to speed up ({_FAMILIES})")
-    _hooks.replace_hooks(hooked)
+    hooks.replace_hooks(hooked)
     for module in modules:
         kind = _unsharded(module)
-        if faster := known.get(kind) or _norms.faster(kind, module):
+        if faster := known.get(kind) or norms.faster(kind, module):
             _switch(module, _sharded_like(module, faster))
-        elif wrapped := _wrappers.wrapped(type(module)):
+        elif wrapped := wrappers.wrapped(type(module)):
             _switch(module, wrapped)
         # Mixed-precision trainers replace a model's `forward` with one that calls the old class's.
-        heads = _packing.DROPPING_HEADS if "forward" in vars(module) else ()
-        if _wrappers.base_among(kind, (*_packing.DROPPING_LAYERS, *heads)):
-            _packing.carry_seq_idx(module)
-        if _wrappers.base_among(kind, _wrappers.BACKBONES):
+        heads = packing.DROPPING_HEADS if "forward" in vars(module) else ()
+        if wrappers.base_among(kind, (*packing.DROPPING_LAYERS, *heads)):
+            packing.carry_seq_idx(module)
+        if wrappers.base_among(kind, wrappers.BACKBONES):
             for each in module.modules():
                 if isinstance(each, tuple(known)) and _unsharded(each) not in switched:
-                    vars(module)[_calls.UNACCELERATED] = type(each).__name__
+                    vars(module)[calls.UNACCELERATED] = type(each).__name__
     return model
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vortex_rs.mamba import _calls, _mamba2
-from vortex_rs.mamba._packing import DROPPING_HEADS, pack
+from vortex_rs._transformers import calls, mamba2
+from vortex_rs._transformers.packing import DROPPING_HEADS, pack
 
 MAMBA2_MIXERS = (
     "Mamba2Mixer",
@@ -35,13 +35,13 @@ def _call_head(forward: Callable[..., Any], model: Any, kwargs: dict[str, Any]) 
 
 
 BACKBONES: dict[str, _Wrapper] = {
-    "Mamba2Model": _calls.run,
-    **{f"{name}Model": functools.partial(_calls.run, drops_kwargs=True) for name in _DROPPING},
-    **{f"{name}Model": functools.partial(_calls.run, is_hybrid=True) for name in _HYBRIDS},
+    "Mamba2Model": calls.run,
+    **{f"{name}Model": functools.partial(calls.run, drops_kwargs=True) for name in _DROPPING},
+    **{f"{name}Model": functools.partial(calls.run, is_hybrid=True) for name in _HYBRIDS},
 }
 _WRAPPERS: dict[str, _Wrapper] = {
     **BACKBONES,
-    **dict.fromkeys(MAMBA2_MIXERS, _mamba2.call_mixer),
+    **dict.fromkeys(MAMBA2_MIXERS, mamba2.call_mixer),
     **dict.fromkeys(DROPPING_HEADS, _call_head),
 }
 _HEADS = tuple(f"{name}ForCausalLM" for name in (*_DROPPING, "Mamba2", *_HYBRIDS))

@@ -15,9 +15,9 @@ from transformers.models.jamba import modeling_jamba
 from transformers.models.mamba import modeling_mamba
 from transformers.models.zamba import modeling_zamba
 
-from vortex_rs.mamba._cache import can_step, continue_conv, continue_scan
+from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
+from vortex_rs._transformers.packing import flags_in, unpack
 from vortex_rs.mamba._documents import Flags
-from vortex_rs.mamba._packing import flags_in, unpack
 from vortex_rs.mamba._parts import project_delta, step_scan
 from vortex_rs.torch import _token
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
-from vortex_rs.mamba import _mamba2
+from vortex_rs._transformers import mamba2
+from vortex_rs._transformers.packing import FLAGS
 from vortex_rs.mamba._install import is_real
-from vortex_rs.mamba._packing import FLAGS
 
 
 class _Replacement(NamedTuple):
@@ -30,12 +30,12 @@ class _Replacement(NamedTuple):
 _MAMBA_SSM = "mamba_ssm.ops.triton.ssd_combined"
 _REPLACEMENTS = {
     "causal_conv1d_forward": _Replacement(
-        _mamba2.convolution, "causal_conv1d", ("causal_conv1d_fn", "causal_conv1d_update")
+        mamba2.convolution, "causal_conv1d", ("causal_conv1d_fn", "causal_conv1d_update")
     ),
     "mamba2_scan_forward": _Replacement(
-        _mamba2.scan, _MAMBA_SSM, ("mamba_chunk_scan_combined", "selective_state_update")
+        mamba2.scan, _MAMBA_SSM, ("mamba_chunk_scan_combined", "selective_state_update")
     ),
-    "mamba_split_conv1d_scan_combined": _Replacement(_mamba2.not_fused, _MAMBA_SSM),
+    "mamba_split_conv1d_scan_combined": _Replacement(mamba2.not_fused, _MAMBA_SSM),
 }
 # Called on this in place of itself, a hook runs transformers' own function.
 _UNHOOKED = nn.Module()
@@ -57,13 +57,13 @@ def _subclass(base: Any) -> Any:
     replacement, original = _REPLACEMENTS[base.kernel_layer_name], base.forward
 
     def forward(hook: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if replacement.function is _mamba2.not_fused:
+        if replacement.function is mamba2.not_fused:
             return replacement.function(*args, **kwargs)
         # Under the compiler `hook` is one that all mixers share, but the scan gets its mixer.
         if _has_kernels(replacement, args[1], (hook, args[0])):
-            is_scan = replacement.function is _mamba2.scan
+            is_scan = replacement.function is mamba2.scan
             series, cache = (args[1], args[5]) if is_scan else (args[1].mT, args[2])
-            if not _mamba2.needs_ours(args[0], series, cache, kwargs):
+            if not mamba2.needs_ours(args[0], series, cache, kwargs):
                 kwargs.pop(FLAGS, None)
                 return original(_UNHOOKED, *args, **kwargs)
         return replacement.function(*args, **kwargs)
@@ -106,7 +106,7 @@ def _check(mixer: nn.Module) -> None:
             if getattr(hooks.get(each), "kernel_layer_name", None) != each:
                 raise _changed(mixer, f"has no hook {each}")
         theirs = _parameters(type(hooks[name]).forward)[1:]
-        if function is not _mamba2.not_fused and theirs != _parameters(function):
+        if function is not mamba2.not_fused and theirs != _parameters(function):
             names = ", ".join(parameter[0] for parameter in theirs)
             raise _changed(mixer, f"has a hook {name} with other parameters ({names})")
 

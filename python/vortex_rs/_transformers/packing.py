@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from vortex_rs.mamba._boundaries import MARKERS, read_flags, real_tokens
+from vortex_rs._transformers.boundaries import MARKERS, read_flags, real_tokens
 from vortex_rs.mamba._documents import Flags
 
 # The keyword under which a model gives its mixers the `Flags` of a call.

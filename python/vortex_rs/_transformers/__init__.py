@@ -1,0 +1,1 @@
+"""`accelerate`, which switches the Mamba layers of transformers models to our kernels."""
