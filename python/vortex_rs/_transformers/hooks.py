@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
+from vortex_rs._stand_ins.install import is_real
 from vortex_rs._transformers import mamba2
 from vortex_rs._transformers.packing import FLAGS
-from vortex_rs.mamba._install import is_real
 
 
 class _Replacement(NamedTuple):

@@ -17,13 +17,13 @@ with _needs("torch"):
     from vortex_rs.mamba._ssd import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
 
 if TYPE_CHECKING:
+    from vortex_rs._stand_ins.install import install
     from vortex_rs._transformers.accelerate import accelerate
-    from vortex_rs.mamba._install import install
 else:
     __getattr__ = _exports(
         __name__,
         accelerate="vortex_rs._transformers.accelerate",
-        install="vortex_rs.mamba._install",
+        install="vortex_rs._stand_ins.install",
     )
 
 __all__ = [

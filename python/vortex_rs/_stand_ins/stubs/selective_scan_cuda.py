@@ -1,5 +1,5 @@
 """A new process finds this file on its path, and gets the stand-in."""
 
-from vortex_rs.mamba._install import take_over as _take_over
+from vortex_rs._stand_ins.install import take_over as _take_over
 
 _take_over(__name__)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 # It has a small file for each package, and nothing else, since it goes on the path.
-STUBS = Path(__file__).parent / "mamba" / "_stubs"
+STUBS = Path(__file__).parent / "stubs"
 PACKAGES = (
     "mamba_ssm",
     "causal_conv1d",

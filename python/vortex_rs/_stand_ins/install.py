@@ -14,7 +14,7 @@ from typing import Any
 
 from vortex_rs._core.warn import warn
 from vortex_rs._stand_ins import PACKAGES, STUBS
-from vortex_rs.mamba._names import LACKING, MODULES
+from vortex_rs._stand_ins.names import LACKING, MODULES
 
 # transformers looks for these, and on CUDA would then take other paths, which do not all compute
 # the same: Falcon-H1's training logits can change altogether. So its search does not find them.
