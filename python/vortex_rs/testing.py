@@ -11,7 +11,7 @@ with needs("torch"):
     import torch
 
     from vortex_rs.torch import _backends
-    from vortex_rs.torch._ops import parity
+    from vortex_rs.torch._ops.framework import parity
 
 __all__ = ["ParityReport", "check_parity"]
 

@@ -1,6 +1,6 @@
 import torch
 
-from vortex_rs.torch._ops.parity import LIMITS, compare, relative_error, subjects
+from vortex_rs.torch._ops.framework.parity import LIMITS, compare, relative_error, subjects
 
 
 def assert_near(got, want, limit=None):

@@ -11,7 +11,8 @@ from torch.nn import functional
 from tests.scan.checks import assert_near
 from vortex_rs import mamba
 from vortex_rs.torch import VortexSSM, _backends, _ops, selective_scan, use_backend
-from vortex_rs.torch._ops import SCAN, SSD, modes
+from vortex_rs.torch._ops import SCAN, SSD
+from vortex_rs.torch._ops.framework import modes
 from vortex_rs.torch._ops.scan.cases import draw
 
 ON_CUDA = types.SimpleNamespace(

@@ -188,7 +188,7 @@ import sys, torch, vortex_rs.mamba
 vortex_rs.mamba.install()
 from transformers.integrations import hub_kernels
 from tests.scan.test_install import results
-from vortex_rs.torch._ops.base import Base
+from vortex_rs.torch._ops.framework.base import Base
 
 # Any kernels that transformers finds, it now uses here as it would on a GPU.
 hub_kernels._PACKAGE_SUPPORTED_DEVICES.clear()

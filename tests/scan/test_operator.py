@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.scan.checks import assert_near, assert_parity, leaves
 from vortex_rs.torch import SSMState, VortexSSM, _ops, selective_scan
-from vortex_rs.torch._ops.parity import with_padding
+from vortex_rs.torch._ops.framework.parity import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 
 

@@ -11,7 +11,7 @@ import vortex_rs as vx
 from vortex_rs.cli import main
 from vortex_rs.testing import check_parity
 from vortex_rs.torch import _backends, selective_scan, ssd_scan
-from vortex_rs.torch._ops import parity
+from vortex_rs.torch._ops.framework import parity
 from vortex_rs.torch._ops.scan import rust
 
 SERIES = ("u", "delta", "B", "C", "z", "reset", "mask")

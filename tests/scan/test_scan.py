@@ -12,7 +12,7 @@ import vortex_rs as vx
 from tests.scan.checks import assert_near, assert_parity, leaves, results_and_gradients, scatter
 from tests.scan.conftest import rust_variants
 from vortex_rs.testing import check_parity
-from vortex_rs.torch._ops.parity import with_padding
+from vortex_rs.torch._ops.framework.parity import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 
 

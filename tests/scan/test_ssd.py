@@ -19,7 +19,7 @@ from tests.scan.conftest import backends_of, variants_of
 from vortex_rs.testing import check_parity
 from vortex_rs.torch import selective_scan, ssd_scan
 from vortex_rs.torch._ops import SSD
-from vortex_rs.torch._ops.parity import LIMITS, relative_error, with_padding
+from vortex_rs.torch._ops.framework.parity import LIMITS, relative_error, with_padding
 from vortex_rs.torch._ops.ssd.cases import draw
 
 each_variant, each_backend = variants_of(SSD), backends_of(SSD)

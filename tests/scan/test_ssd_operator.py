@@ -7,7 +7,7 @@ from torch import func
 from tests.scan.checks import assert_near, leaves, results_and_gradients
 from vortex_rs import _native, testing
 from vortex_rs.torch import _ops, ssd_scan, use_backend
-from vortex_rs.torch._ops import parity
+from vortex_rs.torch._ops.framework import parity
 from vortex_rs.torch._ops.norm import cases as norm_cases
 from vortex_rs.torch._ops.ssd.cases import draw
 

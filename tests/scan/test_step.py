@@ -8,17 +8,10 @@ from hypothesis import strategies as st
 import vortex_rs as vx
 from tests.scan.checks import assert_near
 from vortex_rs import mamba, testing
-from vortex_rs.torch._ops import (
-    CONV,
-    CONV_STEP,
-    SCAN,
-    SCAN_STEP,
-    ConvStepInputs,
-    ScanStepInputs,
-    parity,
-)
+from vortex_rs.torch._ops import CONV, CONV_STEP, SCAN, SCAN_STEP, ConvStepInputs, ScanStepInputs
 from vortex_rs.torch._ops.conv import cases as conv_cases
 from vortex_rs.torch._ops.conv import reference as conv_reference
+from vortex_rs.torch._ops.framework import parity
 from vortex_rs.torch._ops.scan import cases as scan_cases
 from vortex_rs.torch._ops.scan import reference as scan_reference
 
@@ -244,7 +237,7 @@ def test_each_update_is_one_launch_and_nothing_else(auto, kernel, indices, monke
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from vortex_rs.torch._backends.triton import launch
-    from vortex_rs.torch._ops import modes
+    from vortex_rs.torch._ops.framework import modes
 
     calls = []
 

@@ -15,7 +15,7 @@ def parity(as_json: bool) -> None:
     """Check each available backend's operators against float64. Exits with 1 on a failure."""
     from vortex_rs import testing
     from vortex_rs.torch import _backends
-    from vortex_rs.torch._ops.parity import subjects
+    from vortex_rs.torch._ops.framework.parity import subjects
 
     obstacles = _backends.obstacles()
     work = [

@@ -6,18 +6,23 @@ Callers check their users' arguments first, so that errors use the users' own na
 """
 
 from vortex_rs.torch._ops import released
-from vortex_rs.torch._ops.checks import check_integers, check_memory, check_tensors, state_dtype
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
-from vortex_rs.torch._ops.modes import (
+from vortex_rs.torch._ops.framework.checks import (
+    check_integers,
+    check_memory,
+    check_tensors,
+    state_dtype,
+)
+from vortex_rs.torch._ops.framework.modes import (
     has_hooks,
     is_hooked,
     is_transformed,
     is_unobserved,
     sees_functions,
 )
-from vortex_rs.torch._ops.no_gradient import without_gradient
+from vortex_rs.torch._ops.framework.no_gradient import without_gradient
+from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
 from vortex_rs.torch._ops.norm import NORM, NormInputs
-from vortex_rs.torch._ops.padding import real_resets, unmasked
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
 from vortex_rs.torch._ops.ssd import SSD, SSD_STEP, SsdInputs, SsdStepInputs

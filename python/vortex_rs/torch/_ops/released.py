@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops.operator import Operator
+from vortex_rs.torch._ops.framework.operator import Operator
 
 
 def define_backward(operator: Operator[Any, Any]) -> None:

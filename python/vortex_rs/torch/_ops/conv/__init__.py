@@ -7,8 +7,8 @@ from vortex_rs.torch._ops.conv.inputs import (
     ConvStepInputs,
     ConvStepResults,
 )
-from vortex_rs.torch._ops.operator import Operator
-from vortex_rs.torch._ops.step import StepOperator
+from vortex_rs.torch._ops.framework.operator import Operator
+from vortex_rs.torch._ops.framework.step import StepOperator
 
 __all__ = ["CONV", "CONV_STEP", "ConvInputs", "ConvStepInputs"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP
-from vortex_rs.torch._ops.parity import SHAPE, Arguments, Subject, flags, reversed_axes
+from vortex_rs.torch._ops.framework.parity import SHAPE, Arguments, Subject, flags, reversed_axes
 
 
 def draw(

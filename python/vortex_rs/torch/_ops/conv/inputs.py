@@ -8,8 +8,8 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops.checks import INTEGERS
-from vortex_rs.torch._ops.fields import FLAGS
+from vortex_rs.torch._ops.framework.checks import INTEGERS
+from vortex_rs.torch._ops.framework.fields import FLAGS
 
 
 class ConvInputs(NamedTuple):

@@ -3,15 +3,15 @@
 import torch
 from torch.nn import functional
 
-from vortex_rs.torch._ops.checks import state_dtype
 from vortex_rs.torch._ops.conv.inputs import (
     ConvInputs,
     ConvResults,
     ConvStepInputs,
     ConvStepResults,
 )
-from vortex_rs.torch._ops.padding import real_resets, unmasked
-from vortex_rs.torch._ops.slots import Slots
+from vortex_rs.torch._ops.framework.checks import state_dtype
+from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.slots import Slots
 
 
 def conv(x: ConvInputs) -> ConvResults:

@@ -1,8 +1,8 @@
 """The RMS norm, with Mamba-2's gate."""
 
+from vortex_rs.torch._ops.framework.operator import Operator
 from vortex_rs.torch._ops.norm import inputs, reference
 from vortex_rs.torch._ops.norm.inputs import NormInputs, NormResults
-from vortex_rs.torch._ops.operator import Operator
 
 __all__ = ["NORM", "NormInputs"]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from vortex_rs.torch._ops.framework.parity import Arguments, Subject, reversed_axes
 from vortex_rs.torch._ops.norm import NORM
-from vortex_rs.torch._ops.parity import Arguments, Subject, reversed_axes
 
 
 def draw(

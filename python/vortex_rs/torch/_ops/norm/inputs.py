@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
-from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.framework.checks import state_dtype
 
 
 class NormInputs(NamedTuple):

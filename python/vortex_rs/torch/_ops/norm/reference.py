@@ -2,7 +2,7 @@
 
 from torch.nn import functional
 
-from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.framework.checks import state_dtype
 from vortex_rs.torch._ops.norm.inputs import NormInputs, NormResults
 
 

@@ -2,7 +2,8 @@
 
 import functools
 
-from vortex_rs.torch._ops.operator import Operator
+from vortex_rs.torch._ops.framework.operator import Operator
+from vortex_rs.torch._ops.framework.step import StepOperator
 from vortex_rs.torch._ops.scan import inputs, reference
 from vortex_rs.torch._ops.scan.inputs import (
     ScanInputs,
@@ -10,7 +11,6 @@ from vortex_rs.torch._ops.scan.inputs import (
     ScanStepInputs,
     ScanStepResults,
 )
-from vortex_rs.torch._ops.step import StepOperator
 
 __all__ = ["SCAN", "SCAN_AS_MAMBA", "SCAN_STEP", "ScanInputs", "ScanStepInputs"]
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import softplus
 
 from vortex_rs.torch import selective_scan
-from vortex_rs.torch._ops.parity import (
+from vortex_rs.torch._ops.framework.parity import (
     SHAPE,
     Arguments,
     Subject,

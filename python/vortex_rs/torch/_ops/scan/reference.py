@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs.torch._ops.checks import state_dtype
-from vortex_rs.torch._ops.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.checks import state_dtype
+from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.slots import Slots
 from vortex_rs.torch._ops.scan.inputs import (
     ScanInputs,
     ScanResults,
@@ -13,7 +14,6 @@ from vortex_rs.torch._ops.scan.inputs import (
     ScanStepResults,
     in_mamba_layout,
 )
-from vortex_rs.torch._ops.slots import Slots
 
 
 def scan(x: ScanInputs) -> ScanResults:

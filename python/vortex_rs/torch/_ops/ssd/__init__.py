@@ -1,9 +1,9 @@
 """Mamba-2's scan, over sequences and for one step."""
 
-from vortex_rs.torch._ops.operator import Operator
+from vortex_rs.torch._ops.framework.operator import Operator
+from vortex_rs.torch._ops.framework.step import StepOperator
 from vortex_rs.torch._ops.ssd import chunked, inputs, reference
 from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs, SsdStepResults
-from vortex_rs.torch._ops.step import StepOperator
 
 __all__ = ["SSD", "SSD_STEP", "SsdInputs", "SsdStepInputs"]
 

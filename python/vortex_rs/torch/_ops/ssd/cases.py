@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._ops.parity import (
+from vortex_rs.torch._ops.framework.parity import (
     SHAPE,
     Arguments,
     Subject,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs.torch._ops.padding import real_resets
+from vortex_rs.torch._ops.framework.padding import real_resets
 from vortex_rs.torch._ops.ssd import reference
 from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vortex_rs._core.shapes import check_n
-from vortex_rs.torch._ops.checks import INTEGERS, state_dtype
-from vortex_rs.torch._ops.fields import FLAGS
+from vortex_rs.torch._ops.framework.checks import INTEGERS, state_dtype
+from vortex_rs.torch._ops.framework.fields import FLAGS
 from vortex_rs.torch._ops.scan.inputs import ScanStepInputs
 
 

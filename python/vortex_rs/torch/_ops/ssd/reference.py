@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs.torch._ops.checks import state_dtype
-from vortex_rs.torch._ops.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.checks import state_dtype
+from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
 from vortex_rs.torch._ops.scan import reference as selective
 from vortex_rs.torch._ops.ssd.inputs import (
     SsdInputs,

@@ -10,7 +10,7 @@ from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton import tiles
 from vortex_rs.torch._backends.triton.launch import strided
 from vortex_rs.torch._ops.conv.inputs import ConvStepInputs
-from vortex_rs.torch._ops.slots import count_slots
+from vortex_rs.torch._ops.framework.slots import count_slots
 
 # One channel for each thread.
 _CHANNELS, _WARPS = 128, 4

@@ -9,9 +9,9 @@ from torch import Tensor
 from vortex_rs.torch._backends.triton import launch as device
 from vortex_rs.torch._backends.triton import tiles
 from vortex_rs.torch._backends.triton.launch import strided
+from vortex_rs.torch._ops.framework.slots import count_slots
 from vortex_rs.torch._ops.scan.inputs import ScanStepInputs
 from vortex_rs.torch._ops.scan.triton.sequence import FORWARD_STATES
-from vortex_rs.torch._ops.slots import count_slots
 
 _CHANNELS = 32
 # In the forward pass the compiler fuses the state's product, and the interpreter nothing. Here the

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from vortex_rs.torch._ops.fields import Fields
+from vortex_rs.torch._ops.framework.fields import Fields
 
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Results = TypeVar("Results", bound=tuple[Any, ...])

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vortex_rs._core.memory import check_storage
 from vortex_rs._core.shapes import expect_axes, expect_shape
-from vortex_rs.torch._ops.checks import FLOATS
+from vortex_rs.torch._ops.framework.checks import FLOATS
 
 FLAGS = frozenset({torch.bool})
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vortex_rs._core.memory import overlaps_itself
 from vortex_rs.torch import _backends
-from vortex_rs.torch._ops import modes
-from vortex_rs.torch._ops.base import Base, Inputs, Results, define
+from vortex_rs.torch._ops.framework import modes
+from vortex_rs.torch._ops.framework.base import Base, Inputs, Results, define
 
 
 class StepOperator(Base[Inputs, Results]):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from vortex_rs.torch._ops.operator import Operator
+    from vortex_rs.torch._ops.framework.operator import Operator
 
 Axes = tuple[str, ...]
 _FOLDS = (("batch",), ("dim", "B_groups", "C_groups"), ("heads", "groups"))

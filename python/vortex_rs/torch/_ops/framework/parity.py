@@ -12,9 +12,9 @@ from torch import Tensor
 
 from vortex_rs._core import arrays
 from vortex_rs.torch._ops import OPERATORS
-from vortex_rs.torch._ops.base import Base
-from vortex_rs.torch._ops.checks import state_dtype
-from vortex_rs.torch._ops.step import StepOperator
+from vortex_rs.torch._ops.framework.base import Base
+from vortex_rs.torch._ops.framework.checks import state_dtype
+from vortex_rs.torch._ops.framework.step import StepOperator
 
 Arguments = dict[str, Any]
 Cases = Callable[[], Iterator[tuple[str, Arguments]]]

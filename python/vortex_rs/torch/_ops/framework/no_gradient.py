@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops.base import define
+from vortex_rs.torch._ops.framework.base import define
 
 
 def without_gradient(y: Tensor, inputs: tuple[Any, ...], message: str) -> Tensor:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops import modes
+from vortex_rs.torch._ops.framework import modes
 
 if TYPE_CHECKING:
-    from vortex_rs.torch._ops.operator import Operator
+    from vortex_rs.torch._ops.framework.operator import Operator
 
 
 def register(operator: "Operator[Any, Any]") -> Any:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from vortex_rs.torch import _backends
-from vortex_rs.torch._ops import autograd, modes, vmap
-from vortex_rs.torch._ops.base import Base, Inputs, Results, define
-from vortex_rs.torch._ops.checks import state_dtype
+from vortex_rs.torch._ops.framework import autograd, modes, vmap
+from vortex_rs.torch._ops.framework.base import Base, Inputs, Results, define
+from vortex_rs.torch._ops.framework.checks import state_dtype
 
 
 class Operator(Base[Inputs, Results]):

@@ -1,0 +1,1 @@
+"""What every operator shares: schema, checks, routing, autograd, vmap and parity."""
