@@ -12,7 +12,7 @@ from tests.scan.checks import assert_near
 from tests.scan.conftest import rust_variants
 from vortex_rs import _native
 from vortex_rs.mamba import Mamba
-from vortex_rs.torch import SSMState, VortexSSM, _token, use_backend
+from vortex_rs.torch import SSMState, VortexSSM, _fused_decode, use_backend
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 # Each of four projections rounds, where a scan rounds once.
@@ -30,7 +30,7 @@ def taken(monkeypatch):
 
 
 def usual_path():
-    return mock.patch.object(_token, "MOST_SEQUENCES", 0)
+    return mock.patch.object(_fused_decode, "MOST_SEQUENCES", 0)
 
 
 def assert_close(got, want, dtype):

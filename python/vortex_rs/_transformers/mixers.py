@@ -19,7 +19,7 @@ from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import flags_in, unpack
 from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._parts import project_delta, step_scan
-from vortex_rs.torch import _token
+from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu
 
@@ -52,10 +52,10 @@ def _mix(
 
 def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | None:
     layer = mixer.layer_idx
-    if not (_token.may_suit(x, 3) and can_step(x, flags, cache, layer)):
+    if not (_fused_decode.may_suit(x, 3) and can_step(x, flags, cache, layer)):
         return None
-    states = _token.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
-    y = _token.step(mixer, mixer.A_log, _token.MAMBA, x, states)
+    states = _fused_decode.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
+    y = _fused_decode.step(mixer, mixer.A_log, _fused_decode.MAMBA, x, states)
     if y is not None:
         cache.increase_count(layer, state_idx=0)
     return y

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes, expect_shape
-from vortex_rs.torch import _backends, _token
+from vortex_rs.torch import _backends, _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
 from vortex_rs.torch._submodules import convolve, refresh_pruned
@@ -153,7 +153,9 @@ class VortexSSM(nn.Module):
     def step(self, x_t: Tensor, state: State = None) -> tuple[Tensor, SSMState]:
         """Runs one token, (batch, d_model). Gives its output, in that shape, and the next state."""
         refresh_pruned(self)
-        if _token.may_suit(x_t, 2, self.backend) and (found := self._step_at_once(x_t, state)):
+        if _fused_decode.may_suit(x_t, 2, self.backend) and (
+            found := self._step_at_once(x_t, state)
+        ):
             return found
         check_tensors({"x_t": x_t})
         expect_axes("x_t", x_t, "batch d_model")
@@ -166,9 +168,11 @@ class VortexSSM(nn.Module):
         sizes = x.shape[0], self.d_inner
         scan = x.new_empty((*sizes, self.d_state), dtype=state_dtype(x))
         history = x.new_empty((*sizes, self.d_conv - 1))
-        style = _token.Style(A_is_log=self.stable, scale_input=False, silu=False)
+        style = _fused_decode.Style(A_is_log=self.stable, scale_input=False, silu=False)
         A = self.log_neg_A if self.stable else self.A_log
-        y = _token.step(self, A, style, x, _token.States(state.conv, state.scan, history, scan))
+        y = _fused_decode.step(
+            self, A, style, x, _fused_decode.States(state.conv, state.scan, history, scan)
+        )
         return None if y is None else (y, SSMState(scan, history))
 
     def _run(

@@ -13,7 +13,7 @@ from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
 from vortex_rs.mamba._nn.states import Cache
 from vortex_rs.mamba._parts import SILU, project_delta, step_scan
-from vortex_rs.torch import _token
+from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
 
 _OF_FORKS = ("bimamba", "bimamba_type", "if_devide_out", "if_divide_out", "init_layer_scale")
@@ -103,10 +103,12 @@ class Mamba(Mixer):
 
     def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
         x = hidden_states
-        is_token = cache is not None and _token.may_suit(x, 3) and cache.can_step(x, flags)
+        is_token = cache is not None and _fused_decode.may_suit(x, 3) and cache.can_step(x, flags)
         if cache is not None and is_token and self.activation in SILU:
-            states = _token.States(cache.conv_state, cache.ssm_state)
-            if (y := _token.step(self, self.A_log, _token.MAMBA, x, states)) is not None:
+            states = _fused_decode.States(cache.conv_state, cache.ssm_state)
+            if (
+                y := _fused_decode.step(self, self.A_log, _fused_decode.MAMBA, x, states)
+            ) is not None:
                 return y
         return super()._mix(x, flags, cache)
 
