@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from vortex_rs._core import arrays as _arrays
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath
-from vortex_rs.atlas import _file, _released
+from vortex_rs._migrations import atlas as _released
+from vortex_rs.atlas import _file
 from vortex_rs.atlas._blocks import KINDS, Blocks
 from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
 from vortex_rs.atlas._evaluation import Evaluation, Measurement

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from vortex_rs import _native
 from vortex_rs._core.threads import threads_for
-from vortex_rs.atlas import _groups, _released
+from vortex_rs._migrations import atlas
+from vortex_rs.atlas import _groups
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.tokens import TokenSums
@@ -65,7 +66,7 @@ class AtlasFitter:
             return vars(self) | {"_sums": self._sums and _groups.as_arrays(self._sums)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "_rule" in state else _released.fitter_state(state)
+        state = state if "_rule" in state else atlas.fitter_state(state)
         vars(self).update(state, _sums=state["_sums"] and _groups.from_arrays(**state["_sums"]))
 
     @property

@@ -1,0 +1,1 @@
+"""All that reads the stored data of an older release, and nothing else."""
