@@ -52,7 +52,7 @@ class Backend:
         return settings(max_examples=count // 4 + 1 if self.interpreted else count)
 
     def need(self, dtype):
-        if reason := _backends.obstacle(self.name, self.device, dtype):
+        if reason := _backends.unavailable_reason(self.name, self.device, dtype):
             pytest.skip(reason)
 
     def put(self, value):

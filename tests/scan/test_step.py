@@ -248,7 +248,7 @@ def test_each_update_is_one_launch_and_nothing_else(auto, kernel, indices, monke
             return function(*args, **kwargs or {})
 
     monkeypatch.setattr(launch, "launch", lambda kernel, *_, **__: calls.append("launch"))
-    monkeypatch.setattr(modes, "is_unobserved", lambda _: True)
+    monkeypatch.setattr(modes, "can_bypass_dispatcher", lambda _: True)
     arguments = [tensor.to("meta") for tensor in decoding_arguments(auto)]
     indices = indices and torch.tensor(indices, device="meta")
     with Recorder():

@@ -12,7 +12,7 @@ _PARTIAL, _LOCK = ".partial", ".vortex-rs-lock"
 
 
 @contextmanager
-def replacing(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """Gives a hidden file, beside `path` or in `scratch`, that becomes `path` if all goes well."""
     path = Path(path)
     partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{_PARTIAL}"

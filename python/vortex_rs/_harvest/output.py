@@ -14,7 +14,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from vortex_rs._core.arrays import Array, Entry
-from vortex_rs._core.files import locked, remove_partials, replacing
+from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
 from vortex_rs.atlas._bulk import public_name
 from vortex_rs.shards._errors import ShardError, reading
@@ -114,7 +114,7 @@ class Output:
         entries, writers = {name: Entry(x.shape, x.dtype) for name, x in rows.items()}, {}
         with ExitStack() as files:
             for layer, entry in activations.items():
-                file = files.enter_context(replacing(self.paths(index)[layer]))
+                file = files.enter_context(atomic_write(self.paths(index)[layer]))
                 writer = Writer(file, {"activations": entry} | entries, self.settings[layer])
                 for name, values in rows.items():
                     writer.append(name, values)
@@ -126,7 +126,7 @@ class Output:
             return
         for layer, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
-            with replacing(folder / UNFINISHED) as file:
+            with atomic_write(folder / UNFINISHED) as file:
                 file.write(json.dumps(self.settings[layer] | self._rest).encode())
         self._is_marked = True
 

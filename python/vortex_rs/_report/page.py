@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vortex_rs._core.extras import needs
-from vortex_rs._core.files import StrPath, replacing
+from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs.atlas._bulk import Survey
 from vortex_rs.shards._score import advice
 
@@ -80,7 +80,7 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
 </body></html>
 """
     check_replaceable(path)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(page.encode(errors="replace"))
 
 

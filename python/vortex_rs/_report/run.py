@@ -9,7 +9,7 @@ import numpy as np
 from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._bulk import Atlas, Fitted, Survey, public_name
 from vortex_rs.shards._corpus import find
-from vortex_rs.shards._errors import blaming
+from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._matching import for_measuring
 from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._paths import Paths, as_paths
@@ -55,7 +55,7 @@ def report(
     share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
         for piece in _sampled(shard, before, share):
-            with blaming(shard.path, piece.first_row):
+            with error_context(shard.path, piece.first_row):
                 survey.add(piece.batch())
         before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)

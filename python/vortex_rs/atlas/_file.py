@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from vortex_rs._core.arrays import Array, Entry
-from vortex_rs._core.files import StrPath, replacing
+from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs._core.safetensors import Writer, read_header
 
 FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
@@ -52,7 +52,7 @@ def save(stored: Stored, version: int, path: StrPath) -> None:
         "atlas": json.dumps(stored.fields),
         "sha256": stored.checksum(),
     }
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         entries = {name: Entry(array.shape, array.dtype) for name, array in arrays.items()}
         writer = Writer(file, entries, metadata)
         for name, array in arrays.items():

@@ -35,9 +35,9 @@ def info(atlas: Path | None, as_json: bool) -> None:
         echo_atlas(vx.Atlas.load(atlas), as_json)
         return
     try:
-        from vortex_rs.torch._backends import obstacles
+        from vortex_rs.torch._backends import unavailable_reasons
 
-        reasons = obstacles()
+        reasons = unavailable_reasons()
     except ModuleNotFoundError as error:
         reasons = {"reference": str(error), "rust": None, "triton": str(error)}
     fields = {"version": vx.__version__, "isa": _native.isa(), "threads": vx.get_num_threads()}

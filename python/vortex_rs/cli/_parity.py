@@ -17,32 +17,36 @@ def parity(as_json: bool) -> None:
     from vortex_rs.torch import _backends
     from vortex_rs.torch._ops.framework.parity import subjects
 
-    obstacles = _backends.obstacles()
+    unavailable_reasons = _backends.unavailable_reasons()
     work = [
         (backend, name, subject)
         for name, subject in subjects().items()
         for backend in subject.operator.backends
-        if obstacles[backend] is None
+        if unavailable_reasons[backend] is None
     ]
-    reports: dict[str, dict[str, testing.ParityReport]] = {backend: {} for backend in obstacles}
+    reports: dict[str, dict[str, testing.ParityReport]] = {
+        backend: {} for backend in unavailable_reasons
+    }
     for backend, name, subject in progress(work, len(work), "Checking"):
         reports[backend][name] = testing._check(subject, backend)
     passed = all(all(each.values()) for each in reports.values())
     if as_json:
-        backends = {name: _describe(reason, reports[name]) for name, reason in obstacles.items()}
+        backends = {
+            name: _describe(reason, reports[name]) for name, reason in unavailable_reasons.items()
+        }
         echo_json({"passed": passed, "backends": backends})
     else:
-        for backend, reason in obstacles.items():
+        for backend, reason in unavailable_reasons.items():
             tables = (f"{name}\n{_indented(each)}" for name, each in reports[backend].items())
             text = f"not available: {reason}" if reason else "\n".join(tables)
             click.echo(f"{backend}\n{_indented(text)}")
     click.get_current_context().exit(0 if passed else 1)
 
 
-def _describe(obstacle: str | None, reports: dict[str, Any]) -> dict[str, Any]:
+def _describe(unavailable_reason: str | None, reports: dict[str, Any]) -> dict[str, Any]:
     """The selective scan's report is also at the top, where programs look for it."""
-    found: dict[str, Any] = {"available": obstacle is None, "reason": obstacle}
-    if obstacle is not None:
+    found: dict[str, Any] = {"available": unavailable_reason is None, "reason": unavailable_reason}
+    if unavailable_reason is not None:
         return found
     each = {name: {"passed": x.passed, **dataclasses.asdict(x)} for name, x in reports.items()}
     summary = {"passed": all(reports.values()), "operators": each}

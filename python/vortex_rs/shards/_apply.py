@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from vortex_rs._core.arrays import Array
-from vortex_rs._core.files import StrPath, locked, remove_partials, replacing
+from vortex_rs._core.files import StrPath, atomic_write, locked, remove_partials
 from vortex_rs.atlas._bulk import Atlas, Fitted
 from vortex_rs.shards._corpus import find
-from vortex_rs.shards._errors import CHANGED, ShardError, blaming
+from vortex_rs.shards._errors import CHANGED, ShardError, error_context
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._matching import for_cleaning
@@ -83,7 +83,7 @@ def apply(
             if runner is not None:
                 list(runner.map("Cleaning", _clean, waiting, fitted, folder, maker))
             for name, content in descriptions.items():
-                with replacing(folder / name, folder / STAMPS) as file:
+                with atomic_write(folder / name, folder / STAMPS) as file:
                     file.write(content)
         # A worker that died has left the file that it was writing.
         remove_partials(folder / STAMPS)
@@ -93,8 +93,8 @@ def apply(
 
 def _clean(shard: Shard, fitted: Fitted, folder: Path, maker: str) -> None:
     output, recipe = folder / shard.path.name, recipe_of(shard, maker)
-    with replacing(output, folder / STAMPS) as file:
-        with blaming(shard.path):
+    with atomic_write(output, folder / STAMPS) as file:
+        with error_context(shard.path):
             if shard.layout.n_rows:
                 source = shard.open()
                 source.rewrite(file, shard.key, _cleaned(shard, source, fitted), maker)
@@ -111,7 +111,7 @@ def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]
     for piece in shard.pieces(source, limit=1 << 25):
         assert piece.x is not None
         out = np.empty(piece.x.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
-        with blaming(shard.path, piece.first_row):
+        with error_context(shard.path, piece.first_row):
             fitted.atlas.transform(piece.x, **piece.rows, out=out)
         yield shard.layout.as_stored(out.astype(dtype, copy=False))
 

@@ -11,7 +11,7 @@ from vortex_rs._core.arrays import Entry
 from vortex_rs._core.files import StrPath
 from vortex_rs._harvest.output import LAYER_FOLDER
 from vortex_rs.shards import _contents
-from vortex_rs.shards._errors import ShardError, blaming, reading
+from vortex_rs.shards._errors import ShardError, error_context, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, is_plain, readings
@@ -56,7 +56,7 @@ def find(
     ids = None if token_ids is None else as_paths("token_ids", token_ids)[0]
     corpus, roles = Corpus(), check_roles(row_arrays)
     for file in _files(as_paths("inputs", inputs), ids):
-        with blaming(file.path):
+        with error_context(file.path):
             _add(corpus, file, key, roles, ids is not None)
     if not corpus.shards and not corpus.empty:
         raise ValueError("inputs has no activation files")
@@ -163,7 +163,7 @@ def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
     if len(chosen := named[:1] or integers) != 1:
         raise ShardError(f"{path} should have one integer array, or one named token_ids")
     shape = file.entries[chosen[0]].shape
-    with blaming(path):
+    with error_context(path):
         layout = Layout(shape, shape, starts=file.starts.get(chosen[0]))
         names = row_arrays(file, chosen[0], layout, roles)[0] | {"token_ids": chosen[0]}
     ignored = _ignored(file, roles)
@@ -214,7 +214,7 @@ def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) ->
     for index, layout in enumerate(options[counts.index(math.prod(ids))]):
         if is_open[index]:
             shard = shards[index]
-            with blaming(shard.path):
+            with error_context(shard.path):
                 _refuse_square_heads(shard.key, layout)
                 names, layout = row_arrays(shard.open(), shard.key, layout, roles, has_ids=True)
             shards[index] = replace(shard, layout=layout, names=names)

@@ -16,7 +16,7 @@ class ShardError(ValueError):
 
 
 @contextmanager
-def blaming(path: Path, first_row: int = 0) -> Iterator[None]:
+def error_context(path: Path, first_row: int = 0) -> Iterator[None]:
     """Names the file in an error, and renumbers rows from those of a piece to those of the file."""
     try:
         with _naming_in_memory_errors(path), explaining_bus_errors(path):

@@ -18,7 +18,7 @@ from vortex_rs.atlas._bulk import (
 )
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
-from vortex_rs.shards._errors import ShardError, blaming
+from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._holdout import marked_pieces, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
 from vortex_rs.shards._origins import common_origin
@@ -103,7 +103,7 @@ def _rope_base_of(shards: list[Shard]) -> float | None:
     found: dict[float, Shard] = {}
     for shard in shards:
         if "rope_base" in shard.metadata:
-            with blaming(shard.path):
+            with error_context(shard.path):
                 found.setdefault(float(shard.metadata["rope_base"]), shard)
     if len(found) > 1:
         listed = " and ".join(f"{base:g} in {shard.path}" for base, shard in found.items())
@@ -113,13 +113,13 @@ def _rope_base_of(shards: list[Shard]) -> float | None:
 
 def _sum_all(runner: Runner, label: str, shards: list[Shard], fitting: Fitting) -> None:
     for index, sums in enumerate(runner.map(label, _sum, shards, fitting)):
-        with blaming(shards[index].path):
+        with error_context(shards[index].path):
             fitting.add(sums)
 
 
 def _sum(shard: Shard, fitting: Fitting) -> Sums:
     sums = fitting.start()
     for piece, held in marked_pieces(shard):
-        with blaming(shard.path, piece.first_row):
+        with error_context(shard.path, piece.first_row):
             sums.add(piece.batch(held))
     return sums.packed()

@@ -14,7 +14,7 @@ import numpy as np
 from vortex_rs._core import checks
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._bulk import MAX_POSITION, Selection
-from vortex_rs.shards._errors import ShardError, blaming
+from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._shard import Holdout, Piece, Shard
 
 # Shuffled positions rise for two rows on average.
@@ -76,7 +76,7 @@ def _number_flat_rows(shard: Shard, piece: Piece, place: Holdout) -> tuple[Array
     Gives each row's sequence, the number of real rows, and the place after the piece.
     """
     real = Selection(piece.shape, piece.rows.get("mask"))
-    with blaming(shard.path, piece.first_row):
+    with error_context(shard.path, piece.first_row):
         positions = np.r_[place.last_position, real.take(real.positions(piece.rows["positions"]))]
     starts = np.zeros(piece.shape, np.int64)
     starts[real.indices] = np.diff(positions) <= 0

@@ -15,7 +15,7 @@ from vortex_rs.atlas._bulk import (
 )
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._counts import count_corpus
-from vortex_rs.shards._errors import blaming
+from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._matching import for_measuring
 from vortex_rs.shards._origins import match_origins
@@ -85,7 +85,7 @@ def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Mea
     for piece, held in marked_pieces(shard):
         if held is not None and not held.any():
             continue
-        with blaming(shard.path, piece.first_row):
+        with error_context(shard.path, piece.first_row):
             batch = piece.batch(None if held is None else ~held)
             total = _merge(total, fitted.measure(batch, vocabulary))
     return total

@@ -11,7 +11,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs.atlas._bulk import Batch, Selection
 from vortex_rs.shards._contents import is_float
-from vortex_rs.shards._errors import CHANGED, ShardError, blaming, reading
+from vortex_rs.shards._errors import CHANGED, ShardError, error_context, reading
 from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, Shape
@@ -144,7 +144,7 @@ class Shard:
                 }
             if other is not None and self.outside is not None:
                 rows |= _read_outside(other, self.outside, first, shape)
-            with blaming(self.path, first):
+            with error_context(self.path, first):
                 piece = Piece(first, shape, x, self._completed(rows, first, shape))
             is_long = length > size and not layout.heads_first
             yield from _split(piece, length, size) if is_long else [piece]
@@ -157,7 +157,7 @@ class Shard:
         real = Selection.all(shape)
         for role, (argument, is_opposite) in _FLAGS.items():
             if role in rows:
-                with blaming(self.holder(role), first):
+                with error_context(self.holder(role), first):
                     flags = real.booleans(role, _without_floats(rows.pop(role))) != is_opposite
                 if argument == "mask":
                     real = real.where(flags)

@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vortex_rs._core.files import replacing
+from vortex_rs._core.files import atomic_write
 from vortex_rs.shards._paths import size_and_time
 from vortex_rs.shards._roles import STANDARD_NAMES, split_name
 from vortex_rs.shards._shard import Shard
@@ -57,7 +57,7 @@ def write_stamp(output: Path, shard: Shard, recipe: Stamp, finished: Path) -> No
         "input_sample": _sample(shard.path),
         "output_samples": [_sample(path) for path in (finished, output) if path.exists()],
     }
-    with replacing(_stamp_path(output)) as file:
+    with atomic_write(_stamp_path(output)) as file:
         file.write(json.dumps(recipe | stamp).encode())
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vortex_rs import _native
 from vortex_rs._core.threads import threads_for
 from vortex_rs.torch import _backends
-from vortex_rs.torch._ops import is_hooked, is_unobserved, sees_functions
+from vortex_rs.torch._ops import can_bypass_dispatcher, is_hooked, sees_functions
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
 # Past this, torch's matrix products are quicker.
@@ -85,7 +85,7 @@ def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -
     if not is_plain_conv(conv1d) or (style.silu and not is_plain_silu(children.get("act"))):
         return None
     weights += (conv1d.weight, conv1d.bias, A, layer.D)
-    if not is_unobserved([each for each in (x, *states, *weights) if each is not None]):
+    if not can_bypass_dispatcher([each for each in (x, *states, *weights) if each is not None]):
         return None
     in_place = states[:2] if states.new_state is None else ()
     # Elements of any other might share memory.

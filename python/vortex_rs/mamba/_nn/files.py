@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vortex_rs._core.extras import needs
-from vortex_rs._core.files import StrPath, replacing
+from vortex_rs._core.files import StrPath, atomic_write
 
 _CONFIG, _PICKLED, _SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
 
@@ -59,10 +59,10 @@ def save(folder: StrPath, config: dict[str, Any], weights: dict[str, Tensor]) ->
     """Neither file is replaced until both are written."""
     text, folder = json.dumps(config, indent=4), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / _CONFIG) as config_file:
+    with atomic_write(folder / _CONFIG) as config_file:
         config_file.write(text.encode())
         config_file.flush()
-        with replacing(folder / _PICKLED) as file:
+        with atomic_write(folder / _PICKLED) as file:
             torch.save(weights, file)
 
 

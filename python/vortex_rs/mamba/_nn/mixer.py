@@ -10,7 +10,7 @@ from vortex_rs.mamba._documents import Flags
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import Cache
 from vortex_rs.mamba._parts import SILU, step_conv
-from vortex_rs.torch._ops import check_tensors, is_hooked, is_unobserved, state_dtype
+from vortex_rs.torch._ops import can_bypass_dispatcher, check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
 
 # About how many values a temporary holds, where a long input is taken in pieces.
@@ -48,7 +48,7 @@ class Mixer(nn.Module):
         """Whole temporaries are so large that malloc often gives them back after each call, and
         faulting them in again takes as long as the scan. Small ones are reused.
         """
-        if not x.is_cpu or torch.is_grad_enabled() or not is_unobserved([x]):
+        if not x.is_cpu or torch.is_grad_enabled() or not can_bypass_dispatcher([x]):
             return None
         steps = 64 * max(1, _PIECE // max(1, 64 * x.shape[0] * self.d_inner))
         if x.shape[1] < 2 * steps:

@@ -51,7 +51,7 @@ def check_name(backend: object, offered: tuple[str, ...] = NAMES) -> str:
     return backend
 
 
-def obstacle(backend: str, device: str, dtype: torch.dtype) -> str | None:
+def unavailable_reason(backend: str, device: str, dtype: torch.dtype) -> str | None:
     """Why `backend` cannot run on this type of device and this dtype, or None if it can."""
     if backend == "rust" and device not in ("cpu", "meta"):
         return f"it runs on the CPU, and the tensors are on {device}"
@@ -74,13 +74,13 @@ def device_for(backend: str) -> str:
     return "mps" if backend == "chunked" and torch.backends.mps.is_available() else "cpu"
 
 
-def obstacles() -> dict[str, str | None]:
+def unavailable_reasons() -> dict[str, str | None]:
     """For each backend, why this machine cannot run it, or None if it can."""
-    return {name: obstacle(name, device_for(name), torch.float32) for name in NAMES}
+    return {name: unavailable_reason(name, device_for(name), torch.float32) for name in NAMES}
 
 
 def require(backend: str, device: str, dtype: torch.dtype) -> str:
-    reason = obstacle(check_name(backend), device, dtype)
+    reason = unavailable_reason(check_name(backend), device, dtype)
     if reason is not None:
         raise ValueError(f"backend {backend!r} cannot run: {reason}")
     return backend

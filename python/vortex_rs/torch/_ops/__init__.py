@@ -14,10 +14,10 @@ from vortex_rs.torch._ops.framework.checks import (
     state_dtype,
 )
 from vortex_rs.torch._ops.framework.modes import (
+    can_bypass_dispatcher,
     has_hooks,
     is_hooked,
     is_transformed,
-    is_unobserved,
     sees_functions,
 )
 from vortex_rs.torch._ops.framework.no_gradient import without_gradient
@@ -52,7 +52,7 @@ __all__ = [
     "in_mamba_layout",
     "is_hooked",
     "is_transformed",
-    "is_unobserved",
+    "can_bypass_dispatcher",
     "real_resets",
     "sees_functions",
     "state_dtype",

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from vortex_rs.torch._ops.framework.checks import PLAIN
 
 
-def is_unobserved(tensors: list[Tensor]) -> bool:
+def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
     """Whether no gradient, tracer, mode or subclass needs to see this call. It can then skip
     torch's dispatcher, which costs more than a one-token kernel.
     """

@@ -45,7 +45,7 @@ class Operator(Base[Inputs, Results]):
         if backend in self.plain:
             return self.plain[backend](x)
         tensors = self.inputs.present(x)
-        if modes.is_unobserved(tensors):
+        if modes.can_bypass_dispatcher(tensors):
             results = self.allocate(x)
             self.kernels(backend).forward(x, results, None)
             return results

@@ -23,7 +23,7 @@ class StepOperator(Base[Inputs, Results]):
         backend, tensors = _backends.choose(backend, x[0], self.backends), self.inputs.present(x)
         if backend in self.plain:
             y: Tensor = self.plain[backend](x)[0]
-        elif modes.is_unobserved(tensors):
+        elif modes.can_bypass_dispatcher(tensors):
             y = self._run(backend, x)
         elif self._needs_reference(x, tensors):
             y = self.plain["reference"](x)[0]
