@@ -13,6 +13,8 @@ from vortex_rs._core import threads
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+pytest_plugins = ["tests.backends"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
