@@ -4,6 +4,7 @@ This module needs only NumPy. The torch operator and layer are in `vortex_rs.tor
 """
 
 from vortex_rs._core.threads import get_num_threads, set_num_threads
+from vortex_rs._migrations import names as _names  # noqa: F401
 from vortex_rs._native import __version__
 from vortex_rs._scan import selective_scan
 from vortex_rs.atlas._atlas import Atlas
