@@ -162,5 +162,5 @@ def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
 def test_shards_use_the_atlas_through_its_interface():
     package = Path(shards.__file__).parent
     source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
-    assert set(re.findall(r"vortex_rs\.atlas[\w.]*", source)) == {"vortex_rs.atlas._bulk"}
-    assert not re.findall(r"(?:atlas|fitter|fitted|survey)\._(?!bulk)\w+", source)
+    assert set(re.findall(r"vortex_rs\.atlas[\w.]*", source)) == {"vortex_rs.atlas._distributed"}
+    assert not re.findall(r"(?:atlas|fitter|fitted|survey)\._(?!distributed)\w+", source)

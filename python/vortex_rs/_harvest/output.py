@@ -16,7 +16,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
-from vortex_rs.atlas._bulk import public_name
+from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY

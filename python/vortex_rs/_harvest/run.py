@@ -18,7 +18,7 @@ from vortex_rs._harvest.files import FORMATS, find
 from vortex_rs._harvest.output import Output
 from vortex_rs._harvest.texts import Texts
 from vortex_rs._harvest.windows import Cutter
-from vortex_rs.atlas._bulk import public_name
+from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, silent
 

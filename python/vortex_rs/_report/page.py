@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath, atomic_write
-from vortex_rs.atlas._bulk import Survey
+from vortex_rs.atlas._distributed import Survey
 from vortex_rs.shards._score import advice
 
 with needs("report"):

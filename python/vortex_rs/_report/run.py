@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vortex_rs._core.files import StrPath
-from vortex_rs.atlas._bulk import Atlas, Fitted, Survey, public_name
+from vortex_rs.atlas._distributed import Atlas, Fitted, Survey, public_name
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._matching import for_measuring

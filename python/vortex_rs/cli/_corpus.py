@@ -10,8 +10,8 @@ import click
 
 from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
 from vortex_rs._core.warn import warn
-from vortex_rs.atlas._bulk import check_replaceable
 from vortex_rs.atlas._config import DEFAULT_CONFIG
+from vortex_rs.atlas._distributed import check_replaceable
 from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
 from vortex_rs.shards._corpus import find

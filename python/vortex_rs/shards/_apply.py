@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.files import StrPath, atomic_write, locked, remove_partials
-from vortex_rs.atlas._bulk import Atlas, Fitted
+from vortex_rs.atlas._distributed import Atlas, Fitted
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context
 from vortex_rs.shards._formats import arrow, open_file

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vortex_rs._core.arrays import Array
-from vortex_rs.atlas._bulk import count_tokens
+from vortex_rs.atlas._distributed import count_tokens
 from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._holdout import marked_pieces
 from vortex_rs.shards._runner import Runner

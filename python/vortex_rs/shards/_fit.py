@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from vortex_rs._core.files import StrPath
 from vortex_rs._core.warn import warn
-from vortex_rs.atlas._bulk import (
+from vortex_rs.atlas._distributed import (
     NO_ROWS,
     Atlas,
     AtlasConfig,

@@ -13,7 +13,7 @@ import numpy as np
 
 from vortex_rs._core import checks
 from vortex_rs._core.arrays import Array
-from vortex_rs.atlas._bulk import MAX_POSITION, Selection
+from vortex_rs.atlas._distributed import MAX_POSITION, Selection
 from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._shard import Holdout, Piece, Shard
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vortex_rs._core import checks
 from vortex_rs._core.warn import warn
-from vortex_rs.atlas._bulk import AtlasConfig, Fitted
+from vortex_rs.atlas._distributed import AtlasConfig, Fitted
 from vortex_rs.shards._corpus import check_width
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._roles import IGNORE, how_to_say

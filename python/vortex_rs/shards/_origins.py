@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from vortex_rs.atlas._bulk import Digest, ModelIdentity, Source, public_name
+from vortex_rs.atlas._distributed import Digest, ModelIdentity, Source, public_name
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._shard import Shard

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from vortex_rs._core.files import StrPath
-from vortex_rs.atlas._bulk import (
+from vortex_rs.atlas._distributed import (
     NO_ROWS,
     Atlas,
     Evaluation,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vortex_rs._core.arrays import Array, Entry
-from vortex_rs.atlas._bulk import Batch, Selection
+from vortex_rs.atlas._distributed import Batch, Selection
 from vortex_rs.shards._contents import is_float
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context, reading
 from vortex_rs.shards._formats import open_file

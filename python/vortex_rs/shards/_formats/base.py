@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from vortex_rs._core.arrays import Array, Entry
-from vortex_rs.atlas._bulk import FORMAT
+from vortex_rs.atlas._distributed import FORMAT
 
 # The name of the array in a file that gives it none.
 UNNAMED = "array"

@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._core.arrays import Array, as_bytes
 from vortex_rs._core.safetensors import read_header, write_header
-from vortex_rs.atlas._bulk import public_name
+from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile
 
 
