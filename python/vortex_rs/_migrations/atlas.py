@@ -18,8 +18,8 @@ from vortex_rs.atlas._outliers import OutlierRule
 from vortex_rs.atlas._tally import BODY, FIRST, Layout, Part, Tally
 
 
-class Support:
-    """Pickles look for this in `_atlas`."""
+class Record:
+    """Stands in for an old private class. `pickle` fills it with that class's attributes."""
 
 
 def stored_atlas(state: dict[str, Any]) -> Stored:

@@ -1,34 +1,109 @@
-"""Lets `pickle` find classes under the module names that older releases gave them."""
+"""The table of where each name in an older release's pickles is today.
+
+A pickle names a class or function by its module, and `pickle.load` imports that module and looks
+the name up in it. Older releases wrote private names, which have since moved or gone. Importing
+this file adds an import hook that answers those lookups from `MOVED`, whether or not the old module
+still exists. The hook imports nothing until a pickle asks for a name.
+
+A name that its old module still defines is found there, and its row has no effect.
+"""
 
 import importlib
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
-# Each old module, and the module that has its names today.
-MOVED = {
-    "vortex_rs.mamba._hooks": "vortex_rs._transformers.hooks",
-    "vortex_rs.mamba._mixers": "vortex_rs._transformers.mixers",
-    "vortex_rs.mamba._norms": "vortex_rs._transformers.norms",
-    "vortex_rs.mamba._packing": "vortex_rs._transformers.packing",
-    "vortex_rs.mamba._wrappers": "vortex_rs._transformers.wrappers",
-    "vortex_rs.torch._atlas": "vortex_rs.atlas.torch",
-    "vortex_rs.torch._atlas.nuisance": "vortex_rs.atlas.torch.nuisance",
-    "vortex_rs.torch._atlas.terms": "vortex_rs.atlas.torch.terms",
+_RECORD = "vortex_rs._migrations.atlas:Record"
+
+# {old module: {old name: "module:name" today}}. The target is the object itself, or a stand-in
+# class in `_migrations` that converts the old state. Only names that a release wrote need a row.
+MOVED: dict[str, dict[str, str]] = {
+    # Errors.
+    "vortex_rs._errors": {"RowError": "vortex_rs._core.errors:RowError"},
+    "vortex_rs.shards._errors": {"ShardError": "builtins:ValueError"},
+    "vortex_rs.shards._shard": {"ShardError": "builtins:ValueError"},
+    # The atlas's public classes.
+    "vortex_rs.atlas._atlas": {"Atlas": "vortex_rs:Atlas", "Support": _RECORD},
+    "vortex_rs.atlas._config": {"AtlasConfig": "vortex_rs:AtlasConfig"},
+    "vortex_rs.atlas._evaluation": {"Evaluation": "vortex_rs:Evaluation"},
+    "vortex_rs.atlas._fitter": {"AtlasFitter": "vortex_rs:AtlasFitter"},
+    "vortex_rs.atlas._ols": {"OlsFit": "vortex_rs:OlsFit"},
+    # The parts of a pickled fitter or atlas.
+    "vortex_rs.atlas._blocks.base": {"Setup": _RECORD},
+    "vortex_rs.atlas._blocks.covariates": {"Covariates": _RECORD},
+    "vortex_rs.atlas._blocks.frequency": {"Frequency": _RECORD},
+    "vortex_rs.atlas._blocks.position": {"Position": _RECORD},
+    "vortex_rs.atlas._design": {"Spread": _RECORD},
+    "vortex_rs.atlas._tally": {"Layout": _RECORD, "Part": _RECORD, "Tally": _RECORD},
+    "vortex_rs.atlas._tokens": {
+        "Chosen": "vortex_rs.atlas._tokens:Chosen",
+        "Vocabulary": _RECORD,
+    },
+    # The module that `Atlas.to_torch` returns.
+    "vortex_rs.torch._atlas.nuisance": {"Nuisance": "vortex_rs.atlas.torch.nuisance:Nuisance"},
+    "vortex_rs.torch._atlas.terms": {
+        name: f"vortex_rs.atlas.torch.terms:{name}"
+        for name in ("Given", "Lookup", "Powers", "Waves")
+    },
+    # Accelerated transformers models.
+    "vortex_rs.mamba._hooks": {"_rebuild": "vortex_rs._transformers.hooks:_rebuild"},
+    "vortex_rs.mamba._mixers": {
+        name: f"vortex_rs._transformers.mixers:{name}"
+        for name in ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer", "ZambaMambaMixer")
+    },
+    "vortex_rs.mamba._norms": {
+        family + norm: f"vortex_rs._transformers.norms:{family}{norm}"
+        for family in (
+            *("Mamba", "FalconMamba", "Jamba", "Zamba", "Mamba2", "Bamba", "FalconH1"),
+            *("GraniteMoeHybrid", "NemotronH", "Zamba2"),
+        )
+        for norm in ("RMSNorm", "RMSNormGated")
+    },
+    "vortex_rs.mamba._packing": {"_pack": "vortex_rs._transformers.packing:_pack"},
 }
+# Importing an old module imports its package first, which may be gone too.
+_PACKAGES = {module.rpartition(".")[0] for module in MOVED}
 
 
-class _OldModules:
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in MOVED else None  # type: ignore[arg-type]
+class _Finder:
+    """Gives each module in `MOVED` its old names, and makes up the modules that are gone."""
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # `target` is set by `importlib.reload`, which keeps the module and so its old names.
+        if (name not in MOVED and name not in _PACKAGES) or target is not None:
+            return None
+        finders = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
+        specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None) or ModuleSpec(name, None, is_package=True)
+        if name in MOVED:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Creates a module that has the old names, then hands it to the module's own loader, if any."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        def look_up(name: str) -> Any:
+            if name not in MOVED[spec.name]:
+                raise AttributeError(f"module {spec.name!r} has no attribute {name!r}")
+            module, _, attribute = MOVED[spec.name][name].partition(":")
+            return getattr(importlib.import_module(module), attribute)
+
+        created = ModuleType(spec.name)
+        vars(created)["__getattr__"] = look_up
+        spec.loader = self._loader or self
+        return created
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = importlib.import_module(
-            MOVED[module.__name__]
-        ).__getattribute__
+        """A module that is gone has no code to run."""
 
 
-sys.meta_path.append(_OldModules())
+sys.meta_path.insert(0, _Finder())

@@ -29,7 +29,6 @@ from vortex_rs.atlas._tokens import Vocabulary
 if TYPE_CHECKING:
     import torch
 
-Support = _released.Support
 # The attributes that a file has under the same names.
 _FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
 _ARRAYS = ("coefficients", "per_dim_absorbed")
