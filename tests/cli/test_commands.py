@@ -13,8 +13,8 @@ from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
 from vortex_rs._report import page as _page
 from vortex_rs._report import run
+from vortex_rs._report.data import ReportData
 from vortex_rs.atlas._rows import Batch
-from vortex_rs.atlas._survey import Survey
 from vortex_rs.shards import _shard
 
 
@@ -116,16 +116,16 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, flags, figures
 
 def test_the_plotted_curves_flatten():
     x, ids = corpus(400)
-    survey = Survey(vx.fit_atlas(x, ids, config=TAME))
-    survey.add(Batch(x, ids, None, None, None, None))
-    for means in (survey.helix, survey.trend):
+    data = ReportData(vx.fit_atlas(x, ids, config=TAME))
+    data.add(Batch(x, ids, None, None, None, None))
+    for means in (data.helix, data.trend):
         _, before, after = means.result()
         assert after.std(0).max() < 0.1 * before.std(0).min()
 
 
-def survey_of(monkeypatch, atlas, inputs):
+def data_of(monkeypatch, atlas, inputs):
     found = []
-    monkeypatch.setattr(_page, "write", lambda survey, *_: found.append(survey))
+    monkeypatch.setattr(_page, "write", lambda data, *_: found.append(data))
     shards.report(atlas, inputs, "unused.html")
     return found[0]
 
@@ -135,9 +135,9 @@ def test_a_sample_for_the_report_has_every_position(tmp_path, monkeypatch):
     save_corpus(tmp_path / "in", count=32, x=x, token_ids=ids)
     monkeypatch.setattr(run, "_SAMPLE", x.size // 4)
     monkeypatch.setattr(_shard, "PIECE_ROWS", 64)
-    survey = survey_of(monkeypatch, shards.fit(tmp_path / "in"), tmp_path / "in")
-    assert survey.helix.result()[0].tolist() == list(range(256))
-    assert 7 * 256 <= survey.n_rows <= 9 * 256
+    data = data_of(monkeypatch, shards.fit(tmp_path / "in"), tmp_path / "in")
+    assert data.helix.result()[0].tolist() == list(range(256))
+    assert 7 * 256 <= data.n_rows <= 9 * 256
 
 
 def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
@@ -145,9 +145,9 @@ def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
     x[[1, 5, 9], [7, 2, 33]] *= 1000
     path = save(tmp_path / "a.npz", {"x": x, "token_ids": ids})
     atlas = shards.fit(path, max_norm=10, exclude_tokens=[199, 2])
-    survey = survey_of(monkeypatch, atlas, path)
-    assert survey.n_rows == atlas.n_rows < (ids != 2).sum()
-    assert survey.norms.result()[1].max() < 50
+    data = data_of(monkeypatch, atlas, path)
+    assert data.n_rows == atlas.n_rows < (ids != 2).sum()
+    assert data.norms.result()[1].max() < 50
 
 
 def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
@@ -163,4 +163,4 @@ def test_shards_use_the_atlas_through_its_interface():
     package = Path(shards.__file__).parent
     source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
     assert set(re.findall(r"vortex_rs\.atlas[\w.]*", source)) == {"vortex_rs.atlas._distributed"}
-    assert not re.findall(r"(?:atlas|fitter|fitted|survey)\._(?!distributed)\w+", source)
+    assert not re.findall(r"(?:atlas|fitter|fitted)\._(?!distributed)\w+", source)

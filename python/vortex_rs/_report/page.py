@@ -1,4 +1,4 @@
-"""Draws a survey as one HTML page, with its figures inline and nothing fetched."""
+"""Draws a data as one HTML page, with its figures inline and nothing fetched."""
 
 import html
 import io
@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath, atomic_write
-from vortex_rs.atlas._distributed import Survey
+from vortex_rs._report.data import ReportData
 from vortex_rs.shards._score import advice
 
 with needs("report"):
@@ -58,8 +58,8 @@ def check_replaceable(path: StrPath) -> None:
     )
 
 
-def write(survey: Survey, source: str, path: StrPath) -> None:
-    atlas = survey.atlas
+def write(data: ReportData, source: str, path: StrPath) -> None:
+    atlas = data.atlas
     headline = {
         "absorbed in the fit": _percent(atlas.variance_absorbed),
         "noise floor": _percent(atlas.noise_floor),
@@ -71,12 +71,12 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
         headline["outliers left out"] = f"norm over {atlas.outlier_threshold:.3g}"
     if atlas.config.token_effects:
         headline["token effects"] = f"{len(atlas.effect_token_ids):,}"
-    sections = "".join(_section(survey, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
+    sections = "".join(_section(data, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
     page = f"""{_START}
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_CSS}</style></head>
-<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(survey)}
+<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(data)}
 <h2>The fit</h2>{_facts(headline)}<main>{sections}</main>
-<footer>The plots draw on {survey.n_rows:,} rows. {html.escape(repr(atlas.config))}</footer>
+<footer>The plots draw on {data.n_rows:,} rows. {html.escape(repr(atlas.config))}</footer>
 </body></html>
 """
     check_replaceable(path)
@@ -84,8 +84,8 @@ def write(survey: Survey, source: str, path: StrPath) -> None:
         file.write(page.encode(errors="replace"))
 
 
-def _lead(survey: Survey) -> str:
-    if (found := survey.evaluation) is None:
+def _lead(data: ReportData) -> str:
+    if (found := data.evaluation) is None:
         return ""
     figures = {
         f"{kind}, before → after": f"{before:.2%} → {found.after[kind]:.2%}"
@@ -95,10 +95,10 @@ def _lead(survey: Survey) -> str:
     figures["variance absorbed"] = _percent(found.absorbed)
     title = f"On {found.n_rows:,} held-out rows"
     caption = "The share of the variance that the means of bins hold, less what noise would."
-    if survey.atlas.held_out is None:
+    if data.atlas.held_out is None:
         title = f"On {found.n_rows:,} rows of these files"
         caption += " Rows that the fit saw flatter it: --holdout 0.1 gives held-out figures."
-    remark = advice(survey.atlas, found)
+    remark = advice(data.atlas, found)
     note = f"<aside>{html.escape(remark)}.</aside>" if remark else ""
     return f"<section><h2>{title}</h2><p>{caption}</p>{_facts(figures)}{note}</section>"
 
@@ -112,11 +112,11 @@ def _percent(share: float) -> str:
     return f"{share * 100:.3g}%"
 
 
-def _section(survey: Survey, draw: Callable[[Survey, Figure], tuple[str, str]]) -> str:
+def _section(data: ReportData, draw: Callable[[ReportData, Figure], tuple[str, str]]) -> str:
     wide, svg = draw is _helix, io.StringIO()
     with matplotlib.rc_context(_PLOT_STYLE):
         figure = Figure((11 if wide else 5.3, 2.9 if wide else 2.2), layout="constrained")
-        title, caption = draw(survey, figure)
+        title, caption = draw(data, figure)
         if figure.axes:
             blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
             figure.savefig(svg, format="svg", metadata=blank)
@@ -124,8 +124,8 @@ def _section(survey: Survey, draw: Callable[[Survey, Figure], tuple[str, str]]) 
     return f'<section class="{"wide" * wide}"><h2>{title}</h2><p>{caption}</p>{picture}</section>'
 
 
-def _sources(survey: Survey, figure: Figure) -> tuple[str, str]:
-    atlas, axes = survey.atlas, figure.subplots()
+def _sources(data: ReportData, figure: Figure) -> tuple[str, str]:
+    atlas, axes = data.atlas, figure.subplots()
     shares = {f"{name} alone": share for name, share in atlas.absorbed_by_block.items() if share}
     shares |= {"together": atlas.variance_absorbed, "noise floor": atlas.noise_floor}
     colours = [_BEFORE] * (len(shares) - 1) + [_GREY]
@@ -138,8 +138,8 @@ def _sources(survey: Survey, figure: Figure) -> tuple[str, str]:
     return "Variance by source", "The noise floor is what this design absorbs of pure noise."
 
 
-def _dims(survey: Survey, figure: Figure) -> tuple[str, str]:
-    shares, axes = survey.atlas.per_dim_absorbed, figure.subplots()
+def _dims(data: ReportData, figure: Figure) -> tuple[str, str]:
+    shares, axes = data.atlas.per_dim_absorbed, figure.subplots()
     order = np.argsort(-shares)
     axes.stairs(100 * shares[order], fill=True, color=_BEFORE)
     axes.set(xlabel="dimensions, sorted", ylabel="absorbed (%)")
@@ -147,8 +147,8 @@ def _dims(survey: Survey, figure: Figure) -> tuple[str, str]:
     return "Share of each dimension", f"Most affected: {top}."
 
 
-def _helix(survey: Survey, figure: Figure) -> tuple[str, str]:
-    title, (positions, before, after) = "Position helix", survey.helix.result()
+def _helix(data: ReportData, figure: Figure) -> tuple[str, str]:
+    title, (positions, before, after) = "Position helix", data.helix.result()
     if not len(positions):
         return title, "This atlas has no position block."
     before, after = before - before.mean(0), after - after.mean(0)
@@ -176,8 +176,8 @@ def _helix(survey: Survey, figure: Figure) -> tuple[str, str]:
     )
 
 
-def _trend(survey: Survey, figure: Figure) -> tuple[str, str]:
-    title, (logs, before, after) = "Trend with token frequency", survey.trend.result()
+def _trend(data: ReportData, figure: Figure) -> tuple[str, str]:
+    title, (logs, before, after) = "Trend with token frequency", data.trend.result()
     if not len(logs):
         return title, "This atlas has no frequency block."
     axes = figure.subplots()
@@ -188,11 +188,11 @@ def _trend(survey: Survey, figure: Figure) -> tuple[str, str]:
     return title, "The mean row along the fitted trend's main axis."
 
 
-def _sink(survey: Survey, figure: Figure) -> tuple[str, str]:
-    title, (positions, before, after) = "Attention sink", survey.norms.result()
+def _sink(data: ReportData, figure: Figure) -> tuple[str, str]:
+    title, (positions, before, after) = "Attention sink", data.norms.result()
     if not len(positions):
         return title, "These rows have no early positions."
-    atlas, axes = survey.atlas, figure.subplots()
+    atlas, axes = data.atlas, figure.subplots()
     axes.bar(positions - 0.2, before[:, 0], 0.4, color=_BEFORE, label="before")
     axes.bar(positions + 0.2, after[:, 0], 0.4, color=_AFTER, label="after")
     axes.set(xlabel="position", ylabel="mean norm", xticks=positions)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from vortex_rs._core.files import StrPath
-from vortex_rs.atlas._distributed import Atlas, Fitted, Survey, public_name
+from vortex_rs._report.data import ReportData
+from vortex_rs.atlas._distributed import Atlas, Fitted, public_name
 from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._matching import for_measuring
@@ -46,7 +47,7 @@ def report(
     from vortex_rs._report import page
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
-    corpus, survey = find(given, key, token_ids, row_arrays), Survey(fitted.atlas)
+    corpus, data = find(given, key, token_ids, row_arrays), ReportData(fitted.atlas)
     shards = match_origins(fitted.source, corpus.with_rows(), check_origin)
     shards = for_measuring(shards, fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
@@ -56,12 +57,12 @@ def report(
     for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
         for piece in _sampled(shard, before, share):
             with error_context(shard.path, piece.first_row):
-                survey.add(piece.batch())
+                data.add(piece.batch())
         before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {public_name(recorded['model'])}, layer {recorded['layer']}"
-    page.write(survey, source, out)
+    page.write(data, source, out)
 
 
 def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:

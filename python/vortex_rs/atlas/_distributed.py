@@ -10,6 +10,7 @@ from typing import Any, Self
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._atlas import Atlas, fingerprint
+from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._config import (
     DEFAULT_ROPE_BASE,
@@ -19,15 +20,15 @@ from vortex_rs.atlas._config import (
     has_own_rope_base,
     with_default_rope_base,
 )
+from vortex_rs.atlas._design import nuisance_design
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import FORMAT, check_replaceable
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
-from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm
-from vortex_rs.atlas._rows import MAX_POSITION, Batch, Selection, as_sequences
+from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norms_of
+from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._source import Source
-from vortex_rs.atlas._survey import Survey
 from vortex_rs.atlas._tally import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
 
@@ -49,18 +50,24 @@ __all__ = [
     "Selection",
     "Source",
     "Sums",
-    "Survey",
     "Vocabulary",
-    "as_sequences",
     "check_config",
     "check_replaceable",
     "checked_max_norm",
     "combine",
     "count_tokens",
+    "even_bins",
     "has_own_rope_base",
+    "nuisance_design",
     "public_name",
+    "row_norms",
     "with_default_rope_base",
 ]
+
+
+def row_norms(x: Array, rows: Selection) -> Array:
+    """The norm of each of the selected rows of `x`."""
+    return norms_of(Activations(x), rows)
 
 
 class Sums:
@@ -141,9 +148,24 @@ class Fitted:
         return self.atlas._model.uses_tokens
 
     @property
+    def vocabulary(self) -> Vocabulary | None:
+        """The log frequency of each token id, if the fit had token counts."""
+        return self.atlas._blocks.frequency.vocabulary
+
+    @property
     def has_counts(self) -> bool:
-        """Whether it can find a log frequency from a token id."""
-        return self.atlas._blocks.frequency.vocabulary is not None
+        return self.vocabulary is not None
+
+    @property
+    def position_range(self) -> tuple[int, int]:
+        """The lowest and highest position among the regression's rows."""
+        return self.atlas._blocks.position.fitted
+
+    @property
+    def log_frequency_range(self) -> tuple[float, float] | None:
+        """The lowest and highest log frequency of the fit, or None with no frequency block."""
+        spread = self.atlas._blocks.frequency.spread
+        return None if spread is None else (spread.low, spread.high)
 
     @property
     def uses_covariates(self) -> bool:
@@ -152,3 +174,9 @@ class Fitted:
     def measure(self, batch: Batch, vocabulary: Vocabulary | None) -> Measurement | None:
         """`vocabulary` serves if it has no counts. None if there are no rows."""
         return self.atlas._measure(batch, vocabulary)
+
+    def clean(self, batch: Batch) -> tuple[Batch, Array]:
+        """The batch with its outliers excluded, and its activations with the used rows cleaned."""
+        self.atlas._model.check(batch, batch.used)
+        batch = self.atlas._without_outliers(batch)
+        return batch, self.atlas._model.apply(batch, batch.used, -1.0)

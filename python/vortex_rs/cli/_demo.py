@@ -13,8 +13,8 @@ import numpy as np
 import vortex_rs as vx
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
+from vortex_rs._report.data import ReportData
 from vortex_rs.atlas._rows import Batch
-from vortex_rs.atlas._survey import Survey
 from vortex_rs.cli._common import progress
 from vortex_rs.shards._score import advice
 
@@ -52,9 +52,9 @@ def demo(report: str | None) -> None:
         )
     _show_scan(layers[-1])
     if report is not None:
-        survey = Survey(atlases[-1])
-        survey.add(Batch(layers[-1], ids, None, None, None, None))
-        page.write(survey, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
+        data = ReportData(atlases[-1])
+        data.add(Batch(layers[-1], ids, None, None, None, None))
+        page.write(data, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
         click.echo(f"\nReport: {report}")
 
 
