@@ -20,8 +20,8 @@ from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY
+from vortex_rs.shards._manifest import is_cleaned
 from vortex_rs.shards._paths import in_folder
-from vortex_rs.shards._stamps import is_cleaned
 
 UNFINISHED = ".vortex-rs-unfinished"
 LAYER_FOLDER = re.compile(r"layer-\d+")

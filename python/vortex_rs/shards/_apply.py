@@ -16,13 +16,13 @@ from vortex_rs.shards._corpus import find
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._manifest import STAMPS, is_done, recipe_of, write_stamp
 from vortex_rs.shards._matching import for_cleaning
 from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._outputs import check_descriptions, check_outputs
 from vortex_rs.shards._paths import Paths, as_paths
 from vortex_rs.shards._runner import Progress, running
 from vortex_rs.shards._shard import Shard
-from vortex_rs.shards._stamps import STAMPS, is_done, recipe_of, write_stamp
 from vortex_rs.shards._unfinished import marked_unfinished
 
 

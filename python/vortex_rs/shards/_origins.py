@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from vortex_rs.atlas._distributed import Digest, ModelIdentity, Source, public_name
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats.base import CLEANED_BY
+from vortex_rs.shards._manifest import is_cleaned
 from vortex_rs.shards._shard import Shard
-from vortex_rs.shards._stamps import is_cleaned
 
 T = TypeVar("T")
 # An array that is named after a place in the model, as the column of a SAELens cache is.

@@ -11,7 +11,7 @@ from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY
-from vortex_rs.shards._stamps import is_cleaned, is_made_from, is_output, makers, recorded_size
+from vortex_rs.shards._manifest import is_cleaned, is_made_from, is_output, makers, recorded_size
 
 _WAY_OUT = "Remove it, or choose another folder"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from vortex_rs._core.files import partials
 from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError
-from vortex_rs.shards._stamps import STAMPS, place_of
+from vortex_rs.shards._manifest import STAMPS, place_of
 
 _MARKER = "unfinished-"
 
