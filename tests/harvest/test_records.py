@@ -16,7 +16,7 @@ from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
 from vortex_rs._harvest import run
 from vortex_rs._harvest.texts import Texts
-from vortex_rs._harvest.windows import Cutter
+from vortex_rs._harvest.windows import Chunker
 
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{{ mood }}"
@@ -117,7 +117,7 @@ def windows(tmp_path, tokenizer):
 
         rows = [{name: encoded(name, value) for name, value in row.items()} for row in rows]
         records = Texts([save_lines(tmp_path / "a.jsonl", rows)], column)
-        found = Cutter(tokenizer, context, pack, None, 257).windows(records)
+        found = Chunker(tokenizer, context, pack, None, 257).windows(records)
         return ["".join(tokenizer.convert_ids_to_tokens(window)) for window in found]
 
     return cut

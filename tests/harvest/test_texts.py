@@ -21,7 +21,7 @@ from tests.shards.files import contents, load, refusal, save_dataset, save_split
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
 from vortex_rs._harvest import files, texts
-from vortex_rs._harvest.windows import Cutter
+from vortex_rs._harvest.windows import Chunker
 
 RECORDS = ["Naïve text,\nover two lines.", "short", "A\u2028separator, and 🌀. " * 3]
 LINES = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in RECORDS)
@@ -264,5 +264,5 @@ def test_blocks_give_the_tokens_of_the_whole_text(tmp_path, monkeypatch, kind):
     prose = "".join(rng.choice(words) + rng.choice([" ", " ", "  ", "\n\n"]) for _ in range(3000))
     text = prose + "a" * 5003 + " " * 4000 + prose.replace(" ", "") + "012" * 2000 + prose
     tokenizer, path = trained(kind, text), make(tmp_path / "a.txt", text.encode())
-    windows = Cutter(tokenizer, 64, False, None).windows(texts.Texts([path], "text"))
+    windows = Chunker(tokenizer, 64, False, None).windows(texts.Texts([path], "text"))
     assert [token for window in windows for token in window] == tokenizer(text)["input_ids"]

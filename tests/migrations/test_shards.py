@@ -51,11 +51,11 @@ def test_a_record_of_apply_still_marks_its_output_as_cleaned_and_done(tmp_path, 
         shards.score(atlas, clean)
 
     # A checkout keeps neither the files' times nor their folder.
-    record = clean / ".vortex-rs" / "a.npy.json"
-    stamp = json.loads(record.read_bytes())
-    stamp["input"][0] = str(raw) if version == 1 else hashlib.sha256(bytes(raw)).hexdigest()[:32]
-    record.write_text(json.dumps(stamp))
+    path = clean / ".vortex-rs" / "a.npy.json"
+    record = json.loads(path.read_bytes())
+    record["input"][0] = str(raw) if version == 1 else hashlib.sha256(bytes(raw)).hexdigest()[:32]
+    path.write_text(json.dumps(record))
     for path, field in ((raw, "input"), (clean / "a.npy", "output")):
-        os.utime(path, ns=(stamp[field][-1],) * 2)
+        os.utime(path, ns=(record[field][-1],) * 2)
     assert shards.apply(atlas, raw, clean).skipped == [clean / "a.npy"]
     assert shards.apply(shards.fit(raw), raw, clean).written == [clean / "a.npy"]

@@ -38,7 +38,7 @@ def load(name: str, context: int, dtype: str) -> Checkpoint:
     options: dict[str, Any] = {"trust_remote_code": False, "revision": revision}
     with _loading(name, base):
         config = transformers.AutoConfig.from_pretrained(base, **options)
-        limit = _positions(config, context)
+        limit = _max_positions(config, context)
     if limit is not None and 0 < limit < context:
         raise ValueError(f"context is {context}, but {name} has only {limit} positions")
     with _loading(name, base):
@@ -57,10 +57,10 @@ def load(name: str, context: int, dtype: str) -> Checkpoint:
             f"{part} {name} takes {whole.main_input_name}, and not token ids. harvest runs only "
             f"models of text; {BY_HAND}"
         )
-    missing = _poison(used, _missing(whole, found["missing_keys"]))
+    missing = _fill_with_nan(used, _missing(whole, found["missing_keys"]))
     with _loading(name):
         if adapter:
-            missing += _poison(used, adapter.apply(whole))
+            missing += _fill_with_nan(used, adapter.apply(whole))
         if adapter and adapter.has_tokenizer:
             base, options["revision"] = name, None
         tokenizer = transformers.AutoTokenizer.from_pretrained(base, config=config, **options)
@@ -91,15 +91,15 @@ def _loading(name: str, base: str | None = None) -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _positions(config: Any, context: int) -> int | None:
+def _max_positions(config: Any, context: int) -> int | None:
     """RoBERTa and its kin number positions from after the pad token's id, and so have fewer."""
     text = config.get_text_config()
     limit: int | None = getattr(text, "max_position_embeddings", None)
     if limit is None or context < limit - (getattr(text, "pad_token_id", None) or 1):
         return limit
     with torch.device("meta"):
-        outline = transformers.AutoModel.from_config(config)
-    for module in outline.modules():
+        skeleton = transformers.AutoModel.from_config(config)
+    for module in skeleton.modules():
         table = getattr(module, "position_embeddings", None)
         if isinstance(table, nn.Embedding) and hasattr(module, "padding_idx"):
             return limit if table.padding_idx is None else limit - table.padding_idx - 1
@@ -116,7 +116,7 @@ def _missing(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
     }
 
 
-def _poison(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
+def _fill_with_nan(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
     """Missing weights have random or default values. NaN shows whether a layer needs them."""
     own = {*used.parameters(), *used.buffers()}
     lost = {name: x for name, x in missing.items() if x in own and x.is_floating_point()}
@@ -125,7 +125,7 @@ def _poison(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
     return list(lost)
 
 
-def settings_and_weights(model: Any) -> str:
+def weights_hash(model: Any) -> str:
     """A hash of the config and a sample of each weight. Stored shards depend on every detail."""
     settings = json.loads(model.config.to_json_string())
     kept = {key: value for key, value in settings.items() if key != "transformers_version"}

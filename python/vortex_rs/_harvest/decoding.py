@@ -42,14 +42,14 @@ def check_encoding(path: Path, first_line: int, text: str) -> None:
         line, byte = first_line + text.count("\n", 0, bad.start()), ord(bad[0]) & 0xFF
         is_utf16 = text.startswith(("\udcff\udcfe", "\udcfe\udcff"))
         cause = "it is UTF-16 or UTF-32" if is_utf16 else f"line {line} has the byte {byte:#x}"
-        raise ShardError(f"{path} is not UTF-8 text: {cause}. {_way_out(path)}")
+        raise ShardError(f"{path} is not UTF-8 text: {cause}. {_remedy(path)}")
     if "\0" in text:
         raise ShardError(
-            f"{path} has NUL bytes, so it is not UTF-8 text. It may be UTF-16. {_way_out(path)}"
+            f"{path} has NUL bytes, so it is not UTF-8 text. It may be UTF-16. {_remedy(path)}"
         )
 
 
-def _way_out(path: Path) -> str:
+def _remedy(path: Path) -> str:
     if path.is_file():
         return "Save it as UTF-8"
     return "A pipe must carry UTF-8, so give a compressed, Parquet or Arrow file by its name"

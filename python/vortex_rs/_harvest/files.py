@@ -7,7 +7,7 @@ from pathlib import Path
 from vortex_rs._harvest.decoding import COMPRESSED
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow
-from vortex_rs.shards._paths import in_order
+from vortex_rs.shards._paths import natural_sorted
 
 _SUFFIXES = {
     "text": (".txt", ".text", ".md", ".markdown", ".rst"),
@@ -75,7 +75,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     with reading(folder):
         splits = arrow.splits(folder)
         listed = arrow.dataset_files(splits[0] if len(splits) == 1 else folder)
-        entries = in_order(path for path in folder.iterdir() if not path.name.startswith("."))
+        entries = natural_sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     if listed is not None:
         yield from listed
         return

@@ -23,7 +23,7 @@ with needs("hf"):
 _TRIAL_TOKENS = 7
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """Ends a forward pass."""
 
 
@@ -35,7 +35,7 @@ class Network:
             raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from error
         self._name, self._layers = name, layers
         self.tokenizer, whole, self._model, self._missing = checkpoint.load(name, context, dtype)
-        self.weights_hash = checkpoint.settings_and_weights(self._model)
+        self.weights_hash = checkpoint.weights_hash(self._model)
         self.digest = digest(whole)
         self._model.to(device)
         self.n_tokens = _n_tokens(self._model)
@@ -45,9 +45,9 @@ class Network:
         self._options = {"return_dict": True} | ({"use_cache": False} if has_cache else {})
         self._stack: Stack | None = None
         trial = torch.arange(context)[None] % min(self.n_tokens, len(self.tokenizer))
-        self.widths = self._try_out(whole, trial)
+        self.widths = self._trial_run(whole, trial)
         self._check_missing_weights(trial)
-        self._is_padding_harmless = self._ignores_what_follows(trial)
+        self._is_padding_harmless = self._is_causal(trial)
 
     def rope_base(self, layer: int) -> float | None:
         return rope_base(self._model.config.get_text_config(), layer)
@@ -74,7 +74,7 @@ class Network:
         if self._stack is None:
             states = self._call(ids, mask, output_hidden_states=True).hidden_states
         else:
-            with self._watching(self._stack, stop=True) as states, suppress(_Enough):
+            with self._capturing(self._stack, stop=True) as states, suppress(_StopForward):
                 self._call(ids, mask)
         # Longformer and its kin pad their input to whole blocks.
         return {layer: states[layer][:, : ids.shape[1]] for layer in self._layers}
@@ -112,14 +112,14 @@ class Network:
             ) from error
 
     @contextmanager
-    def _watching(self, stack: Stack, *, stop: bool) -> Iterator[dict[int, Tensor]]:
+    def _capturing(self, stack: Stack, *, stop: bool) -> Iterator[dict[int, Tensor]]:
         seen: dict[int, Tensor] = {}
 
         def keep(layer: int, value: Tensor) -> Tensor:
             if layer not in seen:
                 seen[layer] = value.clone()
             if stop and len(seen) == len(self._layers):
-                raise _Enough
+                raise _StopForward
             return value
 
         with ExitStack() as hooks:
@@ -127,14 +127,14 @@ class Network:
                 hooks.enter_context(stack.hook(layer, functools.partial(keep, layer))())
             yield seen
 
-    def _try_out(self, whole: Any, ids: Tensor) -> dict[int, int]:
+    def _trial_run(self, whole: Any, ids: Tensor) -> dict[int, int]:
         """Runs one window through the whole model, to see if hooks find its `hidden_states`."""
         seen: dict[int, Tensor] = {}
         with ExitStack() as hooks:
             # A model of any build can still be run whole.
             with suppress(Exception):
                 stack = Stack.of(whole)
-                seen = hooks.enter_context(self._watching(stack, stop=False))
+                seen = hooks.enter_context(self._capturing(stack, stop=False))
             states = self._call(ids, None, output_hidden_states=True).hidden_states
         if states is None:
             raise ValueError(f"model {self._name} gives no hidden_states")
@@ -157,17 +157,17 @@ class Network:
             return
         states, generator = self._states(ids), torch.Generator().manual_seed(0)
         own = (*self._model.parameters(), *self._model.buffers())
-        poisoned = [x for x in own if x.is_floating_point() and x.numel() and x.isnan().all()]
-        for value in poisoned:
+        nan_filled = [x for x in own if x.is_floating_point() and x.numel() and x.isnan().all()]
+        for value in nan_filled:
             value.detach().copy_(torch.rand(value.shape, generator=generator))
         others = self._states(ids)
-        for value in poisoned:
+        for value in nan_filled:
             value.detach().fill_(math.nan)
         for layer in self._layers:
             if not torch.equal(states[layer], others[layer]):
-                raise self._lacking(layer)
+                raise self._missing_weights_error(layer)
 
-    def _ignores_what_follows(self, ids: Tensor) -> bool:
+    def _is_causal(self, ids: Tensor) -> bool:
         """Whether a token's rows depend neither on later tokens, nor on how many there are.
 
         Only then is padding sure to change nothing, whatever the model does with a mask.
@@ -188,21 +188,21 @@ class Network:
             for n, alone in self._states(ids[:, :count]).items()
         )
 
-    def _lacking(self, layer: int) -> ValueError:
+    def _missing_weights_error(self, layer: int) -> ValueError:
         return ValueError(
             f"{self._name} lacks weights that layer {layer} needs. It has none for "
-            f"{_some(self._missing)}"
+            f"{_abbreviated(self._missing)}"
         )
 
     def _check_finite(self, layer: int, x: Tensor) -> None:
         if all(math.isfinite(end) for end in torch.aminmax(x)):
             return
         if self._missing and x.isnan().any():
-            raise self._lacking(layer)
+            raise self._missing_weights_error(layer)
         raise ValueError(f"the activations overflow or are NaN in {x.dtype}; try a wider dtype")
 
 
-def _some(names: list[str]) -> str:
+def _abbreviated(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 

@@ -21,20 +21,22 @@ from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import FORMATS, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._manifest import is_cleaned
-from vortex_rs.shards._paths import in_folder
+from vortex_rs.shards._paths import visible_files
 
 UNFINISHED = ".vortex-rs-unfinished"
 LAYER_FOLDER = re.compile(r"layer-\d+")
 _SHARD = re.compile(r"shard-\d{5,}\.safetensors")
-_WAY_OUT = "Choose another out, or remove that one"
+_REMEDY = "Choose another out, or remove that one"
 
 Settings = dict[str, str]
 
 
 class Output:
-    def __init__(self, root: Path, layers: list[int], settings: Settings, rest: Settings) -> None:
+    def __init__(
+        self, root: Path, layers: list[int], settings: Settings, marker_settings: Settings
+    ) -> None:
         """`settings` go into the shards, and the `rest` of the command only into the markers."""
-        self._root, self._rest = root, rest
+        self._root, self._marker_settings = root, marker_settings
         self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
         self.settings = {n: settings | {"layer": str(n)} for n in layers}
         self._is_marked = False
@@ -51,13 +53,13 @@ class Output:
             if folder not in self._folders.values() and _is_used(folder):
                 raise ShardError(
                     f"{folder} has other layers' shards, which would be mixed with the new ones. "
-                    + _WAY_OUT
+                    + _REMEDY
                 )
         for layer, folder in self._folders.items():
             if (marker := folder / UNFINISHED).exists():
                 with reading(marker):
                     found = dict(json.loads(marker.read_bytes()))
-                _compare(folder, found, self.settings[layer] | self._rest)
+                _compare(folder, found, self.settings[layer] | self._marker_settings)
             for path in _shards(folder):
                 with reading(path):
                     found = open_file(path).metadata if _SHARD.fullmatch(path.name) else {}
@@ -69,7 +71,7 @@ class Output:
                 _compare(folder, found, self.settings[layer])
         unused = [folder for folder in self._folders.values() if not _is_used(folder)]
         if unused and any(map(_shards, self._folders.values())):
-            raise ShardError(f"{self._root} has a harvest without {unused[0].name}. {_WAY_OUT}")
+            raise ShardError(f"{self._root} has a harvest without {unused[0].name}. {_REMEDY}")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -127,7 +129,7 @@ class Output:
         for layer, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
             with atomic_write(folder / UNFINISHED) as file:
-                file.write(json.dumps(self.settings[layer] | self._rest).encode())
+                file.write(json.dumps(self.settings[layer] | self._marker_settings).encode())
         self._is_marked = True
 
     def _unmark(self) -> None:
@@ -137,7 +139,7 @@ class Output:
 
 def _shards(folder: Path) -> list[Path]:
     """Atlases may be saved among them."""
-    files = in_folder(folder, FORMATS) if folder.is_dir() else []
+    files = visible_files(folder, FORMATS) if folder.is_dir() else []
     return [path for path in files if _SHARD.fullmatch(path.name) or not _is_atlas(path)]
 
 
@@ -157,7 +159,7 @@ def _compare(folder: Path, found: Settings, own: Settings) -> None:
         if not _agrees(name, found, own):
             raise ShardError(
                 f"{folder} has a different harvest, which would be mixed with this one: its "
-                f"{name} is {found.get(name)}, and not {value}. {_WAY_OUT}"
+                f"{name} is {found.get(name)}, and not {value}. {_REMEDY}"
             )
 
 
@@ -173,5 +175,5 @@ def _agrees(name: str, found: Settings, own: Settings) -> bool:
 
 def _other_texts(path: Path) -> ShardError:
     return ShardError(
-        f"{path} was made from different texts, and would be mixed with these. {_WAY_OUT}"
+        f"{path} was made from different texts, and would be mixed with these. {_REMEDY}"
     )

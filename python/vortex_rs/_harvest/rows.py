@@ -14,7 +14,7 @@ from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats import arrow
 
 # How many records may lack the column before it counts as wrong, and the rows read at a time.
-_PATIENCE, _ROWS = 1000, 64
+_MAX_ROWS_WITHOUT_COLUMN, _ROWS_PER_READ = 1000, 64
 # The characters that a cell may have. Without a limit, an unclosed quote would hold the whole file.
 _LONGEST_CELL = 1 << 28
 
@@ -24,16 +24,16 @@ Rows = Iterator[tuple[int, Row]]
 def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Rows:
     """A row may lack the column, unless it seems to hold its document under another name."""
     # The fields of the rows that have the column, and those of the other rows.
-    beside: set[str] = set()
-    apart: dict[str, None] = {}
+    known_fields: set[str] = set()
+    other_fields: dict[str, None] = {}
     # The first line on which each field has content, among rows that lack the column.
     strays: dict[str, int] = {}
 
     def check() -> None:
-        if apart and not beside:
-            _require_column(path, apart, columns)
+        if other_fields and not known_fields:
+            _require_column(path, other_fields, columns)
         for name, number in strays.items():
-            if name not in beside:
+            if name not in known_fields:
                 raise ShardError(
                     f"{path}: line {number} has no {columns[0]!r}, so its {name!r} would be "
                     f"lost. Rename that field, or add {json.dumps(columns[0])}: null to leave "
@@ -44,13 +44,13 @@ def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Row
     for count, (number, line) in enumerate(x for x in _numbered(path, lines) if x[1].strip()):
         row = _json_object(path, number, line)
         if any(column in row for column in columns):
-            beside.update(row if len(beside) < _PATIENCE else ())
+            known_fields.update(row if len(known_fields) < _MAX_ROWS_WITHOUT_COLUMN else ())
         else:
-            apart.update(dict.fromkeys(() if beside else row))
+            other_fields.update(dict.fromkeys(() if known_fields else row))
             for name, value in row.items():
                 if value and isinstance(value, str | list | dict):
                     strays.setdefault(name, number)
-        if beside or count > _PATIENCE:
+        if known_fields or count > _MAX_ROWS_WITHOUT_COLUMN:
             check()
         yield number, row
     check()
@@ -129,7 +129,7 @@ def table_rows(
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             schema, row_bytes = table.schema_arrow, file.size() / max(table.metadata.num_rows, 1)
             wanted = sorted(fields(columns) & set(schema.names))
-            batches = table.iter_batches(_ROWS, columns=wanted, use_threads=False)
+            batches = table.iter_batches(_ROWS_PER_READ, columns=wanted, use_threads=False)
         else:
             schema, batches, _ = arrow.open_batches(file)
         _require_column(path, schema.names, columns)

@@ -17,10 +17,10 @@ from vortex_rs._core.warn import warn
 from vortex_rs._harvest.files import FORMATS, find
 from vortex_rs._harvest.output import Output
 from vortex_rs._harvest.texts import Texts
-from vortex_rs._harvest.windows import Cutter
+from vortex_rs._harvest.windows import Chunker
 from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._paths import Paths, as_paths
-from vortex_rs.shards._runner import Progress, silent
+from vortex_rs.shards._runner import Progress, no_progress
 
 if TYPE_CHECKING:
     from vortex_rs._harvest.network import Network
@@ -109,8 +109,10 @@ def harvest(
         pack=bool(pack),
         max_tokens=max_tokens,
     )
-    rest = _as_text(layers=layers, column=column or "text", texts=", ".join(map(_name, given)))
-    output = Output(Path(out), layers, settings, rest)
+    marker_settings = _as_text(
+        layers=layers, column=column or "text", texts=", ".join(map(_name, given))
+    )
+    output = Output(Path(out), layers, settings, marker_settings)
     output.check()
 
     from vortex_rs._harvest.network import Network
@@ -122,16 +124,16 @@ def harvest(
             own["digest"] = json.dumps(network.digest)
         if (base := network.rope_base(n)) is not None:
             own["rope_base"] = repr(base)
-    cutter = Cutter(network.tokenizer, context, pack, max_tokens, network.n_tokens)
+    chunker = Chunker(network.tokenizer, context, pack, max_tokens, network.n_tokens)
     job = _Job(network, output, context, batch_size, np.dtype(dtype))
     with output.claimed():
-        with closing(job.steps(records, cutter, max_tokens)) as steps:
-            job.run((progress or silent)(steps, None, "Running the model"))
+        with closing(job.steps(records, chunker, max_tokens)) as steps:
+            job.run((progress or no_progress)(steps, None, "Running the model"))
         if not job.n_shards:
             raise ValueError(f"there is no text in {', '.join(map(str, given))}")
         output.check_end(job.n_shards)
-    if records.remark:
-        warn(records.remark)
+    if records.warning:
+        warn(records.warning)
     return [output.paths(index)[n] for n in layers for index in range(job.n_shards)]
 
 
@@ -168,9 +170,9 @@ class _Job:
         self._shard_size = size * (1 + tokens // (size * context))
         self.n_shards = 0
 
-    def steps(self, texts: Texts, cutter: Cutter, budget: int | None) -> Generator[Step]:
+    def steps(self, texts: Texts, chunker: Chunker, budget: int | None) -> Generator[Step]:
         """A shard is tokenised before any of it is run, since its header needs its size."""
-        windows, done, size = cutter.windows(texts), 0, self._batch_size
+        windows, done, size = chunker.windows(texts), 0, self._batch_size
         while shard := self._next_shard(windows):
             self.n_shards += 1
             counts = shard.mask.sum(1)
@@ -178,7 +180,7 @@ class _Job:
             if len(counts) < self._shard_size:
                 expected = total
             elif share := texts.share_read:
-                guess = max(total, round(cutter.n_tokenised / share))
+                guess = max(total, round(chunker.n_tokenised / share))
                 expected = min(guess, budget or guess)
             for start in range(0, len(counts) if shard.layers else 0, size):
                 tokens = int(counts[start : start + size].sum())

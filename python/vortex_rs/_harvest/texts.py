@@ -32,7 +32,7 @@ class Texts:
         # A pipe has no size.
         self._size = sum(p.stat().st_size for p in files) if all(map(Path.is_file, files)) else 0
         self._finished = 0
-        self._place: Callable[[], float] = float
+        self._offset: Callable[[], float] = float
         self._n_empty, self._first_empty = 0, ""
         # A column that was chosen in vain would mean that markup is being read as text.
         self._is_column_needed = column not in (None, "text") and all(
@@ -41,10 +41,10 @@ class Texts:
 
     @property
     def share_read(self) -> float | None:
-        return (self._finished + self._place()) / self._size if self._size else None
+        return (self._finished + self._offset()) / self._size if self._size else None
 
     @property
-    def remark(self) -> str | None:
+    def warning(self) -> str | None:
         """On the records so far that were empty."""
         if not self._n_empty:
             return None
@@ -53,7 +53,7 @@ class Texts:
     def __iter__(self) -> Iterator[Record]:
         for path in self._files:
             yield from self._read(path)
-            self._finished, self._place = self._finished + path.stat().st_size, float
+            self._finished, self._offset = self._finished + path.stat().st_size, float
 
     def check_starts(self, count: int | None) -> None:
         """Reads the start of the first `count` files, to find a fault before the model has run."""
@@ -69,15 +69,15 @@ class Texts:
         format = self._format or format_of(path)
         with reading(path):
             if format in ("parquet", "arrow"):
-                found = rows.table_rows(path, format, self._columns, self._set_place)
+                found = rows.table_rows(path, format, self._columns, self._set_offset)
                 yield from self._records(path, "row", found)
                 return
             with path.open("rb") as file, decoded(path, file) as text:
-                self._place = lambda: 0 if file.closed else file.tell()
+                self._offset = lambda: 0 if file.closed else file.tell()
                 yield from self._read_text(path, text, format)
 
-    def _set_place(self, place: float) -> None:
-        self._place = lambda: place
+    def _set_offset(self, place: float) -> None:
+        self._offset = lambda: place
 
     def _read_text(
         self, path: Path, text: io.TextIOWrapper, format: str | None

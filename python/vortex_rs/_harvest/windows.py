@@ -23,7 +23,7 @@ class _Stream(NamedTuple):
     after: list[int]
 
 
-class Cutter:
+class Chunker:
     def __init__(
         self,
         tokenizer: Any,
@@ -117,7 +117,7 @@ class Cutter:
         # of a run of those, one is kept.
         for _ in ("start", "end"):
             if ids and ids[0] in (tokenizer.pad_token_id, self._end):
-                run = _common_start(ids, ids[:1] * len(ids))
+                run = _common_prefix_length(ids, ids[:1] * len(ids))
                 ids = ids[run - (ids[0] in (self._end, tokenizer.bos_token_id)) :]
             ids = ids[::-1]
         return ids
@@ -136,8 +136,8 @@ class Cutter:
         for block in record:
             tail = text[-_OVERLAP:]
             alone, onward = self._encode(tail), self._encode(tail + block)
-            first = len(alone) - _common_start(ids[done:][::-1], alone[::-1])
-            last = _common_start(alone, onward)
+            first = len(alone) - _common_prefix_length(ids[done:][::-1], alone[::-1])
+            last = _common_prefix_length(alone, onward)
             if last - first >= _AGREEMENT:
                 switch = (first + last) // 2
                 self.n_tokenised += len(onward) - len(alone)
@@ -166,6 +166,6 @@ def _without_suffix(chunks: Iterable[list[int]], suffix: list[int]) -> Iterator[
         yield held
 
 
-def _common_start(a: list[int], b: list[int]) -> int:
+def _common_prefix_length(a: list[int], b: list[int]) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

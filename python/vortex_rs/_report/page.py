@@ -74,7 +74,7 @@ def write(data: ReportData, source: str, path: StrPath) -> None:
     sections = "".join(_section(data, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
     page = f"""{_START}
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_CSS}</style></head>
-<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_lead(data)}
+<body><h1>Nuisance atlas</h1><p>{html.escape(source)}</p>{_evaluation_section(data)}
 <h2>The fit</h2>{_facts(headline)}<main>{sections}</main>
 <footer>The plots draw on {data.n_rows:,} rows. {html.escape(repr(atlas.config))}</footer>
 </body></html>
@@ -84,7 +84,7 @@ def write(data: ReportData, source: str, path: StrPath) -> None:
         file.write(page.encode(errors="replace"))
 
 
-def _lead(data: ReportData) -> str:
+def _evaluation_section(data: ReportData) -> str:
     if (found := data.evaluation) is None:
         return ""
     figures = {

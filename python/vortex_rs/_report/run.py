@@ -9,18 +9,18 @@ import numpy as np
 from vortex_rs._core.files import StrPath
 from vortex_rs._report.data import ReportData
 from vortex_rs.atlas._distributed import Atlas, Fitted, public_name
-from vortex_rs.shards._corpus import find
+from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._errors import error_context
 from vortex_rs.shards._matching import for_measuring
 from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._paths import Paths, as_paths
-from vortex_rs.shards._runner import Progress, silent
+from vortex_rs.shards._runner import Progress, no_progress
 from vortex_rs.shards._shard import Piece, Shard
 
 # About how many values the plots are drawn from, and how many shards are opened for them.
 _SAMPLE, _SHARDS = 1 << 28, 32
 # The flat rows that are taken or left together.
-_STRETCH = 64
+_FLAT_ROWS_PER_GROUP = 64
 # Its multiples are spread evenly, and fall in with no period that a corpus may have.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -47,18 +47,18 @@ def report(
     from vortex_rs._report import page
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
-    corpus, data = find(given, key, token_ids, row_arrays), ReportData(fitted.atlas)
+    corpus, data = find_corpus(given, key, token_ids, row_arrays), ReportData(fitted.atlas)
     shards = match_origins(fitted.source, corpus.with_rows(), check_origin)
     shards = for_measuring(shards, fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
     page.check_replaceable(out)
     sample, before = shards[:: math.ceil(len(shards) / _SHARDS)], 0
     share = _SAMPLE / sum(math.prod(shard.entry.shape) for shard in sample)
-    for shard in (progress or silent)(sample, len(sample), "Drawing the report"):
+    for shard in (progress or no_progress)(sample, len(sample), "Drawing the report"):
         for piece in _sampled(shard, before, share):
             with error_context(shard.path, piece.first_row):
                 data.add(piece.batch())
-        before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _STRETCH)
+        before += shard.layout.n_sequences or math.ceil(shard.layout.n_rows / _FLAT_ROWS_PER_GROUP)
     source = ", ".join(path.name for path in given[:3]) + ", …" * (len(given) > 3)
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {public_name(recorded['model'])}, layer {recorded['layer']}"
@@ -70,7 +70,9 @@ def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:
     layout = shard.layout
     for piece in shard.pieces(limit=1 << 25):
         rows = piece.row_numbers[:: math.prod(piece.shape[1:])]
-        numbers = rows // _STRETCH if layout.n_sequences is None else layout.sequence_of(rows)
+        numbers = (
+            rows // _FLAT_ROWS_PER_GROUP if layout.n_sequences is None else layout.sequence_of(rows)
+        )
         is_taken = (before + numbers) * _GOLDEN % 1 < share
         for start, stop in np.flatnonzero(np.diff(np.r_[False, is_taken, False])).reshape(-1, 2):
             yield piece.part(int(start), int(stop))

@@ -14,7 +14,7 @@ from vortex_rs.atlas._config import DEFAULT_CONFIG
 from vortex_rs.atlas._distributed import check_replaceable
 from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
-from vortex_rs.shards._corpus import find
+from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._roles import ROLES
 
 _PATH = click.Path(path_type=Path)
@@ -144,7 +144,7 @@ def fit(
     """
     reading = {name: options[name] for name in ("key", "token_ids", "row_arrays")}
     outputs = [out] if report is None else [out, report]
-    find(inputs, **reading).refuse_inputs(outputs)
+    find_corpus(inputs, **reading).refuse_inputs(outputs)
     _check_writable(outputs)
     check_replaceable(out)
     if report is not None:

@@ -12,16 +12,16 @@ import numpy as np
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.files import StrPath, atomic_write, locked, remove_partials
 from vortex_rs.atlas._distributed import Atlas, Fitted
-from vortex_rs.shards._corpus import find
+from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
-from vortex_rs.shards._manifest import STAMPS, is_done, recipe_of, write_stamp
+from vortex_rs.shards._manifest import MANIFEST_FOLDER, is_done, recipe_of, write_record
 from vortex_rs.shards._matching import for_cleaning
 from vortex_rs.shards._origins import match_origins
-from vortex_rs.shards._outputs import check_descriptions, check_outputs
+from vortex_rs.shards._outputs import check_dataset_metadata, check_outputs
 from vortex_rs.shards._paths import Paths, as_paths
-from vortex_rs.shards._runner import Progress, running
+from vortex_rs.shards._runner import Progress, open_runner
 from vortex_rs.shards._shard import Shard
 from vortex_rs.shards._unfinished import marked_unfinished
 
@@ -60,50 +60,50 @@ def apply(
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     fitted, given, folder = Fitted.of(atlas), as_paths("inputs", inputs), Path(out).absolute()
-    corpus, maker = find(given, key, token_ids, row_arrays), fitted.fingerprint
+    corpus, fingerprint = find_corpus(given, key, token_ids, row_arrays), fitted.fingerprint
     shards = match_origins(fitted.source, corpus.shards, check_origin)
     shards = for_cleaning(shards, fitted) + corpus.empty
     outputs = {shard.path: folder / shard.path.name for shard in shards}
     corpus.refuse_inputs(outputs.values())
-    descriptions = _descriptions(given, maker)
+    dataset_metadata = _dataset_metadata(given, fingerprint)
 
-    def is_waiting(shard: Shard) -> bool:
-        return not is_done(outputs[shard.path], recipe_of(shard, maker))
+    def is_pending(shard: Shard) -> bool:
+        return not is_done(outputs[shard.path], recipe_of(shard, fingerprint))
 
     with locked(folder, "apply"):
-        check_outputs(folder, list(outputs), maker)
-        check_descriptions(folder, descriptions)
-        waiting = list(filter(is_waiting, shards))
+        check_outputs(folder, list(outputs), fingerprint)
+        check_dataset_metadata(folder, dataset_metadata)
+        pending = list(filter(is_pending, shards))
         names = [output.name for output in outputs.values()]
         with (
-            running(scheduler, workers, progress) if waiting else nullcontext() as runner,
-            marked_unfinished(folder, given, names, lambda: not all(map(is_waiting, waiting))),
+            open_runner(scheduler, workers, progress) if pending else nullcontext() as runner,
+            marked_unfinished(folder, given, names, lambda: not all(map(is_pending, pending))),
         ):
-            remove_partials(folder / STAMPS)
+            remove_partials(folder / MANIFEST_FOLDER)
             if runner is not None:
-                list(runner.map("Cleaning", _clean, waiting, fitted, folder, maker))
-            for name, content in descriptions.items():
-                with atomic_write(folder / name, folder / STAMPS) as file:
+                list(runner.map("Cleaning", _clean, pending, fitted, folder, fingerprint))
+            for name, content in dataset_metadata.items():
+                with atomic_write(folder / name, folder / MANIFEST_FOLDER) as file:
                     file.write(content)
         # A worker that died has left the file that it was writing.
-        remove_partials(folder / STAMPS)
-    written = [outputs.pop(shard.path) for shard in waiting]
+        remove_partials(folder / MANIFEST_FOLDER)
+    written = [outputs.pop(shard.path) for shard in pending]
     return Applied(written, list(outputs.values()))
 
 
-def _clean(shard: Shard, fitted: Fitted, folder: Path, maker: str) -> None:
-    output, recipe = folder / shard.path.name, recipe_of(shard, maker)
-    with atomic_write(output, folder / STAMPS) as file:
+def _clean(shard: Shard, fitted: Fitted, folder: Path, fingerprint: str) -> None:
+    output, recipe = folder / shard.path.name, recipe_of(shard, fingerprint)
+    with atomic_write(output, folder / MANIFEST_FOLDER) as file:
         with error_context(shard.path):
             if shard.layout.n_rows:
                 source = shard.open()
-                source.rewrite(file, shard.key, _cleaned(shard, source, fitted), maker)
+                source.rewrite(file, shard.key, _cleaned(shard, source, fitted), fingerprint)
             else:
-                open_file(shard.path).copy(file, maker)
+                open_file(shard.path).copy(file, fingerprint)
         file.flush()
-        if recipe_of(shard, maker) != recipe:
+        if recipe_of(shard, fingerprint) != recipe:
             raise ShardError(f"{shard.path} cannot be read: {CHANGED}")
-        write_stamp(output, shard, recipe, Path(file.name))
+        write_record(output, shard, recipe, Path(file.name))
 
 
 def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]:
@@ -116,13 +116,13 @@ def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]
         yield shard.layout.as_stored(out.astype(dtype, copy=False))
 
 
-def _descriptions(given: list[Path], maker: str) -> dict[str, bytes]:
+def _dataset_metadata(given: list[Path], fingerprint: str) -> dict[str, bytes]:
     """The files that make the output a dataset, if the input is one."""
     if len(given) > 1 or not given[0].is_dir() or arrow.dataset_files(given[0]) is None:
         return {}
     state = json.loads((given[0] / arrow.STATE).read_bytes())
     # `datasets` keys its caches by the fingerprint, so cleaned data needs a new one.
-    state["_fingerprint"] = hashlib.sha256(f"{state} {maker}".encode()).hexdigest()[:16]
+    state["_fingerprint"] = hashlib.sha256(f"{state} {fingerprint}".encode()).hexdigest()[:16]
     return {
         arrow.INFO: (given[0] / arrow.INFO).read_bytes(),
         arrow.STATE: json.dumps(state, indent=2).encode(),

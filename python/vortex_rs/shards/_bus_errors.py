@@ -16,7 +16,7 @@ _lines: list[bytes] = []
 
 
 @contextmanager
-def explaining_bus_errors(path: Path) -> Iterator[None]:
+def bus_error_context(path: Path) -> Iterator[None]:
     line = os.fsencode(
         f"Error: {path} cannot be read: most likely another program cut it short, or the file of "
         "its token ids, while it was in use. Otherwise its disk or network mount failed (SIGBUS)\n"

@@ -3,7 +3,7 @@
 from vortex_rs._core import arrays
 from vortex_rs._core.arrays import Entry
 from vortex_rs.shards._formats.base import ArrayFile
-from vortex_rs.shards._layout import Layout, is_plain, readings
+from vortex_rs.shards._layout import Layout, is_unambiguous, possible_layouts
 from vortex_rs.shards._roles import Roles, role_of, split_name, stated_role
 
 
@@ -62,11 +62,11 @@ def layout_of(file: ArrayFile, key: str, roles: Roles) -> Layout:
     """Only token ids can show that an axis is one of heads."""
     shape, starts = file.entries[key].shape, file.starts.get(key)
     ids = token_id_arrays(file, key, roles)
-    possible = readings(shape, starts)
+    possible = possible_layouts(shape, starts)
     for layout in possible:
         if ids and file.entries[ids[0]].shape == layout.rows:
             return layout
-    if is_plain(shape, starts):
+    if is_unambiguous(shape, starts):
         return possible[0]
     if ids:
         expected = " or ".join(str(layout.rows) for layout in possible)

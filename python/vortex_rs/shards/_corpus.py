@@ -14,11 +14,11 @@ from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, error_context, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
-from vortex_rs.shards._layout import Layout, is_plain, readings
-from vortex_rs.shards._paths import Paths, as_paths, in_folder, in_order
+from vortex_rs.shards._layout import Layout, is_unambiguous, possible_layouts
+from vortex_rs.shards._paths import Paths, as_paths, natural_sorted, visible_files
 from vortex_rs.shards._roles import IGNORE, Roles, check_roles, split_name, stated_role
 from vortex_rs.shards._row_arrays import row_arrays
-from vortex_rs.shards._shard import Outside, Shard
+from vortex_rs.shards._shard import Shard, Sidecar
 from vortex_rs.shards._unfinished import refuse_unfinished
 
 
@@ -41,13 +41,13 @@ class Corpus:
             return status.st_dev, status.st_ino
 
         shards = self.shards + self.empty
-        inputs = {identity(path) for s in shards for path in (s.path, s.holder("token_ids"))}
+        inputs = {identity(path) for s in shards for path in (s.path, s.path_of("token_ids"))}
         for out in outputs:
             if out.exists() and identity(out) in inputs:
                 raise ShardError(f"{out} is an input, and inputs are never overwritten")
 
 
-def find(
+def find_corpus(
     inputs: Paths,
     key: str | None = None,
     token_ids: StrPath | None = None,
@@ -57,11 +57,11 @@ def find(
     corpus, roles = Corpus(), check_roles(row_arrays)
     for file in _files(as_paths("inputs", inputs), ids):
         with error_context(file.path):
-            _add(corpus, file, key, roles, ids is not None)
+            _add_shard(corpus, file, key, roles, ids is not None)
     if not corpus.shards and not corpus.empty:
         raise ValueError("inputs has no activation files")
     if ids is not None:
-        _add_outside(corpus, ids, roles)
+        _add_sidecar(corpus, ids, roles)
     for shard in corpus.shards:
         check_width(shard, corpus.shards[0].layout.dims, str(corpus.shards[0].path))
     _check_roles_are_used(corpus.shards, roles)
@@ -71,7 +71,7 @@ def find(
 def _check_roles_are_used(shards: list[Shard], roles: Roles) -> None:
     """A misspelt name would leave its array unused."""
     wanted = {name for name, role in roles.items() if role != IGNORE}
-    paths = dict.fromkeys(path for s in shards for path in (s.path, s.holder("token_ids")))
+    paths = dict.fromkeys(path for s in shards for path in (s.path, s.path_of("token_ids")))
     for path in paths:
         if wanted:
             with reading(path):
@@ -95,7 +95,7 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
             refuse_unfinished(given)
         with reading(given):
             paths = arrow.dataset_files(given) if given.is_dir() else [given]
-        for path in in_folder(given, FORMATS) if paths is None else paths:
+        for path in visible_files(given, FORMATS) if paths is None else paths:
             if ids is not None and path.resolve() == ids.resolve():
                 continue
             if path.resolve() in seen:
@@ -111,18 +111,20 @@ def _files(inputs: list[Path], ids: Path | None) -> Iterator[ArrayFile]:
                 yield file
         if given.is_dir() and len(seen) == before:
             raise ShardError(
-                f"{given} has no activation files ({SUFFIXES}) directly in it{_way_out(given)}"
+                f"{given} has no activation files ({SUFFIXES}) directly in it{_remedy(given)}"
             )
 
 
-def _way_out(folder: Path) -> str:
-    if layers := [p.name for p in in_order(folder.iterdir()) if LAYER_FOLDER.fullmatch(p.name)]:
+def _remedy(folder: Path) -> str:
+    if layers := [
+        p.name for p in natural_sorted(folder.iterdir()) if LAYER_FOLDER.fullmatch(p.name)
+    ]:
         return f". Give the folder of one layer: {', '.join(layers)}"
     return ""
 
 
-def _add(
-    corpus: Corpus, file: ArrayFile, key: str | None, roles: Roles, has_outside_ids: bool
+def _add_shard(
+    corpus: Corpus, file: ArrayFile, key: str | None, roles: Roles, has_sidecar_ids: bool
 ) -> None:
     key = "" if file.is_empty else _contents.activations(file, key, roles)
     entry = file.entries[key] if key else Entry((0, 0), np.dtype(float))
@@ -131,13 +133,13 @@ def _add(
         corpus.empty.append(Shard(file.path, key, entry, Layout(entry.shape, (0,)), file.metadata))
         return
     names: dict[str, str] = {}
-    if has_outside_ids and not is_plain(entry.shape, starts):
+    if has_sidecar_ids and not is_unambiguous(entry.shape, starts):
         # The ids will decide.
-        layout = readings(entry.shape, starts)[0]
+        layout = possible_layouts(entry.shape, starts)[0]
     else:
         layout = _contents.layout_of(file, key, roles)
         _refuse_square_heads(key, layout)
-        names, layout = row_arrays(file, key, layout, roles, has_ids=has_outside_ids)
+        names, layout = row_arrays(file, key, layout, roles, has_ids=has_sidecar_ids)
     ignored = _ignored(file, roles)
     corpus.shards.append(Shard(file.path, key, entry, layout, file.metadata, names, ignored))
 
@@ -154,7 +156,7 @@ def _refuse_square_heads(key: str, layout: Layout) -> None:
         )
 
 
-def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
+def _add_sidecar(corpus: Corpus, path: Path, roles: Roles) -> None:
     """The file holds the ids of every shard, one shard after another."""
     with reading(path):
         file = open_file(path)
@@ -167,44 +169,46 @@ def _add_outside(corpus: Corpus, path: Path, roles: Roles) -> None:
         layout = Layout(shape, shape, starts=file.starts.get(chosen[0]))
         names = row_arrays(file, chosen[0], layout, roles)[0] | {"token_ids": chosen[0]}
     ignored = _ignored(file, roles)
-    start, shards = 0, _laid_out(corpus, path, shape, roles)
+    start, shards = 0, _resolve_layouts(corpus, path, shape, roles)
     for index, shard in enumerate(shards):
         rows = shard.layout.rows
         if len(shape) > 1 and len(rows) == 2 and shape[-1] != rows[1]:
             raise ShardError(f"{path} has shape {shape}, but {shard.path} has length {rows[1]}")
-        outside = Outside(path, names, start, shape)
+        sidecar = Sidecar(path, names, start, shape)
         if shared := sorted(names.keys() & shard.names.keys()):
-            _check_agreement(shard, outside, shared)
+            _check_agreement(shard, sidecar, shared)
         own = {role: name for role, name in shard.names.items() if role not in names}
         corpus.shards[index] = replace(
-            shard, names=own, ignored=shard.ignored + ignored, outside=outside
+            shard, names=own, ignored=shard.ignored + ignored, sidecar=sidecar
         )
         start += shard.layout.n_rows
 
 
-def _check_agreement(shard: Shard, outside: Outside, shared: list[str]) -> None:
+def _check_agreement(shard: Shard, sidecar: Sidecar, shared: list[str]) -> None:
     """Raises unless the shard and the file of ids say the same in the roles that both fill."""
     for role in shared:
         own = replace(shard, names={role: shard.names[role]})
         given = replace(
-            shard, names={}, outside=outside._replace(names={role: outside.names[role]})
+            shard, names={}, sidecar=sidecar._replace(names={role: sidecar.names[role]})
         )
         for a, b in zip(own.pieces(with_x=False), given.pieces(with_x=False), strict=True):
             if not all(np.array_equal(x.ravel(), b.rows[k].ravel()) for k, x in a.rows.items()):
                 raise ShardError(
-                    f"{outside.names[role]} in {outside.path} differs from {shard.names[role]} in "
+                    f"{sidecar.names[role]} in {sidecar.path} differs from {shard.names[role]} in "
                     f"{shard.path}. Keep only the one that is right"
                 )
 
 
-def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) -> list[Shard]:
+def _resolve_layouts(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) -> list[Shard]:
     """Gives shards with a head axis the layout in which the corpus has a row for each id."""
     shards = corpus.shards
-    is_open = [not is_plain(shard.entry.shape, shard.layout.starts) for shard in shards]
+    is_ambiguous = [not is_unambiguous(shard.entry.shape, shard.layout.starts) for shard in shards]
     options = [
         [
-            readings(shard.entry.shape, shard.layout.starts)[choice] if undecided else shard.layout
-            for shard, undecided in zip(shards, is_open, strict=True)
+            possible_layouts(shard.entry.shape, shard.layout.starts)[choice]
+            if undecided
+            else shard.layout
+            for shard, undecided in zip(shards, is_ambiguous, strict=True)
         ]
         for choice in (0, -1)
     ]
@@ -212,7 +216,7 @@ def _laid_out(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) ->
     if math.prod(ids) not in counts:
         raise ShardError(f"{path} has {math.prod(ids):,} token ids, for {counts[0]:,} rows")
     for index, layout in enumerate(options[counts.index(math.prod(ids))]):
-        if is_open[index]:
+        if is_ambiguous[index]:
             shard = shards[index]
             with error_context(shard.path):
                 _refuse_square_heads(shard.key, layout)

@@ -5,7 +5,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._distributed import count_tokens
 from vortex_rs.shards._errors import error_context
-from vortex_rs.shards._holdout import marked_pieces
+from vortex_rs.shards._holdout import pieces_with_holdout
 from vortex_rs.shards._runner import Runner
 from vortex_rs.shards._shard import Shard
 
@@ -23,9 +23,9 @@ def count_corpus(runner: Runner, shards: list[Shard]) -> Array | None:
 
 def _count(shard: Shard) -> _Sparse:
     total = np.zeros(0, np.int64)
-    for piece, held in marked_pieces(shard, with_x=False):
+    for piece, held in pieces_with_holdout(shard, with_x=False):
         used = piece.selection(held)
-        with error_context(shard.holder("token_ids"), piece.first_row):
+        with error_context(shard.path_of("token_ids"), piece.first_row):
             counts = count_tokens(used.naturals("token_ids", piece.rows["token_ids"]), used)
         total = _add(total, _sparse(counts)) if len(total) else counts
     return _sparse(total)

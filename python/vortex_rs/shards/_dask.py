@@ -26,10 +26,10 @@ with needs("dask"):
 
 T = TypeVar("T")
 # The tasks that are out at a time, for each thread of the cluster.
-_AHEAD = 3
+_TASKS_PER_THREAD = 3
 # Dask logs tracebacks for faults that are raised here too, from whichever of its parts meets them
 # first. These are the loggers that it gives a level; the rest inherit one.
-_LOGS = ("distributed", "distributed.client", "distributed.gc", "tornado.application")
+_LOGGERS = ("distributed", "distributed.client", "distributed.gc", "tornado.application")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Cluster:
             with self._connection():
                 # A cluster may grow.
                 if index % 16 == 0:
-                    window = _AHEAD * max(1, sum(self.client.nthreads().values()))
+                    window = _TASKS_PER_THREAD * max(1, sum(self.client.nthreads().values()))
                 for shard in itertools.islice(waiting, max(0, window - len(out))):
                     call = functools.partial(_call, task, shard)
                     out.append((shard, self.client.submit(call, common, pure=False)))
@@ -78,10 +78,10 @@ def _call(task: Callable[..., T], shard: Shard, shared: tuple[Any, ...]) -> T:
 
 
 @contextmanager
-def connected(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
+def connect(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
     """To the scheduler, or else to this many new local workers."""
     with ExitStack() as stack:
-        for log in map(logging.getLogger, _LOGS):
+        for log in map(logging.getLogger, _LOGGERS):
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.CRITICAL)
         if workers is not None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vortex_rs._core.errors import RowError
-from vortex_rs.shards._bus_errors import explaining_bus_errors
+from vortex_rs.shards._bus_errors import bus_error_context
 
 CHANGED = "it was cut short or rewritten while it was in use"
 
@@ -19,7 +19,7 @@ class ShardError(ValueError):
 def error_context(path: Path, first_row: int = 0) -> Iterator[None]:
     """Names the file in an error, and renumbers rows from those of a piece to those of the file."""
     try:
-        with _naming_in_memory_errors(path), explaining_bus_errors(path):
+        with _naming_in_memory_errors(path), bus_error_context(path):
             yield
     except ShardError:
         raise
@@ -33,7 +33,7 @@ def error_context(path: Path, first_row: int = 0) -> Iterator[None]:
 def reading(path: Path) -> Iterator[None]:
     """Each format's library has its own exceptions for a damaged file."""
     try:
-        with _naming_in_memory_errors(path), explaining_bus_errors(path):
+        with _naming_in_memory_errors(path), bus_error_context(path):
             yield
     except (ShardError, ModuleNotFoundError, MemoryError):
         raise

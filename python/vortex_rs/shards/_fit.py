@@ -16,14 +16,14 @@ from vortex_rs.atlas._distributed import (
     has_own_rope_base,
     with_default_rope_base,
 )
-from vortex_rs.shards._corpus import find
+from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import ShardError, error_context
-from vortex_rs.shards._holdout import marked_pieces, with_holdout
+from vortex_rs.shards._holdout import pieces_with_holdout, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
 from vortex_rs.shards._origins import common_origin
 from vortex_rs.shards._paths import Paths
-from vortex_rs.shards._runner import Progress, Runner, running
+from vortex_rs.shards._runner import Progress, Runner, open_runner
 from vortex_rs.shards._score import evaluate
 from vortex_rs.shards._shard import Shard
 
@@ -67,7 +67,7 @@ def fit(
             cleaned ones. In `score`, `apply` and `report`, it allows files unlike the atlas's own.
     """
     excluded, max_norm = token_list(exclude_tokens), checked_max_norm(max_norm)
-    shards = find(inputs, key, token_ids, row_arrays).with_rows()
+    shards = find_corpus(inputs, key, token_ids, row_arrays).with_rows()
     origin = common_origin(shards, check_origin)
     config = AtlasConfig() if config is None else check_config(config)
     if not has_own_rope_base(config):
@@ -75,7 +75,7 @@ def fit(
     shards = for_fit(shards, config, excluded)
     if holdout:
         shards = with_holdout(shards, holdout)
-    with running(scheduler, workers, progress) as runner:
+    with open_runner(scheduler, workers, progress) as runner:
         is_counted = config.token_frequency_degree or config.token_effects
         has_ids = all(shard.has("token_ids") for shard in shards)
         counts = count_corpus(runner, shards) if is_counted and has_ids else None
@@ -96,7 +96,7 @@ def recorded_rope_base(
     inputs: Paths, *, key: str | None = None, row_arrays: Mapping[str, str] | None = None
 ) -> float | None:
     """The rotary base that `harvest` recorded in these files, or None if it recorded none."""
-    return _rope_base_of(find(inputs, key, row_arrays=row_arrays).shards)
+    return _rope_base_of(find_corpus(inputs, key, row_arrays=row_arrays).shards)
 
 
 def _rope_base_of(shards: list[Shard]) -> float | None:
@@ -119,7 +119,7 @@ def _sum_all(runner: Runner, label: str, shards: list[Shard], fitting: Fitting) 
 
 def _sum(shard: Shard, fitting: Fitting) -> Sums:
     sums = fitting.start()
-    for piece, held in marked_pieces(shard):
+    for piece, held in pieces_with_holdout(shard):
         with error_context(shard.path, piece.first_row):
             sums.add(piece.batch(held))
     return sums.packed()

@@ -24,33 +24,33 @@ _SHORTEST_MEAN_LENGTH = 3
 def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
     if (share := checks.finite("holdout", share, 0.0, above=True)) >= 1:
         raise ValueError(f"holdout is {share}; expected a share below 1, such as 0.1")
-    place, found = Holdout(share, 0, MAX_POSITION), []
+    cursor, found = Holdout(share, 0, MAX_POSITION), []
     for shard in shards:
-        found.append(replace(shard, holdout=place))
+        found.append(replace(shard, holdout=cursor))
         if (count := shard.layout.n_sequences) is not None:
-            place = Holdout(share, place.sequences + count, MAX_POSITION)
+            cursor = Holdout(share, cursor.sequences + count, MAX_POSITION)
         else:
-            place = _after_flat_rows(shard, place)
-    if not 0 < (held := math.floor(place.sequences * share + 0.5)) < place.sequences:
+            cursor = _after_flat_rows(shard, cursor)
+    if not 0 < (held := math.floor(cursor.sequences * share + 0.5)) < cursor.sequences:
         raise ValueError(
-            f"holdout is {share}, which of {place.sequences:,} sequences would keep out {held:,}; "
+            f"holdout is {share}, which of {cursor.sequences:,} sequences would keep out {held:,}; "
             "the fit and the holdout each need at least one"
         )
     return found
 
 
-def marked_pieces(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array | None]]:
+def pieces_with_holdout(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array | None]]:
     """Each piece, and which of its rows are held out. That is None if the shard has no holdout."""
-    place = shard.holdout
+    cursor = shard.holdout
     for piece in shard.pieces(**options):
-        if place is None:
+        if cursor is None:
             yield piece, None
             continue
         if shard.layout.n_sequences is not None:
-            numbers = place.sequences + shard.layout.sequence_of(piece.row_numbers)
+            numbers = cursor.sequences + shard.layout.sequence_of(piece.row_numbers)
         else:
-            numbers, _, place = _number_flat_rows(shard, piece, place)
-        before, after = (np.floor((numbers + i) * place.share + 0.5) for i in (0, 1))
+            numbers, _, cursor = _number_flat_rows(shard, piece, cursor)
+        before, after = (np.floor((numbers + i) * cursor.share + 0.5) for i in (0, 1))
         yield piece, (after > before).reshape(piece.shape)
 
 
@@ -59,26 +59,26 @@ def _after_flat_rows(shard: Shard, start: Holdout) -> Holdout:
         raise ShardError(
             f"{shard.path} has flat rows and no positions, so holdout cannot find its sequences"
         )
-    place, rows = start, 0
+    cursor, rows = start, 0
     for piece in shard.pieces(with_x=False):
-        _, real, place = _number_flat_rows(shard, piece, place)
+        _, real, cursor = _number_flat_rows(shard, piece, cursor)
         rows += real
-    if rows < _SHORTEST_MEAN_LENGTH * (place.sequences - start.sequences - 1):
+    if rows < _SHORTEST_MEAN_LENGTH * (cursor.sequences - start.sequences - 1):
         raise ShardError(
             f"{shard.path} has positions that seem shuffled, and holdout needs whole sequences"
         )
-    return place
+    return cursor
 
 
-def _number_flat_rows(shard: Shard, piece: Piece, place: Holdout) -> tuple[Array, int, Holdout]:
+def _number_flat_rows(shard: Shard, piece: Piece, cursor: Holdout) -> tuple[Array, int, Holdout]:
     """A sequence starts wherever the position does not rise.
 
-    Gives each row's sequence, the number of real rows, and the place after the piece.
+    Gives each row's sequence, the number of real rows, and the cursor after the piece.
     """
     real = Selection(piece.shape, piece.rows.get("mask"))
     with error_context(shard.path, piece.first_row):
-        positions = np.r_[place.last_position, real.take(real.positions(piece.rows["positions"]))]
+        positions = np.r_[cursor.last_position, real.take(real.positions(piece.rows["positions"]))]
     starts = np.zeros(piece.shape, np.int64)
     starts[real.indices] = np.diff(positions) <= 0
-    after = Holdout(place.share, place.sequences + int(starts.sum()), int(positions[-1]))
-    return place.sequences - 1 + starts.cumsum(), len(real), after
+    after = Holdout(cursor.share, cursor.sequences + int(starts.sum()), int(positions[-1]))
+    return cursor.sequences - 1 + starts.cumsum(), len(real), after

@@ -61,7 +61,7 @@ class Layout:
         return x.reshape(*x.shape[:2], self.stored[1], -1).swapaxes(1, 2) if self.heads_first else x
 
 
-def readings(shape: Shape, starts: Array | None) -> list[Layout]:
+def possible_layouts(shape: Shape, starts: Array | None) -> list[Layout]:
     """The layouts that an array could have, the usual one first."""
     if starts is not None or len(shape) == 2:
         return [Layout(shape, shape[:1], starts=starts)]
@@ -73,6 +73,6 @@ def readings(shape: Shape, starts: Array | None) -> list[Layout]:
     return found
 
 
-def is_plain(shape: Shape, starts: Array | None) -> bool:
+def is_unambiguous(shape: Shape, starts: Array | None) -> bool:
     """Whether the usual reading holds without token ids to confirm it."""
     return len(shape) <= (3 if starts is None else 2)

@@ -7,7 +7,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout
-from vortex_rs.shards._roles import IGNORE, LENGTHS, how_to_say
+from vortex_rs.shards._roles import IGNORE, LENGTHS, role_hint
 
 # How many of the shortest sequences are looked at, to see which side their padding is on.
 _SAMPLE = 8
@@ -45,7 +45,7 @@ def with_lengths(
         elif role == "lengths" and _is_left_padded(file, key, layout, names, lengths):
             raise ValueError(
                 f"{name} would put the padding after each sequence, but it seems to come before. "
-                f"If so, pass {how_to_say(name, LENGTHS[1])}. If not, save an attention_mask"
+                f"If so, pass {role_hint(name, LENGTHS[1])}. If not, save an attention_mask"
             )
         else:
             names[role] = name
@@ -53,7 +53,7 @@ def with_lengths(
 
 
 def _refusal(name: str, fault: str) -> ValueError:
-    return ValueError(f"{name} {fault}. To do without it, pass {how_to_say(name, IGNORE)}")
+    return ValueError(f"{name} {fault}. To do without it, pass {role_hint(name, IGNORE)}")
 
 
 def _read(file: ArrayFile, name: str) -> Array:

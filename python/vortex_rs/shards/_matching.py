@@ -8,10 +8,10 @@ from vortex_rs._core.warn import warn
 from vortex_rs.atlas._distributed import AtlasConfig, Fitted
 from vortex_rs.shards._corpus import check_width
 from vortex_rs.shards._errors import ShardError
-from vortex_rs.shards._roles import IGNORE, how_to_say
+from vortex_rs.shards._roles import IGNORE, role_hint
 from vortex_rs.shards._shard import Shard
 
-_IDS, _LOGS = "token_ids", "log_frequency"
+_IDS, _LOG_FREQUENCY = "token_ids", "log_frequency"
 
 
 def token_list(tokens: Iterable[int] | None) -> tuple[int, ...]:
@@ -28,20 +28,25 @@ def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...])
         "token effects": config.token_effects,
         "exclusions": excluded,
     }.items():
-        if is_wanted and (bare := _first_without(shards, _IDS)):
-            raise ShardError(f"{bare.path} has no token ids, which {purpose} need; see --token-ids")
-    by_ids = _first_without(shards, _IDS) is None or _first_without(shards, _LOGS) is not None
-    if config.token_frequency_degree:
-        _require_in_all_or_none(shards, _IDS if by_ids else _LOGS)
-        if not shards[0].has(_IDS):
-            _require_in_all_or_none(shards, _LOGS)
-        elif by_ids and (both := _first_with(shards, _LOGS)):
+        if is_wanted and (lacking := _first_without(shards, _IDS)):
             raise ShardError(
-                f"{both.path} has both token ids and {_LOGS}, and frequency comes from only one. "
-                f"To count the ids, pass {how_to_say(_LOGS, IGNORE)}; or else ignore the ids"
+                f"{lacking.path} has no token ids, which {purpose} need; see --token-ids"
+            )
+    by_ids = (
+        _first_without(shards, _IDS) is None or _first_without(shards, _LOG_FREQUENCY) is not None
+    )
+    if config.token_frequency_degree:
+        _require_in_all_or_none(shards, _IDS if by_ids else _LOG_FREQUENCY)
+        if not shards[0].has(_IDS):
+            _require_in_all_or_none(shards, _LOG_FREQUENCY)
+        elif by_ids and (both := _first_with(shards, _LOG_FREQUENCY)):
+            raise ShardError(
+                f"{both.path} has both token ids and log_frequency, and frequency comes from only "
+                f"one. To count the ids, pass {role_hint(_LOG_FREQUENCY, IGNORE)}; or else ignore "
+                "the ids"
             )
     _require_in_all_or_none(shards, "covariates")
-    unused = frozenset({_LOGS if by_ids else _IDS})
+    unused = frozenset({_LOG_FREQUENCY if by_ids else _IDS})
     return [replace(shard, unused=unused, excluded_tokens=excluded) for shard in shards]
 
 
@@ -53,10 +58,10 @@ def for_cleaning(shards: list[Shard], fitted: Fitted) -> list[Shard]:
 def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> list[Shard]:
     """Rows are left out as in the fit. `counting` keeps ids that the atlas has no use for."""
     excluded = fitted.source.excluded_tokens or ()
-    if excluded and (bare := _first_without(shards, _IDS)):
+    if excluded and (lacking := _first_without(shards, _IDS)):
         raise ShardError(
-            f"{bare.path} has no token ids, which are needed to leave out the tokens that the fit "
-            "left out; see --token-ids"
+            f"{lacking.path} has no token ids, which are needed to leave out the tokens that the "
+            "fit left out; see --token-ids"
         )
     found = _for_atlas(shards, fitted, set() if counting or fitted.uses_tokens else {_IDS})
     return [replace(shard, excluded_tokens=excluded) for shard in found]
@@ -65,19 +70,25 @@ def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> lis
 def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Shard]:
     config, found = fitted.atlas.config, []
     has_frequency = fitted.atlas.frequency_moments is not None
-    spare = {_LOGS: config.token_frequency_degree and not has_frequency}
+    spare = {_LOG_FREQUENCY: config.token_frequency_degree and not has_frequency}
     for argument, is_spare in (spare | {"covariates": not fitted.uses_covariates}).items():
         if is_spare and (shard := _first_with(shards, argument)):
-            warn(f"{shard.holder(argument)}: {argument} is not used, since the fit had none")
+            warn(f"{shard.path_of(argument)}: {argument} is not used, since the fit had none")
     unused = unused | (set() if fitted.uses_covariates else {"covariates"})
     for shard in shards:
         check_width(shard, fitted.dims, "the atlas")
-        by_logs = has_frequency and shard.has(_LOGS) and not (shard.has(_IDS) and fitted.has_counts)
-        if not shard.has(_IDS) and (config.token_effects or (has_frequency and not by_logs)):
-            missing = "token ids" if fitted.has_counts else _LOGS
-            way_out = "; see --token-ids" * fitted.has_counts
-            raise ShardError(f"{shard.path} has no {missing}, which the atlas needs{way_out}")
-        own = frozenset(unused | {_IDS if by_logs else _LOGS})
+        by_log_frequency = (
+            has_frequency
+            and shard.has(_LOG_FREQUENCY)
+            and not (shard.has(_IDS) and fitted.has_counts)
+        )
+        if not shard.has(_IDS) and (
+            config.token_effects or (has_frequency and not by_log_frequency)
+        ):
+            missing = "token ids" if fitted.has_counts else _LOG_FREQUENCY
+            remedy = "; see --token-ids" * fitted.has_counts
+            raise ShardError(f"{shard.path} has no {missing}, which the atlas needs{remedy}")
+        own = frozenset(unused | {_IDS if by_log_frequency else _LOG_FREQUENCY})
         starts_at_zero = shard.starts_at_zero or shard.is_harvested
         found.append(replace(shard, unused=own, starts_at_zero=starts_at_zero))
     return found

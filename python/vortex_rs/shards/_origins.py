@@ -17,7 +17,7 @@ from vortex_rs.shards._shard import Shard
 T = TypeVar("T")
 # An array that is named after a place in the model, as the column of a SAELens cache is.
 _HOOK = re.compile(r"\bhook_|\b(blocks|h)\.\d+|(layers?|hidden_states?)[._/-]?\d+", re.IGNORECASE)
-_WAY_OUT = "If that is intended, pass --no-check-origin (in Python, check_origin=False)"
+_REMEDY = "If that is intended, pass --no-check-origin (in Python, check_origin=False)"
 
 
 class Origin(NamedTuple):
@@ -91,7 +91,7 @@ def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
         if check_origin and a.differs_from(b):
             raise ShardError(
                 f"one atlas cannot suit both {a} in {first.path} and {b} in {second.path}"
-                f"{_other_weights(a, b)}. Fit an atlas to each. {_WAY_OUT}"
+                f"{_other_weights(a, b)}. Fit an atlas to each. {_REMEDY}"
             )
         is_one_model &= not a.model.differs_from(b.model)
     origins = [origin for origin, _ in found]
@@ -119,7 +119,7 @@ def match_origins(source: Source, shards: list[Shard], check_origin: bool) -> li
         if (differs := origin.differs_from(own)) and check_origin:
             raise ShardError(
                 f"the atlas was fitted on {own}, but {shard.path} has {origin}"
-                f"{_other_weights(own, origin)}. {_WAY_OUT}"
+                f"{_other_weights(own, origin)}. {_REMEDY}"
             )
         found.append(replace(shard, starts_at_zero=differs))
     return found

@@ -11,12 +11,18 @@ from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY
-from vortex_rs.shards._manifest import is_cleaned, is_made_from, is_output, makers, recorded_size
+from vortex_rs.shards._manifest import (
+    fingerprints,
+    is_cleaned,
+    is_made_from,
+    is_output,
+    recorded_size,
+)
 
-_WAY_OUT = "Remove it, or choose another folder"
+_REMEDY = "Remove it, or choose another folder"
 
 
-def check_outputs(folder: Path, inputs: list[Path], maker: str) -> None:
+def check_outputs(folder: Path, inputs: list[Path], fingerprint: str) -> None:
     """`folder` exists, and is to get a file of the same name for each input."""
     if any(map(_holds_harvest, [folder, *folder.glob("layer-*/")])):
         raise ShardError(
@@ -27,17 +33,17 @@ def check_outputs(folder: Path, inputs: list[Path], maker: str) -> None:
     for source in inputs:
         _check_replaceable(folder / source.name, source)
     names = {source.name for source in inputs}
-    for output, own in makers(folder).items():
-        if output.name not in names and own != maker:
+    for output, own in fingerprints(folder).items():
+        if output.name not in names and own != fingerprint:
             raise ShardError(
                 f"{output} was cleaned with another atlas, and is not among these inputs. "
-                + _WAY_OUT
+                + _REMEDY
             )
 
 
-def check_descriptions(folder: Path, descriptions: dict[str, bytes]) -> None:
+def check_dataset_metadata(folder: Path, files: dict[str, bytes]) -> None:
     """The files that describe a dataset are ours if all the data that they list is."""
-    for name, content in descriptions.items():
+    for name, content in files.items():
         if (path := folder / name).exists() and path.read_bytes() != content:
             listed = None
             with suppress(ValueError, LookupError, TypeError):
@@ -48,23 +54,23 @@ def check_descriptions(folder: Path, descriptions: dict[str, bytes]) -> None:
 
 def _not_ours(path: Path) -> ShardError:
     return ShardError(
-        f"{path} exists and is not as an earlier apply left it, so it is not replaced. {_WAY_OUT}"
+        f"{path} exists and is not as an earlier apply left it, so it is not replaced. {_REMEDY}"
     )
 
 
 def _check_replaceable(output: Path, source: Path) -> None:
     if not os.path.lexists(output) or (output.is_file() and not output.stat().st_size):
         return
-    if not output.is_file() or not (is_output(output) or _is_cut_short(output)):
+    if not output.is_file() or not (is_output(output) or _is_truncated_output(output)):
         raise _not_ours(output)
     if not is_made_from(output, source):
         raise ShardError(
             f"{output} was cleaned from another input than {source}, so it is not replaced. "
-            + _WAY_OUT
+            + _REMEDY
         )
 
 
-def _is_cut_short(output: Path) -> bool:
+def _is_truncated_output(output: Path) -> bool:
     """Whether it is the unreadable remains of an output, as an interrupted copy leaves them."""
     if output.stat().st_size >= (recorded_size(output) or 0) or zipfile.is_zipfile(output):
         return False
@@ -90,7 +96,7 @@ def _check_names(folder: Path, inputs: list[Path]) -> None:
     for path in inputs:
         others = alike.setdefault(unicodedata.normalize("NFD", path.name).casefold(), [])
         for other in others:
-            if other.name == path.name or _are_one_name(folder, other.name, path.name):
+            if other.name == path.name or _names_collide(folder, other.name, path.name):
                 raise ShardError(
                     f"{other} and {path} would have one output in {folder}. Rename one, or clean "
                     "them into separate folders"
@@ -98,7 +104,7 @@ def _check_names(folder: Path, inputs: list[Path]) -> None:
         others.append(path)
 
 
-def _are_one_name(folder: Path, a: str, b: str) -> bool:
+def _names_collide(folder: Path, a: str, b: str) -> bool:
     """Only a trial shows whether a file system ignores case, or the way accents are encoded."""
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as trial:
         Path(trial, a).touch()

@@ -23,7 +23,7 @@ def as_paths(name: str, given: Paths) -> list[Path]:
     return paths
 
 
-def in_order(paths: Iterable[Path]) -> list[Path]:
+def natural_sorted(paths: Iterable[Path]) -> list[Path]:
     """Natural order: 2 comes before 10."""
 
     def order(path: Path) -> list[str | int]:
@@ -34,12 +34,12 @@ def in_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=order)
 
 
-def in_folder(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
+def visible_files(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
     """The visible files with these suffixes, in order."""
     found = (p for p in folder.iterdir() if suffixes is None or p.suffix.lower() in suffixes)
-    return in_order(p for p in found if not p.name.startswith(".") and not p.is_dir())
+    return natural_sorted(p for p in found if not p.name.startswith(".") and not p.is_dir())
 
 
-def size_and_time(path: Path) -> list[int]:
+def size_and_mtime(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]

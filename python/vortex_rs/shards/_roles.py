@@ -69,5 +69,5 @@ def role_of(file: ArrayFile, name: str, roles: Roles) -> str | None:
     return next((role for role, pattern in _SYNONYMS.items() if pattern.fullmatch(own)), None)
 
 
-def how_to_say(name: str, role: str) -> str:
+def role_hint(name: str, role: str) -> str:
     return f"--row-array {name}={role} (in Python, row_arrays={{{name!r}: {role!r}}})"

@@ -19,7 +19,7 @@ from vortex_rs.shards._roles import (
     IGNORE,
     LENGTHS,
     Roles,
-    how_to_say,
+    role_hint,
     role_of,
     split_name,
     stated_role,
@@ -30,13 +30,13 @@ _FLAGS = re.compile(r"mask|exclu|(^|_)(pad(ding|ded)?|valid|keep)$", re.IGNORECA
 # Names of integers that count or number things, and so may happen to hold only 0 and 1.
 _NUMBERING = re.compile(r"(^|_)(ids?|idx|index|indices)$", re.IGNORECASE)
 # Names that may or may not mean a role. They matter only if no other array has that role.
-_DOUBTFUL = {
+_AMBIGUOUS = {
     "token_ids": re.compile(r"ids|tok(en)?s|(token|input).?ids?", re.IGNORECASE),
     "positions": re.compile(r"pos(ition)?s?(.?ids?)?", re.IGNORECASE),
 }
 _PACKING = re.compile(r"cu_seq_?lens.*|seq_idx")
 # The rows that are read at a time.
-_STEP = 1 << 18
+_VALUES_PER_READ = 1 << 18
 
 
 def row_arrays(
@@ -52,36 +52,36 @@ def row_arrays(
         if (role := role_of(file, name, roles)) is None:
             unknown.append(name)
         elif role != IGNORE and not (has_ids and role == "token_ids"):
-            fault = _fault(file, role, name, layout)
+            fault = _mismatch(file, role, name, layout)
             if role not in found and fault is None:
                 found[role] = name
             elif role not in found:
-                raise ValueError(f"{name} {fault}. To do without it, {_ignoring(name)}")
-            elif _is_rival(name, found[role], fault, roles) and (
+                raise ValueError(f"{name} {fault}. To do without it, {_ignore_hint(name)}")
+            elif _conflicts(name, found[role], fault, roles) and (
                 fault or not _are_equal(file, name, found[role])
             ):
                 raise ValueError(
                     f"{name} differs from {found[role]}, and both would be the {role}. Give "
-                    f"one of them another role, or {_ignoring(name)}"
+                    f"one of them another role, or {_ignore_hint(name)}"
                 )
     filled = found.keys() | ({"token_ids"} if has_ids else set())
     for name in unknown:
         if name in file.entries:
-            _refuse_if_in_doubt(file, name, layout, filled, found.get("mask"))
+            _refuse_if_ambiguous(file, name, layout, filled, found.get("mask"))
     return with_lengths(file, key, layout, found)
 
 
-def _ignoring(name: str) -> str:
-    return f"pass {how_to_say(name, IGNORE)}"
+def _ignore_hint(name: str) -> str:
+    return f"pass {role_hint(name, IGNORE)}"
 
 
-def _is_rival(name: str, chosen: str, fault: str | None, roles: Roles) -> bool:
+def _conflicts(name: str, chosen: str, fault: str | None, roles: Roles) -> bool:
     """A nearer array overrules one farther away, and a synonym that does not fit is no rival."""
     is_as_near = split_name(name)[0] == split_name(chosen)[0]
     return is_as_near and (fault is None or stated_role(name, roles) is not None)
 
 
-def _fault(file: ArrayFile, role: str, name: str, layout: Layout) -> str | None:
+def _mismatch(file: ArrayFile, role: str, name: str, layout: Layout) -> str | None:
     if name in file.unreadable:
         return file.unreadable[name]
     shape, expected, starts = file.entries[name].shape, layout.rows, file.starts.get(name)
@@ -103,7 +103,7 @@ def _fault(file: ArrayFile, role: str, name: str, layout: Layout) -> str | None:
 
 def _parts(file: ArrayFile, name: str) -> Iterator[Array]:
     count, *inner = file.entries[name].shape
-    step = max(1, _STEP // max(1, math.prod(inner)))
+    step = max(1, _VALUES_PER_READ // max(1, math.prod(inner)))
     return (file.read(name, slice(start, start + step)) for start in range(0, count, step))
 
 
@@ -111,7 +111,7 @@ def _are_equal(file: ArrayFile, a: str, b: str) -> bool:
     return bool((file.read(a, slice(None)) == file.read(b, slice(None))).all())
 
 
-def _refuse_if_in_doubt(
+def _refuse_if_ambiguous(
     file: ArrayFile, name: str, layout: Layout, filled: set[str], mask: str | None
 ) -> None:
     own, shape = split_name(name)[1], file.entries[name].shape
@@ -125,26 +125,26 @@ def _refuse_if_in_doubt(
         if mask is None or not _repeats(file, name, mask):
             raise ValueError(
                 f"{name} may say which rows to use, but its sense is unknown. Say what it is with "
-                f"{how_to_say(name, 'ROLE')}, where ROLE is mask (True on real rows), padding "
+                f"{role_hint(name, 'ROLE')}, where ROLE is mask (True on real rows), padding "
                 "(True on padding), exclude or include (True on rows to leave out of the fit, or "
                 "to keep in it), or ignore"
             )
         return
-    for role, pattern in _DOUBTFUL.items():
+    for role, pattern in _AMBIGUOUS.items():
         if is_for_each_row and role not in filled and pattern.fullmatch(own):
             raise ValueError(
-                f"{name} may be the rows' {role}. If it is, pass {how_to_say(name, role)}, and "
+                f"{name} may be the rows' {role}. If it is, pass {role_hint(name, role)}, and "
                 f"otherwise {name}={IGNORE}"
             )
     if _PACKING.fullmatch(own) and len(layout.rows) == 2 and "positions" not in filled:
         raise ValueError(
             f"{name} suggests that a sequence holds several documents, but there are no "
-            f"positions. Save position_ids too or, to count through them, {_ignoring(name)}"
+            f"positions. Save position_ids too or, to count through them, {_ignore_hint(name)}"
         )
     if own == "token_counts":
         raise ValueError(
             f"{name} cannot be used, since tokens are counted in the files' own ids. Save each "
-            f"row's log_frequency in place of the ids, or {_ignoring(name)}"
+            f"row's log_frequency in place of the ids, or {_ignore_hint(name)}"
         )
 
 

@@ -19,11 +19,13 @@ Mapper = Callable[[Callable[..., Any], Sequence[Shard], tuple[Any, ...]], Iterat
 _MAX_WORKERS = 1024
 
 
-def silent(items: Iterable[T], length: int | None, label: str) -> Iterable[T]:
+def no_progress(items: Iterable[T], length: int | None, label: str) -> Iterable[T]:
     return items
 
 
-def _here(task: Callable[..., T], shards: Sequence[Shard], shared: tuple[Any, ...]) -> Iterator[T]:
+def _map_locally(
+    task: Callable[..., T], shards: Sequence[Shard], shared: tuple[Any, ...]
+) -> Iterator[T]:
     return (task(shard, *shared) for shard in shards)
 
 
@@ -40,16 +42,16 @@ class Runner:
 
 
 @contextmanager
-def running(
+def open_runner(
     scheduler: str | None, workers: int | None, progress: Progress | None
 ) -> Iterator[Runner]:
     if scheduler is None and workers is None:
-        yield Runner(progress or silent, _here)
+        yield Runner(progress or no_progress, _map_locally)
         return
     if scheduler is not None and workers is not None:
         raise ValueError("give scheduler or workers, not both")
     count = None if workers is None else checks.integer("workers", workers, 1, _MAX_WORKERS)
-    from vortex_rs.shards._dask import connected
+    from vortex_rs.shards._dask import connect
 
-    with connected(scheduler, count) as cluster:
-        yield Runner(progress or silent, cluster.map)
+    with connect(scheduler, count) as cluster:
+        yield Runner(progress or no_progress, cluster.map)

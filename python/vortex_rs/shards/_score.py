@@ -13,14 +13,14 @@ from vortex_rs.atlas._distributed import (
     Vocabulary,
     combine,
 )
-from vortex_rs.shards._corpus import find
+from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import error_context
-from vortex_rs.shards._holdout import marked_pieces
+from vortex_rs.shards._holdout import pieces_with_holdout
 from vortex_rs.shards._matching import for_measuring
 from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._paths import Paths
-from vortex_rs.shards._runner import Progress, Runner, running
+from vortex_rs.shards._runner import Progress, Runner, open_runner
 from vortex_rs.shards._shard import Shard
 
 # The share of the variance above which the frequency that is left is worth a remark.
@@ -44,9 +44,9 @@ def score(
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
-    fitted, shards = Fitted.of(atlas), find(inputs, key, token_ids, row_arrays).with_rows()
+    fitted, shards = Fitted.of(atlas), find_corpus(inputs, key, token_ids, row_arrays).with_rows()
     shards = match_origins(fitted.source, shards, check_origin)
-    with running(scheduler, workers, progress) as runner:
+    with open_runner(scheduler, workers, progress) as runner:
         found = evaluate(runner, fitted, shards)
     if found is None:
         raise ValueError(f"inputs {NO_ROWS}")
@@ -82,7 +82,7 @@ def advice(atlas: Atlas, found: Evaluation) -> str | None:
 
 def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Measurement | None:
     total = None
-    for piece, held in marked_pieces(shard):
+    for piece, held in pieces_with_holdout(shard):
         if held is not None and not held.any():
             continue
         with error_context(shard.path, piece.first_row):

@@ -16,7 +16,7 @@ from vortex_rs.shards._formats import open_file
 from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout, Shape
 from vortex_rs.shards._lengths import real_rows
-from vortex_rs.shards._paths import size_and_time
+from vortex_rs.shards._paths import size_and_mtime
 from vortex_rs.shards._roles import LENGTHS, ROW_ARGUMENTS
 
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
@@ -74,7 +74,7 @@ class Holdout(NamedTuple):
     last_position: int
 
 
-class Outside(NamedTuple):
+class Sidecar(NamedTuple):
     """Row arguments from another file, which has them for one shard after another."""
 
     path: Path
@@ -96,7 +96,7 @@ class Shard:
     # The file's array for each role that it fills, and the arrays that the user said to ignore.
     names: dict[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
-    outside: Outside | None = None
+    sidecar: Sidecar | None = None
     # Row arguments that pieces do not give, and tokens whose rows they exclude.
     unused: frozenset[str] = frozenset()
     excluded_tokens: tuple[int, ...] = ()
@@ -105,14 +105,14 @@ class Shard:
     starts_at_zero: bool = False
 
     def has(self, argument: str) -> bool:
-        return argument in self.names or bool(self.outside and argument in self.outside.names)
+        return argument in self.names or bool(self.sidecar and argument in self.sidecar.names)
 
     @property
     def is_harvested(self) -> bool:
         return {"model", "layer", "context"} <= self.metadata.keys()
 
-    def holder(self, argument: str) -> Path:
-        return self.outside.path if self.outside and argument in self.outside.names else self.path
+    def path_of(self, argument: str) -> Path:
+        return self.sidecar.path if self.sidecar and argument in self.sidecar.names else self.path
 
     def open(self) -> ArrayFile:
         with reading(self.path):
@@ -125,12 +125,12 @@ class Shard:
         self, file: ArrayFile | None = None, *, with_x: bool = True, limit: int | None = None
     ) -> Iterator[Piece]:
         """The pieces in order, each with at most `limit` bytes of x where the layout allows."""
-        paths = {self.path, self.holder("token_ids")}
-        versions = {path: size_and_time(path) for path in paths}
+        paths = {self.path, self.path_of("token_ids")}
+        versions = {path: size_and_mtime(path) for path in paths}
         file, layout, other = file or self.open(), self.layout, None
-        if self.outside is not None:
-            with reading(self.outside.path):
-                other = open_file(self.outside.path)
+        if self.sidecar is not None:
+            with reading(self.sidecar.path):
+                other = open_file(self.sidecar.path)
         length, row_bytes = math.prod(layout.rows[1:]), layout.dims * self.entry.dtype.itemsize
         size = max(1, min(PIECE_ROWS, (limit or PIECE_BYTES) // row_bytes))
         for part in layout.parts(size):
@@ -142,22 +142,22 @@ class Shard:
                     for role, name in self.names.items()
                     if role == "token_ids" or role not in self.unused
                 }
-            if other is not None and self.outside is not None:
-                rows |= _read_outside(other, self.outside, first, shape)
+            if other is not None and self.sidecar is not None:
+                rows |= _read_sidecar(other, self.sidecar, first, shape)
             with error_context(self.path, first):
-                piece = Piece(first, shape, x, self._completed(rows, first, shape))
+                piece = Piece(first, shape, x, self._row_arguments(rows, first, shape))
             is_long = length > size and not layout.heads_first
             yield from _split(piece, length, size) if is_long else [piece]
             # A mapping shows a file's new bytes, or zeros, with no error.
             for path, version in versions.items():
-                if size_and_time(path) != version:
+                if size_and_mtime(path) != version:
                     raise ShardError(f"{path} cannot be read: {CHANGED}")
 
-    def _completed(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
+    def _row_arguments(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
         real = Selection.all(shape)
         for role, (argument, is_opposite) in _FLAGS.items():
             if role in rows:
-                with error_context(self.holder(role), first):
+                with error_context(self.path_of(role), first):
                     flags = real.booleans(role, _without_floats(rows.pop(role))) != is_opposite
                 if argument == "mask":
                     real = real.where(flags)
@@ -186,15 +186,15 @@ def _read_rows(file: ArrayFile, role: str, name: str, part: slice, shape: Shape)
     return file.read(name, part)
 
 
-def _read_outside(
-    file: ArrayFile, outside: Outside, first_row: int, shape: Shape
+def _read_sidecar(
+    file: ArrayFile, sidecar: Sidecar, first_row: int, shape: Shape
 ) -> dict[str, Array]:
-    count, width, found = math.prod(shape), math.prod(outside.shape[1:]), {}
-    first, skip = divmod(outside.start + first_row, width)
+    count, width, found = math.prod(shape), math.prod(sidecar.shape[1:]), {}
+    first, skip = divmod(sidecar.start + first_row, width)
     n_lines = math.ceil((skip + count) / width)
-    part, lines_shape = slice(first, first + n_lines), (n_lines, *outside.shape[1:])
-    for role, name in outside.names.items():
-        with reading(outside.path):
+    part, lines_shape = slice(first, first + n_lines), (n_lines, *sidecar.shape[1:])
+    for role, name in sidecar.names.items():
+        with reading(sidecar.path):
             lines = _read_rows(file, role, name, part, lines_shape)
         values = lines.reshape(n_lines * width, -1)[skip : skip + count]
         found[role] = values.reshape((*shape, -1) if role == "covariates" else shape)

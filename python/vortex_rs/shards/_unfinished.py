@@ -9,7 +9,7 @@ from pathlib import Path
 from vortex_rs._core.files import partials
 from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError
-from vortex_rs.shards._manifest import STAMPS, place_of
+from vortex_rs.shards._manifest import MANIFEST_FOLDER, path_hash
 
 _MARKER = "unfinished-"
 
@@ -18,7 +18,7 @@ def refuse_unfinished(folder: Path) -> None:
     if (folder / UNFINISHED).exists():
         job = "harvest"
     # Earlier releases wrote no marker, but left the file that they were writing when killed.
-    elif _markers(folder) or partials(folder / STAMPS):
+    elif _markers(folder) or partials(folder / MANIFEST_FOLDER):
         job = "apply"
     else:
         return
@@ -37,8 +37,8 @@ def marked_unfinished(
     Each list of inputs has its own marker, so that cleaning one shard does not clear the marker of
     an interrupted run over many. A fault before the first output leaves no new marker.
     """
-    command = hashlib.sha256("".join(map(place_of, inputs)).encode()).hexdigest()[:16]
-    marker = folder / STAMPS / f"{_MARKER}{command}"
+    command = hashlib.sha256("".join(map(path_hash, inputs)).encode()).hexdigest()[:16]
+    marker = folder / MANIFEST_FOLDER / f"{_MARKER}{command}"
     marker.parent.mkdir(exist_ok=True)
     is_new = not marker.exists()
     try:
@@ -56,4 +56,4 @@ def marked_unfinished(
 
 
 def _markers(folder: Path) -> list[Path]:
-    return list((folder / STAMPS).glob(f"{_MARKER}{'?' * 16}"))
+    return list((folder / MANIFEST_FOLDER).glob(f"{_MARKER}{'?' * 16}"))

@@ -85,15 +85,15 @@ def _lengths(lists: Any) -> Array:
     return np.asarray(lists.value_lengths().fill_null(0), np.int64)
 
 
-def _like(old: Any, values: Array) -> Any:
+def _with_values(old: Any, values: Array) -> Any:
     """An array with the type and the lists of `old`."""
     import pyarrow
 
     if hasattr(old, "storage"):
-        return pyarrow.ExtensionArray.from_storage(old.type, _like(old.storage, values))
+        return pyarrow.ExtensionArray.from_storage(old.type, _with_values(old.storage, values))
     if not _is_list(old.type):
         return pyarrow.array(values)
-    inner, lengths = _like(old.flatten(), values), _lengths(old)
+    inner, lengths = _with_values(old.flatten(), values), _lengths(old)
     if hasattr(old.type, "list_size"):
         return type(old).from_arrays(inner, type=old.type)
     starts = np.r_[0, lengths.cumsum()]
@@ -110,8 +110,8 @@ class ArrowFile(ArrayFile):
         schema, batches, self._is_stream = open_batches(pyarrow.memory_map(str(path)))
         self._table = pyarrow.Table.from_batches(batches, schema)
         self.is_empty = not len(self._table)
-        if maker := (schema.metadata or {}).get(CLEANED_BY.encode()):
-            self.metadata = {CLEANED_BY: maker.decode()}
+        if fingerprint := (schema.metadata or {}).get(CLEANED_BY.encode()):
+            self.metadata = {CLEANED_BY: fingerprint.decode()}
         # For each column: the length of its lists at each level.
         self._sizes: dict[str, list[int]] = {}
         for name, column in zip(schema.names, self._table.columns, strict=True):
@@ -166,14 +166,14 @@ class ArrowFile(ArrayFile):
         flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return flat.reshape(-1, *self.entries[name].shape[1:])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         import pyarrow
 
         schema, (shape, dtype), done = self._table.schema, self.entries[name], 0
         # How many values precede each row of the table.
         starts = self.starts.get(name, np.arange(shape[0] + 1)) * math.prod(shape[1:])
         start_file = pyarrow.ipc.new_stream if self._is_stream else pyarrow.ipc.new_file
-        marked = schema.with_metadata((schema.metadata or {}) | {CLEANED_BY.encode(): maker})
+        marked = schema.with_metadata((schema.metadata or {}) | {CLEANED_BY.encode(): fingerprint})
         with start_file(out, marked) as writer:
             for piece in pieces:
                 end = starts[starts.searchsorted(starts[done] + piece.size)]
@@ -182,6 +182,6 @@ class ArrowFile(ArrayFile):
                 values, last = piece.reshape(-1), starts.searchsorted(end, "right") - 1
                 for batch in self._table[done:last].to_batches():
                     own, values = np.split(values, [starts[done + len(batch)] - starts[done]])
-                    column, index = _like(batch[name], own), schema.get_field_index(name)
+                    column, index = _with_values(batch[name], own), schema.get_field_index(name)
                     writer.write_batch(batch.set_column(index, schema.field(name), column))
                     done += len(batch)

@@ -51,26 +51,26 @@ class ArrayFile(ABC):
         """Part of an array's first axis, without a copy if possible."""
 
     @abstractmethod
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         """Writes this file with one array replaced by the `pieces`, which follow in C order.
 
-        If the format has room for it, `CLEANED_BY` is set to `maker`.
+        If the format has room for it, `CLEANED_BY` is set to `fingerprint`.
         """
 
-    def copy(self, out: BinaryIO, maker: str) -> None:
+    def copy(self, out: BinaryIO, fingerprint: str) -> None:
         """Writes the cleaned copy of a file that has no rows."""
         with self.path.open("rb") as whole:
             shutil.copyfileobj(whole, out)
 
 
-def zip_comment(maker: str) -> bytes:
+def zip_comment(fingerprint: str) -> bytes:
     """A zip archive keeps the mark in its comment, which NumPy and torch pass over."""
-    return f"{CLEANED_BY}={maker}".encode()
+    return f"{CLEANED_BY}={fingerprint}".encode()
 
 
 def zip_metadata(comment: bytes) -> dict[str, str]:
-    key, _, maker = comment.decode(errors="replace").partition("=")
-    return {key: maker} if key == CLEANED_BY else {}
+    key, _, fingerprint = comment.decode(errors="replace").partition("=")
+    return {key: fingerprint} if key == CLEANED_BY else {}
 
 
 def assemble(entry: Entry, pieces: Iterator[Array]) -> Array:

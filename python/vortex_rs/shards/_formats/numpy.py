@@ -40,7 +40,7 @@ class NpyFile(ArrayFile):
     def read(self, name: str, part: slice) -> Array:
         return self._map()[part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         _write(out, self.entries[name], pieces)
 
 
@@ -72,9 +72,9 @@ class NpzFile(ArrayFile):
                 self._loaded[name] = _typed(archive[name])
         return self._loaded[name][part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         with zipfile.ZipFile(self.path) as source, zipfile.ZipFile(out, "w") as target:
-            target.comment = zip_comment(maker)
+            target.comment = zip_comment(fingerprint)
             for member in source.infolist():
                 info = zipfile.ZipInfo(member.filename, member.date_time)
                 info.compress_type = member.compress_type

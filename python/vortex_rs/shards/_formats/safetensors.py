@@ -26,23 +26,23 @@ class SafetensorsFile(ArrayFile):
         # Each piece has its own mapping, so that pages leave the resident set when it is done.
         return np.asarray(np.memmap(self.path, dtype, "r", self._offsets[name], shape))[part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         with self.path.open("rb") as source:
-            self._copy_header(source, out, maker)
+            self._copy_header(source, out, fingerprint)
             while (left := self._offsets[name] - source.tell()) > 0:
                 if not out.write(source.read(min(left, 1 << 24))):
                     raise ValueError("it was truncated while being read")
             source.seek(sum(out.write(as_bytes(piece)) for piece in pieces), os.SEEK_CUR)
             shutil.copyfileobj(source, out)
 
-    def copy(self, out: BinaryIO, maker: str) -> None:
+    def copy(self, out: BinaryIO, fingerprint: str) -> None:
         with self.path.open("rb") as source:
-            self._copy_header(source, out, maker)
+            self._copy_header(source, out, fingerprint)
             shutil.copyfileobj(source, out)
 
-    def _copy_header(self, source: BinaryIO, out: BinaryIO, maker: str) -> None:
+    def _copy_header(self, source: BinaryIO, out: BinaryIO, fingerprint: str) -> None:
         header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
-        metadata = (header.get("__metadata__") or {}) | {CLEANED_BY: maker}
+        metadata = (header.get("__metadata__") or {}) | {CLEANED_BY: fingerprint}
         # Earlier harvests recorded a local model by its absolute path.
         if "model" in metadata:
             metadata["model"] = public_name(metadata["model"])

@@ -15,7 +15,7 @@ from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.extras import needs
 from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble, zip_comment, zip_metadata
 
-_WAY_OUT = "save a dict of tensors, or of lists with a tensor for each sequence"
+_REMEDY = "save a dict of tensors, or of lists with a tensor for each sequence"
 
 
 class TorchFile(ArrayFile):
@@ -49,7 +49,7 @@ class TorchFile(ArrayFile):
             self.entries[name] = Entry(whole.shape, whole.dtype)
             return
         if not all(arrays.is_tensor(item) or isinstance(item, list | tuple) for item in value):
-            raise TypeError(f"is a list of {type(value[-1]).__name__}: {_WAY_OUT}")
+            raise TypeError(f"is a list of {type(value[-1]).__name__}: {_REMEDY}")
         items = [arrays.to_numpy(name, item) for item in value]
         # A model that is run on one sequence at a time gives batches of one.
         if all(item.ndim > 1 and len(item) == 1 for item in items):
@@ -57,7 +57,7 @@ class TorchFile(ArrayFile):
         # An empty Python list has no dtype of its own.
         kinds = {(x.ndim, x.shape[1:], x.dtype) for x in items if x.size}
         if len(kinds) != 1:
-            raise TypeError(f"is a list whose items differ in more than length: {_WAY_OUT}")
+            raise TypeError(f"is a list whose items differ in more than length: {_REMEDY}")
         [(_, inner, dtype)] = kinds
         if dtype.kind in "OSU":
             raise TypeError("is a list, and not of numbers")
@@ -75,7 +75,7 @@ class TorchFile(ArrayFile):
         items, within = self.covering(name, part)
         return np.concatenate(values[items])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], maker: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
         import torch
 
         cleaned = arrays.to_tensor(assemble(self.entries[name], pieces))
@@ -87,7 +87,7 @@ class TorchFile(ArrayFile):
             # After a failed write, torch fails again in closing the archive, and hides the cause.
             raise error.__context__ or error from None
         # An archive ends with the length of its comment, which torch leaves empty.
-        comment = zip_comment(maker)
+        comment = zip_comment(fingerprint)
         out.seek(-2, os.SEEK_END)
         out.write(len(comment).to_bytes(2, "little") + comment)
 
@@ -126,7 +126,7 @@ def _load(path: Path) -> Any:
         # torch's own message runs to many lines, and suggests running the file's code.
         names = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))[:3])
         raise ValueError(
-            f"it holds objects other than tensors and plain data ({names}): {_WAY_OUT}"
+            f"it holds objects other than tensors and plain data ({names}): {_REMEDY}"
             if names
             else "it is damaged, or holds objects other than tensors and plain data"
         ) from error
