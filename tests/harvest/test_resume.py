@@ -14,7 +14,7 @@ import safetensors.torch
 from tests.shards.files import contents, load, refusal
 from vortex_rs import shards
 from vortex_rs._harvest import run
-from vortex_rs._harvest.output import UNFINISHED
+from vortex_rs.shards._harvest_folder import UNFINISHED
 
 OPTIONS = {"layer": [1, 2], "context": 16, "batch_size": 2}
 LINES = [json.dumps({"text": f"Record number {i}.", "title": "x" * 20}) for i in range(5)]

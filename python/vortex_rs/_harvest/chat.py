@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from vortex_rs._harvest.records import Chat
-from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._interface import ShardError
 
 # Some templates write today's date. With a fixed one, a harvest can resume on another day.
 _DATE = datetime.datetime(2025, 1, 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from vortex_rs._core.extras import needs
-from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._interface import ShardError
 
 # Bytes that are not UTF-8 are read as these surrogates, so that the fault can be given a line.
 SURROGATE = re.compile("[\ud800-\udfff]")

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vortex_rs._harvest.decoding import COMPRESSED
-from vortex_rs.shards._errors import ShardError, reading
-from vortex_rs.shards._formats import arrow
-from vortex_rs.shards._paths import natural_sorted
+from vortex_rs.shards._interface import ShardError, arrow, natural_sorted, reading
 
 _SUFFIXES = {
     "text": (".txt", ".text", ".md", ".markdown", ".rst"),

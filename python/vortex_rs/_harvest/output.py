@@ -6,7 +6,6 @@ after the last, each layer's folder also has a hidden marker, which adds the res
 """
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PureWindowsPath
@@ -17,15 +16,19 @@ from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
 from vortex_rs.atlas._distributed import public_name
-from vortex_rs.shards._errors import ShardError, reading
-from vortex_rs.shards._formats import FORMATS, open_file
-from vortex_rs.shards._formats.base import CLEANED_BY
-from vortex_rs.shards._manifest import is_cleaned
-from vortex_rs.shards._paths import visible_files
+from vortex_rs.shards._interface import (
+    CLEANED_BY,
+    FORMATS,
+    LAYER_FOLDER,
+    SHARD_FILE,
+    UNFINISHED,
+    ShardError,
+    is_cleaned,
+    open_file,
+    reading,
+    visible_files,
+)
 
-UNFINISHED = ".vortex-rs-unfinished"
-LAYER_FOLDER = re.compile(r"layer-\d+")
-_SHARD = re.compile(r"shard-\d{5,}\.safetensors")
 _REMEDY = "Choose another out, or remove that one"
 
 Settings = dict[str, str]
@@ -62,7 +65,7 @@ class Output:
                 _compare(folder, found, self.settings[layer] | self._marker_settings)
             for path in _shards(folder):
                 with reading(path):
-                    found = open_file(path).metadata if _SHARD.fullmatch(path.name) else {}
+                    found = open_file(path).metadata if SHARD_FILE.fullmatch(path.name) else {}
                 # `apply` keeps a shard's name and metadata.
                 if "weights" not in found or CLEANED_BY in found or is_cleaned(path):
                     raise ShardError(
@@ -140,7 +143,7 @@ class Output:
 def _shards(folder: Path) -> list[Path]:
     """Atlases may be saved among them."""
     files = visible_files(folder, FORMATS) if folder.is_dir() else []
-    return [path for path in files if _SHARD.fullmatch(path.name) or not _is_atlas(path)]
+    return [path for path in files if SHARD_FILE.fullmatch(path.name) or not _is_atlas(path)]
 
 
 def _is_atlas(path: Path) -> bool:

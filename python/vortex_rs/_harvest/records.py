@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from vortex_rs._harvest.decoding import SURROGATE
-from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._interface import ShardError
 
 # A row gives the first of these that is not empty. Token ids come last, since they are right for
 # one tokenizer only.

@@ -10,8 +10,7 @@ from typing import Any
 from vortex_rs._core.extras import needs
 from vortex_rs._harvest.decoding import check_encoding
 from vortex_rs._harvest.records import Row, fields
-from vortex_rs.shards._errors import ShardError
-from vortex_rs.shards._formats import arrow
+from vortex_rs.shards._interface import ShardError, arrow
 
 # How many records may lack the column before it counts as wrong, and the rows read at a time.
 _MAX_ROWS_WITHOUT_COLUMN, _ROWS_PER_READ = 1000, 64

@@ -19,8 +19,7 @@ from vortex_rs._harvest.output import Output
 from vortex_rs._harvest.texts import Texts
 from vortex_rs._harvest.windows import Chunker
 from vortex_rs.atlas._distributed import public_name
-from vortex_rs.shards._paths import Paths, as_paths
-from vortex_rs.shards._runner import Progress, no_progress
+from vortex_rs.shards._interface import Paths, Progress, as_paths, no_progress
 
 if TYPE_CHECKING:
     from vortex_rs._harvest.network import Network

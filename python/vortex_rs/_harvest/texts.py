@@ -11,7 +11,7 @@ from vortex_rs._harvest import rows
 from vortex_rs._harvest.decoding import check_encoding, decoded
 from vortex_rs._harvest.files import format_of
 from vortex_rs._harvest.records import DEFAULT_COLUMNS, Chat, TokenIds, records
-from vortex_rs.shards._errors import ShardError, reading
+from vortex_rs.shards._interface import ShardError, reading
 
 # The characters that are read and tokenised at a time.
 BLOCK = 1 << 16

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vortex_rs._harvest.chat import chat_tokens
 from vortex_rs._harvest.records import Chat, TokenIds
 from vortex_rs._harvest.texts import Record, Text
-from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._interface import ShardError
 
 # The characters at the end of a block that are tokenised again with the next, and the number of
 # tokens in them that have to come out the same.

@@ -1,1 +1,9 @@
-"""The HTML report of what an atlas removes."""
+"""The HTML report of what an atlas removes. Other packages use only the names below.
+
+Importing this does not import matplotlib, which is an optional dependency.
+"""
+
+from vortex_rs._report.remarks import advice
+from vortex_rs._report.run import check_report_path, report, report_on_arrays
+
+__all__ = ["advice", "check_report_path", "report", "report_on_arrays"]

@@ -12,7 +12,7 @@ import numpy as np
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs._report.data import ReportData
-from vortex_rs.shards._score import advice
+from vortex_rs._report.remarks import advice
 
 with needs("report"):
     import matplotlib

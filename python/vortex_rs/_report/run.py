@@ -6,16 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
+from vortex_rs._core.arrays import Array
 from vortex_rs._core.files import StrPath
 from vortex_rs._report.data import ReportData
-from vortex_rs.atlas._distributed import Atlas, Fitted, public_name
-from vortex_rs.shards._corpus import find_corpus
-from vortex_rs.shards._errors import error_context
-from vortex_rs.shards._matching import for_measuring
-from vortex_rs.shards._origins import match_origins
-from vortex_rs.shards._paths import Paths, as_paths
-from vortex_rs.shards._runner import Progress, no_progress
-from vortex_rs.shards._shard import Piece, Shard
+from vortex_rs.atlas._distributed import Atlas, Batch, Fitted, public_name
+from vortex_rs.shards._interface import (
+    Paths,
+    Piece,
+    Progress,
+    Shard,
+    as_paths,
+    error_context,
+    find_corpus,
+    for_measuring,
+    match_origins,
+    no_progress,
+)
 
 # About how many values the plots are drawn from, and how many shards are opened for them.
 _SAMPLE, _SHARDS = 1 << 28, 32
@@ -63,6 +69,25 @@ def report(
     if {"model", "layer"} <= (recorded := shards[0].metadata).keys():
         source += f": {public_name(recorded['model'])}, layer {recorded['layer']}"
     page.write(data, source, out)
+
+
+def report_on_arrays(atlas: Atlas, x: Array, token_ids: Array, title: str, out: StrPath) -> None:
+    """Writes the same page as `report`, for activations that are in memory."""
+    from vortex_rs._report import page
+
+    data = ReportData(atlas)
+    data.add(Batch(x, token_ids, None, None, None, None))
+    page.write(data, title, out)
+
+
+def check_report_path(out: StrPath) -> None:
+    """Raises if matplotlib is missing, or if `out` is a file other than a report.
+
+    Commands call this first, so that neither fault is found only after a long fit.
+    """
+    from vortex_rs._report import page
+
+    page.check_replaceable(out)
 
 
 def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:

@@ -10,16 +10,21 @@ import click
 
 from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
 from vortex_rs._core.warn import warn
-from vortex_rs.atlas._config import DEFAULT_CONFIG
+from vortex_rs._report import check_report_path
 from vortex_rs.atlas._distributed import check_replaceable
-from vortex_rs.cli._common import echo_json, json_option, progress, warnings_so_far
+from vortex_rs.cli._common import (
+    FILE,
+    FOLDER,
+    PATH,
+    echo_json,
+    json_option,
+    progress,
+    warnings_so_far,
+)
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
-from vortex_rs.shards._corpus import find_corpus
-from vortex_rs.shards._roles import ROLES
+from vortex_rs.shards._interface import ROLES, find_corpus
 
-_PATH = click.Path(path_type=Path)
-_FILE = click.Path(path_type=Path, dir_okay=False)
-_FOLDER = click.Path(path_type=Path, file_okay=False)
+_DEFAULTS = AtlasConfig()
 
 
 def _roles(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -45,7 +50,7 @@ def _max_norm(_: click.Context, __: click.Parameter, text: str) -> float | str |
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--key", metavar="NAME", help="The activations, among several float arrays."),
-        click.option("--token-ids", type=_FILE, help="The ids of all the inputs' rows, in order."),
+        click.option("--token-ids", type=FILE, help="The ids of all the inputs' rows, in order."),
         click.option(
             "--row-array",
             "row_arrays",
@@ -71,12 +76,12 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
-@click.option("--out", type=_FILE, required=True, help="Where to save the atlas.")
-@click.option("--report", type=_FILE, help="Also write an HTML page on what it found.")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+@click.option("--out", type=FILE, required=True, help="Where to save the atlas.")
+@click.option("--report", type=FILE, help="Also write an HTML page on what it found.")
 @click.option(
     "--positional-harmonics",
-    default=DEFAULT_CONFIG.positional_harmonics,
+    default=_DEFAULTS.positional_harmonics,
     help="Pairs of Fourier columns for position; 0 for none.",
 )
 @click.option(
@@ -86,25 +91,25 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option(
     "--token-frequency-degree",
-    default=DEFAULT_CONFIG.token_frequency_degree,
+    default=_DEFAULTS.token_frequency_degree,
     help="The highest power of log token frequency; 0 for none.",
 )
-@click.option("--ridge", default=DEFAULT_CONFIG.ridge, help="Added to the diagonal of Z'Z.")
+@click.option("--ridge", default=_DEFAULTS.ridge, help="Added to the diagonal of Z'Z.")
 @click.option(
     "--sink-positions",
-    default=DEFAULT_CONFIG.sink_positions,
+    default=_DEFAULTS.sink_positions,
     metavar="N|auto",
     help="Leading positions that get their own mean.",
 )
 @click.option(
     "--token-effects",
-    default=str(DEFAULT_CONFIG.token_effects),
+    default=str(_DEFAULTS.token_effects),
     metavar="K|all",
     help="Give each of the K commonest tokens its own vector. This removes token identity.",
 )
 @click.option(
     "--token-shrinkage",
-    default=DEFAULT_CONFIG.token_shrinkage,
+    default=_DEFAULTS.token_shrinkage,
     help="The ridge on those vectors; above 0.",
 )
 @click.option(
@@ -148,10 +153,7 @@ def fit(
     _check_writable(outputs)
     check_replaceable(out)
     if report is not None:
-        # A missing extra should not cost a whole fit either.
-        from vortex_rs._report import page
-
-        page.check_replaceable(report)
+        check_report_path(report)
     settings = {field.name: options.pop(field.name) for field in dataclasses.fields(AtlasConfig)}
     for name in ("sink_positions", "token_effects"):
         settings[name] = int(settings[name]) if settings[name].isdecimal() else settings[name]
@@ -181,9 +183,9 @@ def _check_writable(outputs: list[Path]) -> None:
 
 
 @click.command()
-@click.argument("atlas", type=_FILE)
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
-@click.option("--out", type=_FOLDER, required=True, help="The folder for the cleaned files.")
+@click.argument("atlas", type=FILE)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+@click.option("--out", type=FOLDER, required=True, help="The folder for the cleaned files.")
 @_corpus_options
 def apply(as_json: bool, **options: Any) -> None:
     """Write a cleaned copy of each file, in its own format and dtype.
@@ -200,8 +202,8 @@ def apply(as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("atlas", type=_FILE)
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
+@click.argument("atlas", type=FILE)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
 @_corpus_options
 def score(atlas: Path, as_json: bool, **options: Any) -> None:
     """Measure how much position and frequency the files hold, before and after cleaning.

@@ -3,7 +3,6 @@
 import textwrap
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -13,10 +12,9 @@ import numpy as np
 import vortex_rs as vx
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
-from vortex_rs._report.data import ReportData
-from vortex_rs.atlas._rows import Batch
+from vortex_rs._report import advice, check_report_path, report_on_arrays
+from vortex_rs.atlas._distributed import Fitted
 from vortex_rs.cli._common import progress
-from vortex_rs.shards._score import advice
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8
@@ -33,9 +31,7 @@ def demo(report: str | None) -> None:
     reference that ships with Python.
     """
     if report is not None:
-        from vortex_rs._report import page
-
-        page.check_replaceable(report)
+        check_report_path(report)
     ids, layers = _activations()
     split = len(ids) * 3 // 4
     click.echo(f"\nNuisance atlas: {MODEL}, {len(ids)} windows of {CONTEXT} tokens")
@@ -52,9 +48,7 @@ def demo(report: str | None) -> None:
         )
     _show_scan(layers[-1])
     if report is not None:
-        data = ReportData(atlases[-1])
-        data.add(Batch(layers[-1], ids, None, None, None, None))
-        page.write(data, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
+        report_on_arrays(atlases[-1], layers[-1], ids, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
         click.echo(f"\nReport: {report}")
 
 
@@ -107,7 +101,7 @@ def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str
         "time to fit": f"{seconds * 1e3:.0f} ms",
     }
     figures = {"Held out (the last quarter), as shares of its variance": held_out, "The fit": fit}
-    return replace(atlas, _source=replace(atlas._source, held_out=found)), figures
+    return Fitted(atlas).with_source(held_out=found).atlas, figures
 
 
 def _show_scan(x: Array) -> None:

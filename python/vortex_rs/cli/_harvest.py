@@ -3,23 +3,18 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import click
 
 from vortex_rs import shards
-from vortex_rs._harvest.files import FORMATS
-from vortex_rs._harvest.run import DTYPES, Step
-from vortex_rs.cli._common import echo_json, json_option
-
-_PATH = click.Path(path_type=Path)
-_FOLDER = click.Path(path_type=Path, file_okay=False)
+from vortex_rs._harvest import DTYPES, FORMATS, Step
+from vortex_rs.cli._common import FOLDER, PATH, echo_json, json_option
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
-@click.argument("texts", metavar="TEXT...", nargs=-1, required=True, type=_PATH)
+@click.argument("texts", metavar="TEXT...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--layer",
     type=int,
@@ -29,7 +24,7 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
     "models it is the first block's. Repeat it to fill OUT/layer-N for each.",
 )
 @click.option("--context", type=int, required=True, help="Tokens in each window.")
-@click.option("--out", type=_FOLDER, required=True, help="The folder for the shards.")
+@click.option("--out", type=FOLDER, required=True, help="The folder for the shards.")
 @click.option(
     "--column",
     help="The column with the text, chat or token ids. By default, a row gives the first of text, "

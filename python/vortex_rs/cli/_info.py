@@ -8,8 +8,9 @@ import click
 
 import vortex_rs as vx
 from vortex_rs import _native
-from vortex_rs.cli._common import echo_json, json_option
-from vortex_rs.shards._score import advice
+from vortex_rs._report import advice
+from vortex_rs.atlas._distributed import Fitted
+from vortex_rs.cli._common import PATH, echo_json, json_option
 
 _FIELDS = (
     "n_rows",
@@ -27,7 +28,7 @@ _FIELDS = (
 
 
 @click.command()
-@click.argument("atlas", required=False, type=click.Path(path_type=Path))
+@click.argument("atlas", required=False, type=PATH)
 @json_option
 def info(atlas: Path | None, as_json: bool) -> None:
     """Describe a saved ATLAS or, with none, the instruction set, threads and backends."""
@@ -58,7 +59,7 @@ def echo_atlas(atlas: vx.Atlas, as_json: bool, **json_only: Any) -> None:
     if atlas.config.token_effects:
         fields["n_token_effects"] = len(atlas.effect_token_ids)
     fields["config"] = dataclasses.asdict(atlas.config)
-    fields |= atlas._source.fields()
+    fields |= Fitted(atlas).source.fields()
     if atlas.held_out is not None:
         fields["held_out"] = evaluation_fields(atlas, atlas.held_out)
     if as_json:

@@ -8,12 +8,10 @@ from vortex_rs.shards._fit import fit, recorded_rope_base
 from vortex_rs.shards._score import score
 
 if TYPE_CHECKING:
-    from vortex_rs._harvest.run import harvest
-    from vortex_rs._report.run import report
+    from vortex_rs._harvest import harvest
+    from vortex_rs._report import report
 else:
-    __getattr__ = _exports(
-        __name__, harvest="vortex_rs._harvest.run", report="vortex_rs._report.run"
-    )
+    __getattr__ = _exports(__name__, harvest="vortex_rs._harvest", report="vortex_rs._report")
 
 __all__ = [
     "Applied",

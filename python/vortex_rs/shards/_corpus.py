@@ -9,11 +9,11 @@ import numpy as np
 
 from vortex_rs._core.arrays import Entry
 from vortex_rs._core.files import StrPath
-from vortex_rs._harvest.output import LAYER_FOLDER
 from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, error_context, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
 from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._harvest_folder import LAYER_FOLDER
 from vortex_rs.shards._layout import Layout, is_unambiguous, possible_layouts
 from vortex_rs.shards._paths import Paths, as_paths, natural_sorted, visible_files
 from vortex_rs.shards._roles import IGNORE, Roles, check_roles, split_name, stated_role

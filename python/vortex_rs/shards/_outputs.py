@@ -7,10 +7,10 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError, reading
 from vortex_rs.shards._formats import arrow, open_file
 from vortex_rs.shards._formats.base import CLEANED_BY
+from vortex_rs.shards._harvest_folder import UNFINISHED
 from vortex_rs.shards._manifest import (
     fingerprints,
     is_cleaned,

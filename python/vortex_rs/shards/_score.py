@@ -23,9 +23,6 @@ from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, open_runner
 from vortex_rs.shards._shard import Shard
 
-# The share of the variance above which the frequency that is left is worth a remark.
-_MUCH = 0.005
-
 
 def score(
     atlas: Atlas | StrPath,
@@ -67,17 +64,6 @@ def _vocabulary_for(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Voca
         return None
     counts = count_corpus(runner, shards)
     return None if counts is None else Vocabulary.from_counts(counts)
-
-
-def advice(atlas: Atlas, found: Evaluation) -> str | None:
-    left, effects = found.after["frequency"], atlas.config.token_effects
-    if effects == "all" or not left > _MUCH:
-        return None
-    return (
-        f"{left:.1%} of the variance still goes with token frequency. "
-        f"{'More token' if effects else 'Token'} effects (--token-effects "
-        f"{'all' if effects else 1000}) remove nearly all of that, along with the tokens' identity"
-    )
 
 
 def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Measurement | None:

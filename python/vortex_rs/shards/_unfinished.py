@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vortex_rs._core.files import partials
-from vortex_rs._harvest.output import UNFINISHED
 from vortex_rs.shards._errors import ShardError
+from vortex_rs.shards._harvest_folder import UNFINISHED
 from vortex_rs.shards._manifest import MANIFEST_FOLDER, path_hash
 
 _MARKER = "unfinished-"
