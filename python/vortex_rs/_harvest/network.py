@@ -16,8 +16,7 @@ with needs("hf"):
     from torch import Tensor
 
     from vortex_rs._harvest import checkpoint
-    from vortex_rs.atlas.torch.digest import digest
-    from vortex_rs.atlas.torch.site import Stack
+    from vortex_rs.atlas.torch.interface import Stack, digest
 
 # The tokens whose rows are compared to see if padding changes them. A prime ends no whole block.
 _TRIAL_TOKENS = 7
