@@ -34,7 +34,7 @@ def test_shards_hold_the_models_states_and_its_rotary_base(tmp_path, tiny_model,
     want = model(torch.from_numpy(ids), output_hidden_states=True).hidden_states[1].detach()
     np.testing.assert_allclose(x[mask], want[mask], atol=1e-6)
 
-    assert shards.fit(out).config.rope_base == shards.recorded_rope_base(out) == 500
+    assert shards.fit(out).config.rope_base == 500
     assert command("fit", out, "--out", atlas, "--ridge=1")["config"]["rope_base"] == 500
     assert command("fit", out, "--out", atlas, "--rope-base=7")["config"]["rope_base"] == 7
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from vortex_rs._core.lazy import exports as _exports
 from vortex_rs.shards._apply import Applied, apply
-from vortex_rs.shards._fit import fit, recorded_rope_base
+from vortex_rs.shards._fit import fit
 from vortex_rs.shards._score import score
 
 if TYPE_CHECKING:
@@ -13,12 +13,4 @@ if TYPE_CHECKING:
 else:
     __getattr__ = _exports(__name__, harvest="vortex_rs._harvest", report="vortex_rs._report")
 
-__all__ = [
-    "Applied",
-    "apply",
-    "fit",
-    "harvest",
-    "recorded_rope_base",
-    "report",
-    "score",
-]
+__all__ = ["Applied", "apply", "fit", "harvest", "report", "score"]

@@ -92,13 +92,6 @@ def fit(
     return fitted.atlas
 
 
-def recorded_rope_base(
-    inputs: Paths, *, key: str | None = None, row_arrays: Mapping[str, str] | None = None
-) -> float | None:
-    """The rotary base that `harvest` recorded in these files, or None if it recorded none."""
-    return _rope_base_of(find_corpus(inputs, key, row_arrays=row_arrays).shards)
-
-
 def _rope_base_of(shards: list[Shard]) -> float | None:
     found: dict[float, Shard] = {}
     for shard in shards:
