@@ -15,6 +15,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
+from vortex_rs._migrations.shards import recorded_model_name
 from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._interface import (
     CLEANED_BY,
@@ -170,9 +171,10 @@ def _agrees(name: str, found: Settings, own: Settings) -> bool:
     """Where both have a digest, it decides which model this is, and names do not."""
     has_digests = "digest" in found and "digest" in own
     if name == "model":
-        # Until the model is loaded, its digest is unknown. A path such as ".." names no model.
-        old, new = (PureWindowsPath(each[name]).name for each in (found, own))
-        return has_digests or "weights" not in own or old in ("", "..", new)
+        # Until the model is loaded, its digest is unknown, so the names cannot yet be judged.
+        if has_digests or "weights" not in own:
+            return True
+        return recorded_model_name(found[name]) in (None, PureWindowsPath(own[name]).name)
     return found.get(name) == own[name] or (name == "digest" and not has_digests)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vortex_rs._core.files import atomic_write
+from vortex_rs._migrations import shards as migrations
 from vortex_rs.shards._paths import size_and_mtime
 from vortex_rs.shards._roles import STANDARD_NAMES, split_name
 from vortex_rs.shards._shard import Shard
@@ -79,9 +80,9 @@ def is_output(path: Path) -> bool:
 
 
 def is_cleaned(path: Path) -> bool:
-    """A record of version 1 has no sample, so a copy of its output is known by size alone."""
-    record = _read_record(path := path.resolve())
-    return is_output(path) if "version" in record else recorded_size(path) == path.stat().st_size
+    """Whether `apply` wrote this file, even if it has since been copied or is given by a link."""
+    path = path.resolve()
+    return is_output(path) or migrations.is_version_1_output(_read_record(path), path)
 
 
 def recorded_size(output: Path) -> int | None:
@@ -128,11 +129,8 @@ def _record_path(output: Path) -> Path:
 def _read_record(output: Path) -> Record:
     """Empty if there is none, or if it is damaged."""
     try:
-        record = dict(json.loads(_record_path(output).read_bytes()))
-        if "version" not in record:
-            # Version 1 holds the resolved paths themselves.
-            for field in record.keys() & {"input", "token_ids"}:
-                record[field][0] = _hash(os.fsencode(record[field][0]))
+        stored = dict(json.loads(_record_path(output).read_bytes()))
+        record = migrations.upgraded_record(stored, _hash)
     except (OSError, ValueError, TypeError, LookupError):
         return {}
     return record if {"input", "output"} <= record.keys() else {}

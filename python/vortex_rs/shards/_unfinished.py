@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vortex_rs._core.files import partials
+from vortex_rs._migrations.shards import has_unmarked_interruption
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._harvest_folder import UNFINISHED
 from vortex_rs.shards._manifest import MANIFEST_FOLDER, path_hash
@@ -17,8 +17,7 @@ _MARKER = "unfinished-"
 def refuse_unfinished(folder: Path) -> None:
     if (folder / UNFINISHED).exists():
         job = "harvest"
-    # Earlier releases wrote no marker, but left the file that they were writing when killed.
-    elif _markers(folder) or partials(folder / MANIFEST_FOLDER):
+    elif _markers(folder) or has_unmarked_interruption(folder / MANIFEST_FOLDER):
         job = "apply"
     else:
         return

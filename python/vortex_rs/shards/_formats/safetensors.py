@@ -43,7 +43,7 @@ class SafetensorsFile(ArrayFile):
     def _copy_header(self, source: BinaryIO, out: BinaryIO, fingerprint: str) -> None:
         header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
         metadata = (header.get("__metadata__") or {}) | {CLEANED_BY: fingerprint}
-        # Earlier harvests recorded a local model by its absolute path.
+        # The input may record a local model by its absolute path, which no output may show.
         if "model" in metadata:
             metadata["model"] = public_name(metadata["model"])
         write_header(out, header | {"__metadata__": metadata})
