@@ -1,15 +1,12 @@
-"""What the commands share: one-line errors, progress bars and JSON."""
+"""What the commands share: one-line errors and warnings, path types, and JSON output."""
 
 import json
-import sys
 import warnings
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-T = TypeVar("T")
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
 FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -43,11 +40,6 @@ class Commands(click.Group):
 def warnings_so_far() -> list[str]:
     seen = click.get_current_context().meta.get(_WARNINGS, {})
     return [message for message, category in seen.items() if category is UserWarning]
-
-
-def progress(items: Iterable[T], length: int | None, label: str) -> Iterator[T]:
-    with click.progressbar(items, length, label, show_pos=True, file=sys.stderr) as bar:
-        yield from bar
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -14,7 +14,7 @@ from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
 from vortex_rs._report import advice, check_report_path, report_on_arrays
 from vortex_rs.atlas._distributed import Fitted
-from vortex_rs.cli._common import progress
+from vortex_rs.cli._progress import progress
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8

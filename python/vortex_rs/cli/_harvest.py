@@ -1,15 +1,13 @@
 """`vortex-rs harvest`."""
 
-import itertools
-import sys
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
 from vortex_rs import shards
-from vortex_rs._harvest import DTYPES, FORMATS, Step
+from vortex_rs._harvest import DTYPES, FORMATS
 from vortex_rs.cli._common import FOLDER, PATH, echo_json, json_option
+from vortex_rs.cli._progress import token_progress
 
 
 @click.command(context_settings={"show_default": True})
@@ -44,26 +42,8 @@ def harvest(as_json: bool, **options: Any) -> None:
     Parquet, Arrow, a dataset saved to disk, or a folder of such files. After an interruption, the
     same command finishes the job.
     """
-    written = shards.harvest(**options, progress=_token_progress)
+    written = shards.harvest(**options, progress=token_progress)
     if as_json:
         echo_json({"written": list(map(str, written))})
     else:
         click.echo(f"Shards written to {options['out']}: {len(written)}")
-
-
-def _token_progress(steps: Iterable[Step], length: int | None, label: str) -> Iterator[Step]:
-    """click's bar has no rate, and its length cannot be an estimate that changes."""
-    from tqdm import tqdm
-
-    if (first := next(steps := iter(steps), None)) is None:
-        return
-    style = {
-        "unit": " tokens",
-        "unit_scale": True,
-        "mininterval": 0.2 if sys.stderr.isatty() else 10,
-    }
-    with tqdm(desc=label, total=first.expected, initial=first.tokens_before, **style) as bar:
-        for step in itertools.chain([first], steps):
-            bar.total = step.expected
-            yield step
-            bar.update(step.tokens_before + step.tokens - bar.n)

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from vortex_rs.cli._common import echo_json, json_option, progress
+from vortex_rs.cli._common import echo_json, json_option
+from vortex_rs.cli._progress import progress
 
 
 @click.command()
