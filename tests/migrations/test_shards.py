@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -59,3 +60,27 @@ def test_a_record_of_apply_still_marks_its_output_as_cleaned_and_done(tmp_path, 
         os.utime(path, ns=(record[field][-1],) * 2)
     assert shards.apply(atlas, raw, clean).skipped == [clean / "a.npy"]
     assert shards.apply(shards.fit(raw), raw, clean).written == [clean / "a.npy"]
+
+
+def test_a_released_result_of_apply_unpickles():
+    # Both releases pickle `Applied([], [])` as these bytes, with protocol 2.
+    stored = (
+        b"\x80\x02cvortex_rs.shards._apply\nApplied\nq\x00)\x81q\x01}q\x02"
+        b"(X\x07\x00\x00\x00writtenq\x03]q\x04X\x07\x00\x00\x00skippedq\x05]q\x06ub."
+    )
+    assert pickle.loads(stored) == shards.Applied([], [])
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_apply", "apply"),
+        ("_fit", "fit"),
+        ("_harvest", "harvest"),
+        ("_harvest.run", "harvest"),
+        ("_report", "report"),
+        ("_score", "score"),
+    ],
+)
+def test_a_released_function_unpickles(module, name):
+    assert pickle.loads(f"cvortex_rs.shards.{module}\n{name}\n.".encode()) is getattr(shards, name)

@@ -24,6 +24,14 @@ MOVED: dict[str, dict[str, str]] = {
     "vortex_rs._errors": {"RowError": "vortex_rs._core.errors:RowError"},
     "vortex_rs.shards._errors": {"ShardError": "builtins:ValueError"},
     "vortex_rs.shards._shard": {"ShardError": "builtins:ValueError"},
+    # The public names of `shards`.
+    "vortex_rs.shards._apply": {name: f"vortex_rs.shards:{name}" for name in ("Applied", "apply")},
+    "vortex_rs.shards._fit": {"fit": "vortex_rs.shards:fit"},
+    "vortex_rs.shards._harvest": {"harvest": "vortex_rs.shards:harvest"},
+    "vortex_rs.shards._harvest.run": {"harvest": "vortex_rs.shards:harvest"},
+    "vortex_rs.shards._outliers": {"OutlierWarning": "builtins:UserWarning"},
+    "vortex_rs.shards._report": {"report": "vortex_rs.shards:report"},
+    "vortex_rs.shards._score": {"score": "vortex_rs.shards:score"},
     # The atlas's public classes.
     "vortex_rs.atlas._atlas": {"Atlas": "vortex_rs:Atlas", "Support": _RECORD},
     "vortex_rs.atlas._config": {"AtlasConfig": "vortex_rs:AtlasConfig"},

@@ -13,4 +13,7 @@ if TYPE_CHECKING:
 else:
     __getattr__ = _exports(__name__, harvest="vortex_rs._harvest", report="vortex_rs._report")
 
+# Pickles name a class or function by this module, which keeps working when the private one moves.
+Applied.__module__ = apply.__module__ = fit.__module__ = score.__module__ = __name__
+
 __all__ = ["Applied", "apply", "fit", "harvest", "report", "score"]

@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from vortex_rs._core.errors import RowError
 from vortex_rs.shards._bus_errors import bus_error_context
@@ -13,6 +14,10 @@ CHANGED = "it was cut short or rewritten while it was in use"
 
 class ShardError(ValueError):
     """A fault whose message already names its file."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Users know it only as a `ValueError`, so a pickle names that class."""
+        return ValueError, self.args, vars(self)
 
 
 @contextmanager
