@@ -18,10 +18,10 @@ from vortex_rs.cli._common import (
     PATH,
     echo_json,
     json_option,
-    progress,
     warnings_so_far,
 )
 from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
+from vortex_rs.cli._progress import progress
 from vortex_rs.shards._interface import ROLES, find_corpus
 
 _DEFAULTS = AtlasConfig()
