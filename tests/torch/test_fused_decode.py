@@ -30,7 +30,7 @@ def taken(monkeypatch):
 
 
 def usual_path():
-    return mock.patch.object(_fused_decode, "MOST_SEQUENCES", 0)
+    return mock.patch.object(_fused_decode, "MAX_BATCH", 0)
 
 
 def assert_close(got, want, dtype):

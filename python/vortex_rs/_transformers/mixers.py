@@ -52,7 +52,7 @@ def _mix(
 
 def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | None:
     layer = mixer.layer_idx
-    if not (_fused_decode.may_suit(x, 3) and can_step(x, flags, cache, layer)):
+    if not (_fused_decode.is_eligible(x, 3) and can_step(x, flags, cache, layer)):
         return None
     states = _fused_decode.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
     y = _fused_decode.step(mixer, mixer.A_log, _fused_decode.MAMBA, x, states)

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from vortex_rs import _native
 from vortex_rs._core.threads import threads_for
 from vortex_rs.torch import _backends
-from vortex_rs.torch._ops import can_bypass_dispatcher, is_hooked, sees_functions
+from vortex_rs.torch._ops import can_bypass_dispatcher, has_function_mode, is_hooked
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
 # Past this, torch's matrix products are quicker.
-MOST_SEQUENCES = 16
+MAX_BATCH = 16
 _PROJECTIONS = ("in_proj", "x_proj", "dt_proj", "out_proj")
 
 
-class Style(NamedTuple):
+class LayerOptions(NamedTuple):
     A_is_log: bool
     scale_input: bool
     silu: bool
 
 
-MAMBA = Style(A_is_log=True, scale_input=True, silu=True)
+MAMBA = LayerOptions(A_is_log=True, scale_input=True, silu=True)
 
 
 class States(NamedTuple):
@@ -62,17 +62,19 @@ class _Inputs(NamedTuple):
     silu: bool
 
 
-def may_suit(x: object, axes: int, backend: str = "auto") -> bool:
+def is_eligible(x: object, axes: int, backend: str = "auto") -> bool:
     """A quick first test of `x`, which is to be (batch, d_model) or (batch, 1, d_model)."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
-    if x.ndim != axes or x.is_nested or not x.is_cpu or sees_functions():
+    if x.ndim != axes or x.is_nested or not x.is_cpu or has_function_mode():
         return False
-    is_few = x.shape[0] <= MOST_SEQUENCES and (axes == 2 or x.shape[1] == 1)
+    is_few = x.shape[0] <= MAX_BATCH and (axes == 2 or x.shape[1] == 1)
     return is_few and _backends.choose(backend, x) == "rust"
 
 
-def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -> Tensor | None:
+def step(
+    layer: nn.Module, A: Tensor, options: LayerOptions, x: Tensor, states: States
+) -> Tensor | None:
     """The layer's output, or None, with nothing changed, if the layer must take its usual path."""
     children: dict[str, Any] = layer._modules
     weights: list[Any] = []
@@ -82,7 +84,7 @@ def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -
             return None
         weights += (module.weight, module.bias)
     conv1d = children["conv1d"]
-    if not is_plain_conv(conv1d) or (style.silu and not is_plain_silu(children.get("act"))):
+    if not is_plain_conv(conv1d) or (options.silu and not is_plain_silu(children.get("act"))):
         return None
     weights += (conv1d.weight, conv1d.bias, A, layer.D)
     if not can_bypass_dispatcher([each for each in (x, *states, *weights) if each is not None]):
@@ -92,7 +94,7 @@ def step(layer: nn.Module, A: Tensor, style: Style, x: Tensor, states: States) -
     if not all(each.is_contiguous() for each in in_place):
         return None
     y = x.new_empty(x.shape)
-    inputs = _Inputs._make((x, y, *states, *weights, *style))
+    inputs = _Inputs._make((x, y, *states, *weights, *options))
     if not _native.token_step(inputs, threads_for(is_torch=True)):
         return None
     torch.autograd.graph.increment_version(in_place)

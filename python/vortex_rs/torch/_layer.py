@@ -18,7 +18,7 @@ State = SSMState | Tensor | None
 
 
 class VortexSSM(nn.Module):
-    """A Mamba-style layer: a projection, a causal convolution, a gated scan and a projection.
+    """A Mamba-options layer: a projection, a causal convolution, a gated scan and a projection.
 
     Args:
         d_model: The width of the input and the output.
@@ -153,8 +153,8 @@ class VortexSSM(nn.Module):
     def step(self, x_t: Tensor, state: State = None) -> tuple[Tensor, SSMState]:
         """Runs one token, (batch, d_model). Gives its output, in that shape, and the next state."""
         refresh_pruned(self)
-        if _fused_decode.may_suit(x_t, 2, self.backend) and (
-            found := self._step_at_once(x_t, state)
+        if _fused_decode.is_eligible(x_t, 2, self.backend) and (
+            found := self._fused_step(x_t, state)
         ):
             return found
         check_tensors({"x_t": x_t})
@@ -162,16 +162,16 @@ class VortexSSM(nn.Module):
         expect_shape("x_t", x_t, "batch d_model", x_t.shape[0], self.d_model)
         return self._run(x_t, state, None, None)
 
-    def _step_at_once(self, x: Tensor, state: State) -> tuple[Tensor, SSMState] | None:
+    def _fused_step(self, x: Tensor, state: State) -> tuple[Tensor, SSMState] | None:
         if type(state) is not SSMState:
             return None
         sizes = x.shape[0], self.d_inner
         scan = x.new_empty((*sizes, self.d_state), dtype=state_dtype(x))
         history = x.new_empty((*sizes, self.d_conv - 1))
-        style = _fused_decode.Style(A_is_log=self.stable, scale_input=False, silu=False)
+        options = _fused_decode.LayerOptions(A_is_log=self.stable, scale_input=False, silu=False)
         A = self.log_neg_A if self.stable else self.A_log
         y = _fused_decode.step(
-            self, A, style, x, _fused_decode.States(state.conv, state.scan, history, scan)
+            self, A, options, x, _fused_decode.States(state.conv, state.scan, history, scan)
         )
         return None if y is None else (y, SSMState(scan, history))
 

@@ -20,10 +20,10 @@ def is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Whether calling `module` would do just what `kind.forward` does."""
     if type(module) is not kind or has_hooks(module):
         return False
-    return "forward" not in vars(module) or _is_only_placed(module)
+    return "forward" not in vars(module) or _has_only_device_hook(module)
 
 
-def _is_only_placed(module: Any) -> bool:
+def _has_only_device_hook(module: Any) -> bool:
     """A device map wraps `forward` to move the weights. That is all, once they are in place."""
     own = vars(module)
     return (
@@ -74,13 +74,13 @@ def convolve(
         taps = functional.pad(taps, (history.shape[2] + 1 - width, 0))
     if is_plain_conv(conv1d):
         return CONV(ConvInputs(x, taps, conv1d.bias, history, reset, mask, silu), backend)
-    y = _call(conv1d, width, x, history, reset, mask)
+    y = _call_module(conv1d, width, x, history, reset, mask)
     # The final state is only a selection of the inputs, so any taps will give it.
     only_state = ConvInputs(x, x.new_zeros(x.shape[2], taps.shape[-1]), None, history, reset, mask)
     return ConvResults(functional.silu(y) if silu else y, CONV(only_state, backend).final_state)
 
 
-def _call(
+def _call_module(
     conv1d: Any,
     width: int,
     x: Tensor,
@@ -93,10 +93,10 @@ def _call(
     """
     if not x.numel():
         return x
-    _check_reach(conv1d)
+    _check_dilation_and_stride(conv1d)
     series, places = x, None
     if reset is not None or mask is not None:
-        series, places = _spread(x, width - 1, reset, mask)
+        series, places = _separate_documents(x, width - 1, reset, mask)
     if history is not None:
         series = torch.cat([history[..., history.shape[2] + 1 - width :].mT.to(x.dtype), series], 1)
     length = series.shape[1]
@@ -110,7 +110,7 @@ def _call(
     return y.contiguous() if places is None else unmasked(y.gather(1, places), mask)
 
 
-def _check_reach(conv1d: nn.Module) -> None:
+def _check_dilation_and_stride(conv1d: nn.Module) -> None:
     for each in conv1d.modules():
         if isinstance(each, nn.Conv1d) and not each.dilation == each.stride == (1,):
             raise ValueError(
@@ -119,7 +119,7 @@ def _check_reach(conv1d: nn.Module) -> None:
             )
 
 
-def _spread(
+def _separate_documents(
     x: Tensor, gap: int, reset: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The real steps, with `gap` zeros before each reset, and the index at which each step lies."""

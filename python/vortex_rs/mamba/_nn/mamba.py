@@ -103,7 +103,9 @@ class Mamba(Mixer):
 
     def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
         x = hidden_states
-        is_token = cache is not None and _fused_decode.may_suit(x, 3) and cache.can_step(x, flags)
+        is_token = (
+            cache is not None and _fused_decode.is_eligible(x, 3) and cache.can_step(x, flags)
+        )
         if cache is not None and is_token and self.activation in SILU:
             states = _fused_decode.States(cache.conv_state, cache.ssm_state)
             if (

@@ -15,10 +15,10 @@ from vortex_rs.torch._ops.framework.checks import (
 )
 from vortex_rs.torch._ops.framework.modes import (
     can_bypass_dispatcher,
+    has_function_mode,
     has_hooks,
     is_hooked,
     is_transformed,
-    sees_functions,
 )
 from vortex_rs.torch._ops.framework.no_gradient import without_gradient
 from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
@@ -49,12 +49,12 @@ __all__ = [
     "check_memory",
     "check_ssd_sizes",
     "check_tensors",
+    "has_function_mode",
     "has_hooks",
     "in_mamba_layout",
     "is_hooked",
     "is_transformed",
     "real_resets",
-    "sees_functions",
     "state_dtype",
     "unmasked",
     "without_gradient",

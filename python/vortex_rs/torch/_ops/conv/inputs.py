@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vortex_rs.torch._ops.framework.checks import INTEGERS
-from vortex_rs.torch._ops.framework.fields import FLAGS
+from vortex_rs.torch._ops.framework.fields import BOOLS
 
 
 class ConvInputs(NamedTuple):
@@ -17,8 +17,8 @@ class ConvInputs(NamedTuple):
     weight: Annotated[Tensor, "dim width"]
     bias: Annotated[Tensor | None, "dim"] = None
     initial_state: Annotated[Tensor | None, "batch dim width-1"] = None
-    reset: Annotated[Tensor | None, "batch length", FLAGS] = None
-    mask: Annotated[Tensor | None, "batch length", FLAGS] = None
+    reset: Annotated[Tensor | None, "batch length", BOOLS] = None
+    mask: Annotated[Tensor | None, "batch length", BOOLS] = None
     silu: bool = False
 
 

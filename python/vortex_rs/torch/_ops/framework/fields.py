@@ -2,7 +2,7 @@
 
     class Inputs(NamedTuple):
         x: Annotated[Tensor, "batch length dim"]
-        mask: Annotated[Tensor | None, "batch length", FLAGS] = None
+        mask: Annotated[Tensor | None, "batch length", BOOLS] = None
         silu: bool = False
 
 Tensors come first. They hold floats unless other dtypes are given. Axes of one name have one size.
@@ -18,7 +18,7 @@ from vortex_rs._core.memory import check_storage
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.torch._ops.framework.checks import FLOATS
 
-FLAGS = frozenset({torch.bool})
+BOOLS = frozenset({torch.bool})
 
 
 class Field(NamedTuple):

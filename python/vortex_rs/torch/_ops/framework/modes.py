@@ -31,7 +31,7 @@ def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
         return False
 
 
-def sees_functions() -> bool:
+def has_function_mode() -> bool:
     """Whether autocast or a function mode would change or notice a call such as `linear`."""
     is_enabled = getattr(torch._C, "_is_torch_function_mode_enabled", None)
     return is_enabled is None or is_enabled() or torch.is_autocast_enabled("cpu")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vortex_rs._core.shapes import check_groups, check_n
 from vortex_rs.torch._ops.framework.checks import INTEGERS, state_dtype
-from vortex_rs.torch._ops.framework.fields import FLAGS
+from vortex_rs.torch._ops.framework.fields import BOOLS
 
 
 class ScanInputs(NamedTuple):
@@ -20,8 +20,8 @@ class ScanInputs(NamedTuple):
     z: Annotated[Tensor | None, "batch length dim"] = None
     delta_bias: Annotated[Tensor | None, "dim"] = None
     initial_state: Annotated[Tensor | None, "batch dim n"] = None
-    reset: Annotated[Tensor | None, "batch length", FLAGS] = None
-    mask: Annotated[Tensor | None, "batch length", FLAGS] = None
+    reset: Annotated[Tensor | None, "batch length", BOOLS] = None
+    mask: Annotated[Tensor | None, "batch length", BOOLS] = None
     delta_softplus: bool = False
     scale_input: bool = True
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vortex_rs._core.shapes import check_n
 from vortex_rs.torch._ops.framework.checks import INTEGERS, state_dtype
-from vortex_rs.torch._ops.framework.fields import FLAGS
+from vortex_rs.torch._ops.framework.fields import BOOLS
 from vortex_rs.torch._ops.scan.inputs import ScanStepInputs
 
 
@@ -22,8 +22,8 @@ class SsdInputs(NamedTuple):
     z: Annotated[Tensor | None, "batch length heads head_dim"] = None
     dt_bias: Annotated[Tensor | None, "heads"] = None
     initial_state: Annotated[Tensor | None, "batch heads head_dim n"] = None
-    reset: Annotated[Tensor | None, "batch length", FLAGS] = None
-    mask: Annotated[Tensor | None, "batch length", FLAGS] = None
+    reset: Annotated[Tensor | None, "batch length", BOOLS] = None
+    mask: Annotated[Tensor | None, "batch length", BOOLS] = None
     dt_softplus: bool = False
     dt_min: float = 0.0
     dt_max: float = math.inf
