@@ -15,7 +15,7 @@ from vortex_rs.atlas._blocks.position import Position
 from vortex_rs.atlas._design import angles
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._outliers import OutlierRule
-from vortex_rs.atlas._tally import BODY, FIRST, Layout, Part, Tally
+from vortex_rs.atlas._stats import BODY, FIRST, Layout, Part, Tally
 
 
 class Record:

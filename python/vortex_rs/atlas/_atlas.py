@@ -20,10 +20,10 @@ from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
 from vortex_rs.atlas._outliers import norms_of
+from vortex_rs.atlas._provenance import Source
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 from vortex_rs.atlas._slices import refuse_missing_sink, refuse_single_steps
-from vortex_rs.atlas._source import Source
 from vortex_rs.atlas._tokens import Vocabulary
 
 if TYPE_CHECKING:

@@ -26,10 +26,10 @@ from vortex_rs.atlas._file import FORMAT, check_replaceable
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norms_of
+from vortex_rs.atlas._provenance import Source
 from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
 from vortex_rs.atlas._score import NO_ROWS
-from vortex_rs.atlas._source import Source
-from vortex_rs.atlas._tally import combine
+from vortex_rs.atlas._stats import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
 
 __all__ = [

@@ -19,7 +19,7 @@ from vortex_rs.atlas._outliers import NO_LIMITS, Limits, MaxNorm, OutlierRule, c
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._slices import refuse_single_steps
 from vortex_rs.atlas._solve import solve
-from vortex_rs.atlas._tally import Layout, Strata, Tally, combine
+from vortex_rs.atlas._stats import Layout, Strata, Tally, combine
 from vortex_rs.atlas._tokens import count_tokens
 
 _Sums = _native.GroupSums | None

@@ -22,7 +22,7 @@ from vortex_rs._core import checks
 from vortex_rs._core.arrays import Array
 from vortex_rs._native import Histogram
 from vortex_rs.atlas._rows import Activations, Selection, as_sequences
-from vortex_rs.atlas._tally import BODY, FIRST, Split, Strata, of_population
+from vortex_rs.atlas._stats import BODY, FIRST, Split, Strata, of_population
 
 MaxNorm = float | Literal["auto"] | None
 # The norm above which a row is a suspect, for each population.

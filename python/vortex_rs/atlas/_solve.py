@@ -17,8 +17,8 @@ from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._gaps import unbridged
 from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._outliers import OutlierRule
-from vortex_rs.atlas._source import Source
-from vortex_rs.atlas._tally import BODY, FIRST, Part, Strata, Tally, of_population
+from vortex_rs.atlas._provenance import Source
+from vortex_rs.atlas._stats import BODY, FIRST, Part, Strata, Tally, of_population
 
 
 def solve(

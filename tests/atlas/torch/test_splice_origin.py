@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import vortex_rs as vx
 from tests.atlas.torch.test_splice import IDS, atlas_of, bend, build
 from vortex_rs import shards
-from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._provenance import Source
 
 
 @pytest.fixture(scope="module")

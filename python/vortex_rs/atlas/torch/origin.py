@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from vortex_rs.atlas._identity import PRECISIONS, ModelIdentity, public_name
-from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._provenance import Source
 from vortex_rs.atlas.torch.digest import digest
 from vortex_rs.atlas.torch.hooks import Site
 from vortex_rs.atlas.torch.text_model import unwrapped

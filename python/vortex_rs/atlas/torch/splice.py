@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
-from vortex_rs.atlas._source import Source
+from vortex_rs.atlas._provenance import Source
 from vortex_rs.atlas.torch import origin
 from vortex_rs.atlas.torch.calls import Call, Reader
 from vortex_rs.atlas.torch.eager import UNCOMPILED
