@@ -1,4 +1,4 @@
-"""Everything that the first release stored still opens, whole. It wrote `fixtures/released`."""
+"""Everything that the first release, commit 983bbde, stored still opens, whole."""
 
 import pickle
 from pathlib import Path
@@ -13,7 +13,7 @@ import vortex_rs.torch
 from tests.atlas.corpus import assert_same_atlas
 from vortex_rs.atlas._atlas import fingerprint
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "released"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "released" / "983bbde"
 with np.load(FOLDER / "expected.npz") as file:
     KNOWN = dict(file)
 X, IDS, COVARIATES = KNOWN["x"], KNOWN["token_ids"], KNOWN["covariates"]

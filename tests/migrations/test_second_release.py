@@ -1,6 +1,7 @@
-"""Everything that the second release stored still opens, and gives what it gave."""
+"""All that the second release, commit 015629e, stored still opens, and gives what it gave."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from vortex_rs.mamba import MambaLMHeadModel
 
 
 @pytest.fixture
-def folder(shared_data):
-    return shared_data / "released" / "015629e"
+def folder():
+    return Path(__file__).parents[1] / "fixtures" / "released" / "015629e"
 
 
 @pytest.fixture

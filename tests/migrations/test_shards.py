@@ -25,7 +25,7 @@ def text(tmp_path):
 
 
 def test_the_first_releases_shards_are_read_and_not_added_to(tmp_path, tiny_model, text):
-    folder = shutil.copytree(FIXTURES / "released" / "harvest", tmp_path / "acts")
+    folder = shutil.copytree(FIXTURES / "released" / "983bbde" / "harvest", tmp_path / "acts")
     atlas = shards.fit(folder)
     # 61 bytes, and a start token in each of five windows.
     assert (atlas.n_rows, atlas.config.rope_base) == (66, 500)

@@ -190,7 +190,7 @@ def test_training_resumes_with_an_optimizer_made_before_the_load():
 
 def test_a_checkpoint_that_cannot_set_the_mode_is_refused():
     weights = {mode: VortexSSM(6, stable=mode).state_dict() for mode in (False, True)}
-    released = torch.load(FIXTURES / "released" / "layer-and-state.pt", weights_only=False)[0]
+    released = torch.load(FIXTURES / "released/983bbde/layer-and-state.pt", weights_only=False)[0]
     for layer in (VortexSSM(6, stable=True), VortexSSM(6, stable=False), released):
         with pytest.raises(RuntimeError, match=r"Missing key.*(A_log|log_neg_A)"):
             layer.load_state_dict(weights[not layer.stable])
