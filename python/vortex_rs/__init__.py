@@ -30,3 +30,8 @@ __all__ = [
     "set_num_threads",
     "solve_symmetric",
 ]
+
+# Pickles name a class or function by its module, so that has to be the public one.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -55,18 +56,17 @@ def test_version_2_and_its_pickles_still_open():
     assert_same_atlas(fitter.update(x, ids).finish(), twice.finish())
 
 
-def test_only_token_effects_make_a_file_that_the_first_release_refuses(tmp_path):
+def test_every_atlas_is_saved_as_version_2_with_its_whole_config(tmp_path):
     x, ids = corpus()
-    first = {"positional_harmonics", "rope_base", "token_frequency_degree", "ridge"}
-    for effects, version, settings in (0, "1", 5), (7, "2", 7), ("all", "2", 7):
+    for effects in (0, 7, "all"):
         config = vx.AtlasConfig(token_effects=effects, token_shrinkage=0.3)
         atlas = vx.fit_atlas(x, ids, config=config)
         atlas.save(tmp_path / "atlas")
         with safetensors.safe_open(tmp_path / "atlas", "numpy") as file:
             metadata = file.metadata()
-        stored = json.loads(metadata["atlas"])["config"]
-        assert (metadata["format_version"], len(stored)) == (version, settings)
-        assert stored.keys() > first
+        fields = json.loads(metadata["atlas"])
+        assert (metadata["format_version"], fields["config"]) == ("2", asdict(config))
+        assert "unused_config" not in fields
         loaded = vx.Atlas.load(tmp_path / "atlas")
         assert_same_atlas(loaded, atlas, 0)
         assert (loaded.config, loaded.noise_floor) == (config, atlas.noise_floor)

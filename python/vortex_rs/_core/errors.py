@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+_MESSAGE_PARTS = ("_before", "_after")
+
 
 class RowError(ValueError):
     """A fault in one row, which is counted through the leading axes in C order."""
@@ -15,4 +17,6 @@ class RowError(ValueError):
         return type(self)(self._before, row, self._after)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._before, self.row, self._after), vars(self)
+        """This class is private, so it pickles as the `ValueError` that users catch."""
+        public = {name: value for name, value in vars(self).items() if name not in _MESSAGE_PARTS}
+        return ValueError, self.args, public

@@ -17,6 +17,11 @@ from typing import Any
 
 _RECORD = "vortex_rs._migrations.atlas:Record"
 
+
+def _in_root(*names: str) -> dict[str, str]:
+    return {name: f"vortex_rs:{name}" for name in names}
+
+
 # {old module: {old name: "module:name" today}}. The target is the object itself, or a stand-in
 # class in `_migrations` that converts the old state. Only names that a release wrote need a row.
 MOVED: dict[str, dict[str, str]] = {
@@ -32,27 +37,29 @@ MOVED: dict[str, dict[str, str]] = {
     "vortex_rs.shards._outliers": {"OutlierWarning": "builtins:UserWarning"},
     "vortex_rs.shards._report": {"report": "vortex_rs.shards:report"},
     "vortex_rs.shards._score": {"score": "vortex_rs.shards:score"},
-    # The atlas's public classes.
-    "vortex_rs.atlas._atlas": {"Atlas": "vortex_rs:Atlas", "Support": _RECORD},
-    "vortex_rs.atlas._config": {"AtlasConfig": "vortex_rs:AtlasConfig"},
-    "vortex_rs.atlas._evaluation": {"Evaluation": "vortex_rs:Evaluation"},
-    "vortex_rs.atlas._fitter": {"AtlasFitter": "vortex_rs:AtlasFitter"},
-    "vortex_rs.atlas._ols": {"OlsFit": "vortex_rs:OlsFit"},
+    # The root package's public classes and functions.
+    "vortex_rs._scan": _in_root("selective_scan"),
+    "vortex_rs._threads": _in_root("get_num_threads", "set_num_threads"),
+    "vortex_rs.atlas._atlas": _in_root("Atlas") | {"Support": _RECORD},
+    "vortex_rs.atlas._config": _in_root("AtlasConfig"),
+    "vortex_rs.atlas._evaluation": _in_root("Evaluation"),
+    "vortex_rs.atlas._design": _in_root("nuisance_design") | {"Spread": _RECORD},
+    "vortex_rs.atlas._fitter": _in_root("AtlasFitter", "fit_atlas"),
+    "vortex_rs.atlas._ols": _in_root("OlsFit", "fit_ols", "solve_symmetric"),
     # The parts of a pickled fitter or atlas.
     "vortex_rs.atlas._blocks.base": {"Setup": _RECORD},
     "vortex_rs.atlas._blocks.covariates": {"Covariates": _RECORD},
     "vortex_rs.atlas._blocks.frequency": {"Frequency": _RECORD},
     "vortex_rs.atlas._blocks.position": {"Position": _RECORD},
-    "vortex_rs.atlas._design": {"Spread": _RECORD},
     "vortex_rs.atlas._tally": {"Layout": _RECORD, "Part": _RECORD, "Tally": _RECORD},
     "vortex_rs.atlas._tokens": {
-        "Chosen": "vortex_rs.atlas._tokens:Chosen",
+        "Chosen": "vortex_rs._migrations.atlas:Chosen",
         "Vocabulary": _RECORD,
     },
     # The module that `Atlas.to_torch` returns.
-    "vortex_rs.torch._atlas.nuisance": {"Nuisance": "vortex_rs.atlas.torch.nuisance:Nuisance"},
+    "vortex_rs.torch._atlas.nuisance": {"Nuisance": "vortex_rs.atlas.torch:Nuisance"},
     "vortex_rs.torch._atlas.terms": {
-        name: f"vortex_rs.atlas.torch.terms:{name}"
+        name: f"vortex_rs._migrations.atlas:{name}"
         for name in ("Given", "Lookup", "Powers", "Waves")
     },
     # Accelerated transformers models.

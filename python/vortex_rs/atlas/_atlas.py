@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vortex_rs._core import arrays as _arrays
+from vortex_rs._core.arrays import is_differentiated
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath
-from vortex_rs._migrations import atlas as _released
+from vortex_rs._core.pickles import State, current_state, with_version
+from vortex_rs._migrations.atlas import atlas_state, fields_to_fingerprint
 from vortex_rs.atlas import _file
 from vortex_rs.atlas._blocks import KINDS, Blocks
-from vortex_rs.atlas._config import AtlasConfig, config_fields, config_from
+from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._evaluation import Evaluation, Measurement
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
 from vortex_rs.atlas._outliers import norms_of
-from vortex_rs.atlas._provenance import Source
+from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 from vortex_rs.atlas._slices import refuse_missing_sink, refuse_single_steps
@@ -58,19 +59,19 @@ class Atlas(Fit):
     sink_share: float
     _shares: dict[str, float]
     _blocks: Blocks
-    _source: Source = field(default_factory=Source)
+    _provenance: Provenance = field(default_factory=Provenance)
     _model: Model = field(init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["_model"] = Model(self._blocks, self.coefficients)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """A pickle holds what a file would, and so names no private class."""
-        return self._stored()._asdict()
+        return with_version(self._stored()._asdict())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        stored = _released.stored_atlas(state) if "_support" in state else Stored(**state)
+    def __setstate__(self, state: State) -> None:
+        stored = Stored(**current_state(self, state, atlas_state))
         vars(self).update(vars(self._restored(stored)))
 
     @property
@@ -110,27 +111,27 @@ class Atlas(Fit):
     @property
     def model(self) -> str | None:
         """The name of the model whose activations were fitted, if the shards recorded one."""
-        return self._source.model
+        return self._provenance.model
 
     @property
     def layer(self) -> int | None:
         """The index into that model's `hidden_states`, if the shards recorded one."""
-        return self._source.layer
+        return self._provenance.layer
 
     @property
     def excluded_tokens(self) -> tuple[int, ...]:
         """The tokens whose rows `shards.fit(exclude_tokens=…)` left out of the fit."""
-        return self._source.excluded_tokens or ()
+        return self._provenance.excluded_tokens or ()
 
     @property
     def outlier_threshold(self) -> float | None:
         """The norm above which rows were left out of the fit, or None if there was no limit."""
-        return self._source.outlier_threshold
+        return self._provenance.outlier_threshold
 
     @property
     def held_out(self) -> Evaluation | None:
         """The result on the sequences that `shards.fit(holdout=…)` kept out of the fit, or None."""
-        return self._source.held_out
+        return self._provenance.held_out
 
     def transform(
         self,
@@ -262,7 +263,7 @@ class Atlas(Fit):
         with needs("hf"):
             from vortex_rs.atlas.torch.splice import splice
 
-        return splice(self._model, self._source, model, edit, layer, beyond, check_origin)
+        return splice(self._model, self._provenance, model, edit, layer, beyond, check_origin)
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file. If that fails, an earlier atlas at `path` is kept.
@@ -270,7 +271,7 @@ class Atlas(Fit):
         Raises:
             FileExistsError: If `path` holds anything other than an atlas.
         """
-        _file.save(self._stored(), 2 if self.config.token_effects else 1, path)
+        _file.save(self._stored(), path)
 
     @classmethod
     def load(cls, path: StrPath) -> "Atlas":
@@ -290,7 +291,7 @@ class Atlas(Fit):
 
     def _apply(self, batch: Batch, sign: float, out: Any, x: Any, **arguments: Any) -> Any:
         """`x` and the row `arguments` are the user's own, from which `batch` was made."""
-        if not batch.x.is_tensor or not _arrays.is_differentiated(x, *arguments.values()):
+        if not batch.x.is_tensor or not is_differentiated(x, *arguments.values()):
             return self._model.apply(batch, batch.real, sign, out)
         if out is not None:
             raise ValueError(
@@ -321,19 +322,16 @@ class Atlas(Fit):
 
     def _stored(self) -> Stored:
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}
-        fields |= config_fields(self.config)
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        for block in self._blocks:
-            own = block.stored()
-            fields |= own.fields
-            arrays |= own.arrays
-        if source := self._source.fields():
-            fields["source"] = source
-        return Stored(fields, arrays)
+        fields["config"] = asdict(self.config)
+        own = Stored(fields, {name: getattr(self, name) for name in _ARRAYS})
+        stored = Stored.joined([own, *(block.stored() for block in self._blocks)])
+        if provenance := self._provenance.fields():
+            stored.fields["source"] = provenance
+        return stored
 
     @classmethod
     def _restored(cls, stored: Stored) -> "Atlas":
-        config = config_from(stored.fields)
+        config = AtlasConfig(**stored.fields["config"])
         blocks: list[Any] = [kind.restored(config, stored) for kind in KINDS.values()]
         values: dict[str, Any] = stored.fields | stored.arrays
         return cls(
@@ -341,10 +339,11 @@ class Atlas(Fit):
             config=config,
             _shares=stored.fields["absorbed_by_block"],
             _blocks=Blocks(*blocks),
-            _source=Source.from_fields(stored.fields.get("source", {})),
+            _provenance=Provenance.from_fields(stored.fields.get("source", {})),
         )
 
 
 def fingerprint(atlas: Atlas) -> str:
     """The same for an atlas and its saved copies, and for none that predicts otherwise."""
-    return replace(atlas, _source=Source())._stored().checksum()
+    fields, arrays = replace(atlas, _provenance=Provenance())._stored()
+    return Stored(fields_to_fingerprint(fields), arrays).checksum()

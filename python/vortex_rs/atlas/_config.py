@@ -1,9 +1,11 @@
 """The settings of an atlas, and its limits."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vortex_rs._core import checks
+from vortex_rs._core.pickles import State, current_state, with_version
+from vortex_rs._migrations.atlas import config_state
 
 DEFAULT_ROPE_BASE = 10_000.0
 
@@ -49,7 +51,6 @@ class AtlasConfig:
     token_frequency_degree: int = 2
     ridge: float = 0.0
     sink_positions: int | Literal["auto"] = "auto"
-    # The first release's pickles lack these two, and find the defaults on the class.
     token_effects: int | Literal["all"] = 0
     token_shrinkage: float = 1.0
 
@@ -71,6 +72,12 @@ class AtlasConfig:
             token_shrinkage=checks.finite("token_shrinkage", self.token_shrinkage, 0, above=True),
         )
 
+    def __getstate__(self) -> State:
+        return with_version(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(current_state(self, state, config_state))
+
 
 def has_own_rope_base(config: AtlasConfig) -> bool:
     return config.rope_base is not None and not isinstance(config.rope_base, _UnsetRopeBase)
@@ -89,20 +96,6 @@ def _count_or(word: str, name: str, value: object, limit: int | None = None) -> 
     if value != word:
         raise ValueError(f'{name} is {value!r}; expected "{word}" or an integer')
     return word
-
-
-def config_fields(config: AtlasConfig) -> dict[str, Any]:
-    """For a file. The first release refuses a `config` with settings that it does not know."""
-    settings, unused = asdict(config), {}
-    if not config.token_effects:
-        del settings["token_effects"]
-        if (shrinkage := settings.pop("token_shrinkage")) != AtlasConfig.token_shrinkage:
-            unused = {"unused_config": {"token_shrinkage": shrinkage}}
-    return {"config": settings} | unused
-
-
-def config_from(fields: dict[str, Any]) -> AtlasConfig:
-    return AtlasConfig(**fields["config"], **fields.get("unused_config", {}))
 
 
 def check_config(config: object) -> AtlasConfig:

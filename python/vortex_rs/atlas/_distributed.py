@@ -26,7 +26,7 @@ from vortex_rs.atlas._file import FORMAT, check_replaceable
 from vortex_rs.atlas._fitter import AtlasFitter
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norms_of
-from vortex_rs.atlas._provenance import Source
+from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
 from vortex_rs.atlas._score import NO_ROWS
 from vortex_rs.atlas._stats import combine
@@ -47,8 +47,8 @@ __all__ = [
     "MaxNorm",
     "Measurement",
     "ModelIdentity",
+    "Provenance",
     "Selection",
-    "Source",
     "Sums",
     "Vocabulary",
     "check_config",
@@ -136,11 +136,11 @@ class Fitted:
         return fingerprint(self.atlas)
 
     @property
-    def source(self) -> Source:
-        return self.atlas._source
+    def source(self) -> Provenance:
+        return self.atlas._provenance
 
     def with_source(self, **fields: Any) -> "Fitted":
-        return Fitted(replace(self.atlas, _source=replace(self.source, **fields)))
+        return Fitted(replace(self.atlas, _provenance=replace(self.source, **fields)))
 
     @property
     def uses_tokens(self) -> bool:

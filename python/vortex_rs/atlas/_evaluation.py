@@ -8,6 +8,7 @@ import numpy as np
 
 from vortex_rs import _native
 from vortex_rs._core.arrays import Array
+from vortex_rs._core.pickles import State, current_state, with_version
 from vortex_rs.atlas._bins import FREQUENCY_BINS, BinMeans, even_bins, position_bins
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._model import Model
@@ -35,6 +36,12 @@ class Evaluation:
     before: dict[str, float]
     after: dict[str, float]
     n_rows: int
+
+    def __getstate__(self) -> State:
+        return with_version(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(current_state(self, state))
 
 
 @dataclass(frozen=True)

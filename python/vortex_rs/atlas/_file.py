@@ -3,10 +3,10 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import safetensors
@@ -14,8 +14,9 @@ import safetensors
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs._core.safetensors import Writer, read_header
+from vortex_rs._migrations.atlas import fields_from_version_1
 
-FORMAT, VERSIONS = "vortex-rs atlas", ("1", "2")
+FORMAT, VERSION = "vortex-rs atlas", "2"
 T = TypeVar("T")
 
 
@@ -24,6 +25,14 @@ class Stored(NamedTuple):
 
     fields: dict[str, Any]
     arrays: dict[str, Array]
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        whole = cls({}, {})
+        for part in parts:
+            whole.fields.update(part.fields)
+            whole.arrays.update(part.arrays)
+        return whole
 
     def checksum(self) -> str:
         return _checksum(json.dumps(self.fields), self.arrays)
@@ -43,12 +52,12 @@ def check_replaceable(path: StrPath) -> None:
     )
 
 
-def save(stored: Stored, version: int, path: StrPath) -> None:
+def save(stored: Stored, path: StrPath) -> None:
     check_replaceable(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in stored.arrays.items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(version),
+        "format_version": VERSION,
         "atlas": json.dumps(stored.fields),
         "sha256": stored.checksum(),
     }
@@ -71,7 +80,10 @@ def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
         }
         if _checksum(metadata["atlas"], arrays) != metadata["sha256"]:
             raise ValueError("it is damaged: its checksum does not match")
-        return restore(Stored(json.loads(metadata["atlas"]), arrays))
+        fields = json.loads(metadata["atlas"])
+        if metadata["format_version"] == "1":
+            fields = fields_from_version_1(fields)
+        return restore(Stored(fields, arrays))
     except ValueError as error:
         raise ValueError(f"{path} cannot be loaded as an atlas: {error}") from error
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
@@ -82,9 +94,9 @@ def _check_version(metadata: dict[str, str]) -> None:
     version = metadata.get("format_version")
     if version is None or metadata.get("format") != FORMAT:
         raise ValueError("its metadata lacks an atlas's format and format_version")
-    if version not in VERSIONS:
+    if version not in ("1", VERSION):
         raise ValueError(
-            f"it has format_version {version}, and this release reads only up to {VERSIONS[-1]}. "
+            f"it has format_version {version}, and this release reads only up to {VERSION}. "
             "Upgrade vortex-rs to read newer ones"
         )
 

@@ -8,18 +8,20 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
+from vortex_rs._core.pickles import State, current_state, with_version
 from vortex_rs._core.threads import threads_for
-from vortex_rs._migrations import atlas
+from vortex_rs._migrations.atlas import fitter_state
 from vortex_rs.atlas import _groups
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
+from vortex_rs.atlas._fitter_state import FitterState
 from vortex_rs.atlas._outliers import NO_LIMITS, Limits, MaxNorm, OutlierRule, checked_max_norm
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._slices import refuse_single_steps
 from vortex_rs.atlas._solve import solve
-from vortex_rs.atlas._stats import Layout, Strata, Tally, combine
+from vortex_rs.atlas._stats import Layout, Strata, SufficientStats, combine
 from vortex_rs.atlas._tokens import count_tokens
 
 _Sums = _native.GroupSums | None
@@ -52,7 +54,7 @@ class AtlasFitter:
     ) -> None:
         self._setup = Setup.of(config, token_counts)
         self._rule = OutlierRule(checked_max_norm(max_norm))
-        self._tally: Tally | None = None
+        self._stats: SufficientStats | None = None
         self._sums: _Sums = None
 
     def __copy__(self) -> Self:
@@ -61,13 +63,14 @@ class AtlasFitter:
             vars(copy).update(vars(self), _sums=self._sums and _groups.copied(self._sums))
         return copy
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         with _SUMS:
-            return vars(self) | {"_sums": self._sums and _groups.as_arrays(self._sums)}
+            contents = FitterState(self._setup, self._rule, self._stats, self._sums)
+            return with_version(contents.to_plain())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "_rule" in state else atlas.fitter_state(state)
-        vars(self).update(state, _sums=state["_sums"] and _groups.from_arrays(**state["_sums"]))
+    def __setstate__(self, state: State) -> None:
+        contents = FitterState.from_plain(current_state(self, state, fitter_state))
+        self._setup, self._rule, self._stats, self._sums = contents
 
     @property
     def config(self) -> AtlasConfig:
@@ -113,8 +116,8 @@ class AtlasFitter:
 
         with _SUMS:
             rule = self._rule.merged(other._rule, self._strata, other._strata)
-            if other._tally is not None:
-                self._absorb(other._tally, add_sums, "other")
+            if other._stats is not None:
+                self._absorb(other._stats, add_sums, "other")
                 self._rule = rule
         return self
 
@@ -122,17 +125,17 @@ class AtlasFitter:
         """Solves for the atlas of the rows so far. The fitter can still be updated."""
         with _SUMS:
             if self._sums is not None:
-                return solve(self._tally, self._sums, self._setup, self._rule)
-            tally = self._tally
-        return solve(tally, None, self._setup, self._rule)
+                return solve(self._stats, self._sums, self._setup, self._rule)
+            stats = self._stats
+        return solve(stats, None, self._setup, self._rule)
 
     @property
     def _strata(self) -> Strata:
-        return {} if self._tally is None else self._tally.strata
+        return {} if self._stats is None else self._stats.strata
 
     def _with_setup(self, setup: Setup) -> Self:
         """Swaps the vocabulary's tables, in this fitter itself."""
-        self._setup, self._tally = setup, self._tally and self._tally.with_setup(setup)
+        self._setup, self._stats = setup, self._stats and self._stats.with_setup(setup)
         return self
 
     def _emptied(self, limits: Limits) -> Self:
@@ -142,7 +145,7 @@ class AtlasFitter:
         """
         empty = object.__new__(type(self))
         vars(empty).update(
-            vars(self), _rule=self._rule.with_limits(limits), _tally=None, _sums=None
+            vars(self), _rule=self._rule.with_limits(limits), _stats=None, _sums=None
         )
         return empty
 
@@ -155,30 +158,32 @@ class AtlasFitter:
             tokens = None
             if self.config.token_effects:
                 tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
-            if self._tally is not None:
-                self._tally.layout.check_same(layout, "this batch")
+            if self._stats is not None:
+                self._stats.layout.check_same(layout, "this batch")
             if layout.has_positions:
                 refuse_single_steps(batch)
             split = self._rule.splitter(batch.x, earlier, hopeful)
-            tally = Tally.of(batch, self._setup, layout, tokens, split)
-            if not self._rule.missed_suspects(earlier, tally.strata):
+            stats = SufficientStats.of(batch, self._setup, layout, tokens, split)
+            if not self._rule.missed_suspects(earlier, stats.strata):
                 break
         with _SUMS:
-            self._absorb(tally, None if tokens is None else tokens.add_to, "this batch")
+            self._absorb(stats, None if tokens is None else tokens.add_to, "this batch")
         return self
 
-    def _absorb(self, tally: Tally, add_sums: Callable[[_Sums], _Sums] | None, source: str) -> None:
-        """Takes both the tally and its sums by token, or neither."""
-        if self._tally is not None:
-            self._tally.layout.check_same(tally.layout, source)
-        merged, own = combine(self._tally, tally, Tally.merged), self._sums
+    def _absorb(
+        self, stats: SufficientStats, add_sums: Callable[[_Sums], _Sums] | None, source: str
+    ) -> None:
+        """Takes both the stats and its sums by token, or neither."""
+        if self._stats is not None:
+            self._stats.layout.check_same(stats.layout, source)
+        merged, own = combine(self._stats, stats, SufficientStats.merged), self._sums
         before = own and own.count
         try:
-            self._sums, self._tally = add_sums(own) if add_sums else None, merged
+            self._sums, self._stats = add_sums(own) if add_sums else None, merged
         finally:
-            # Ctrl-C is raised after the sums have changed, and must not leave the tally behind.
+            # Ctrl-C is raised after the sums have changed, and must not leave the stats behind.
             if before != (own and own.count):
-                self._tally = merged
+                self._stats = merged
 
 
 def fit_atlas(

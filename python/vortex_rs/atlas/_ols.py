@@ -10,6 +10,7 @@ from vortex_rs import _native
 from vortex_rs._core import arrays, checks
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.errors import RowError
+from vortex_rs._core.pickles import State, current_state, with_version
 from vortex_rs.atlas._apply import apply
 from vortex_rs.atlas._config import MAX_COLUMNS, check_size
 from vortex_rs.atlas._design import Design, Given
@@ -32,8 +33,11 @@ class Fit:
             vars(self)[name] = arrays.dense(vars(self)[name], np.float64)
             vars(self)[name].flags.writeable = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __getstate__(self) -> State:
+        return with_version(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(current_state(self, state))
         self.__post_init__()
 
     @property

@@ -9,7 +9,7 @@ from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 
 
 @dataclass(frozen=True)
-class Source:
+class Provenance:
     model: str | None = None
     digest: Digest | None = None
     # The index into the model's `hidden_states`.

@@ -17,18 +17,18 @@ from vortex_rs.atlas._config import AtlasConfig
 from vortex_rs.atlas._gaps import unbridged
 from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._outliers import OutlierRule
-from vortex_rs.atlas._provenance import Source
-from vortex_rs.atlas._stats import BODY, FIRST, Part, Strata, Tally, of_population
+from vortex_rs.atlas._provenance import Provenance
+from vortex_rs.atlas._stats import BODY, FIRST, Strata, Stratum, SufficientStats, of_population
 
 
 def solve(
-    tally: Tally | None, sums: _native.GroupSums | None, setup: Setup, rule: OutlierRule
+    stats: SufficientStats | None, sums: _native.GroupSums | None, setup: Setup, rule: OutlierRule
 ) -> Atlas:
     config = setup.config
-    strata, sinks, threshold = ({}, [], None) if tally is None else _sort_out(tally, config, rule)
-    if tally is None or (part := _joined(strata)) is None:
+    strata, sinks, threshold = ({}, [], None) if stats is None else _sort_out(stats, config, rule)
+    if stats is None or (part := _joined(strata)) is None:
         raise ValueError("x has no rows to fit, apart from padding, exclusions, outliers and sinks")
-    moments, layout, is_projection = part.moments, tally.layout, config.ridge == 0
+    moments, layout, is_projection = part.moments, stats.layout, config.ridge == 0
 
     def regress(columns: range) -> tuple[Array, float, Array, int, str]:
         fourier = layout.widths["position"]
@@ -58,7 +58,7 @@ def solve(
         variance,
         alone["position"],
     )
-    blocks["position"] = replace(position, seen=tally.seen or (0, 0), gaps=gaps)
+    blocks["position"] = replace(position, seen=stats.seen or (0, 0), gaps=gaps)
     return Atlas(
         *figures,
         config=config,
@@ -67,19 +67,19 @@ def solve(
         sink_share=float(1 - moments.x_squares.sum() / total) if total else 0.0,
         _shares=alone,
         _blocks=Blocks(**blocks),
-        _source=Source(outlier_threshold=threshold),
+        _provenance=Provenance(outlier_threshold=threshold),
     )
 
 
 def _sort_out(
-    tally: Tally, config: AtlasConfig, rule: OutlierRule
+    stats: SufficientStats, config: AtlasConfig, rule: OutlierRule
 ) -> tuple[Strata, list[_native.Moments | None], float | None]:
     """The regression's strata, the rows of each sink position, and the outlier threshold.
 
     Outliers can hide a sink, or mimic one, so position 0 is judged without them. If it is a sink,
     all of its rows are kept.
     """
-    strata, suspects = tally.strata, rule.suspects(tally.strata)
+    strata, suspects = stats.strata, rule.suspects(stats.strata)
     has_sink = _is_sink(_without(strata, suspects))
     candidates = of_population(strata, BODY) if has_sink else strata
     outliers, threshold = rule.sift(candidates, suspects & candidates.keys())
@@ -87,7 +87,7 @@ def _sort_out(
         has_sink = _is_sink(strata)
     kept = _without(strata, outliers)
     if config.sink_positions != "auto":
-        return kept, [tally.sinks.get(place) for place in range(config.sink_positions)], threshold
+        return kept, [stats.sinks.get(place) for place in range(config.sink_positions)], threshold
     if has_sink and (first := _joined(of_population(strata, FIRST))):
         return of_population(kept, BODY), [first.moments.without_design()], threshold
     return kept, [], threshold
@@ -97,9 +97,9 @@ def _without(strata: Strata, numbers: set[int]) -> Strata:
     return {number: part for number, part in strata.items() if number not in numbers}
 
 
-def _joined(strata: Strata) -> Part | None:
+def _joined(strata: Strata) -> Stratum | None:
     parts = [part for each in (BODY, FIRST) for part in of_population(strata, each).values()]
-    return functools.reduce(Part.merged, parts) if parts else None
+    return functools.reduce(Stratum.merged, parts) if parts else None
 
 
 def _is_sink(strata: Strata) -> bool:

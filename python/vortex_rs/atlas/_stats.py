@@ -66,7 +66,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Part:
+class Stratum:
     """Rows that a regression can use, with the columns that these rows alone define."""
 
     blocks: dict[str, Columns]
@@ -111,7 +111,7 @@ class Part:
         return moments
 
 
-Strata = dict[int, Part]
+Strata = dict[int, Stratum]
 # Deals the rows of `BODY` or `FIRST` to strata.
 Split = Callable[[int, Selection], dict[int, Selection]]
 
@@ -122,7 +122,7 @@ def of_population(strata: Strata, population: int) -> Strata:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SufficientStats:
     layout: Layout
     # The positions of real rows, excluded ones too.
     seen: Extent | None
@@ -157,11 +157,13 @@ class Tally:
                 for number, some in (
                     split(population, rows) if split else {population: rows}
                 ).items():
-                    strata[number] = Part.of(batch, some, setup, tokens, number, split is not None)
+                    strata[number] = Stratum.of(
+                        batch, some, setup, tokens, number, split is not None
+                    )
         return cls(layout, seen, strata, sinks)
 
     def merged(self, other: Self) -> Self:
-        strata = _merged(self.strata, other.strata, Part.merged)
+        strata = _merged(self.strata, other.strata, Stratum.merged)
         if strata.keys() - {BODY, FIRST}:
             # Sums that overflow when joined must fail now, while the fitter can stay as it was.
             functools.reduce(_native.Moments.merged, (part.moments for part in strata.values()))

@@ -63,7 +63,7 @@ class Vocabulary:
         return found
 
 
-class Chosen:
+class EffectVocabulary:
     """The tokens that get an effect."""
 
     def __init__(self, ids: Array) -> None:
@@ -88,7 +88,7 @@ class Chosen:
         return len(self.ids)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Chosen) and np.array_equal(self.ids, other.ids)
+        return isinstance(other, EffectVocabulary) and np.array_equal(self.ids, other.ids)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Array]]:
         return type(self), (self.ids,)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from vortex_rs.atlas._distributed import Digest, ModelIdentity, Source, public_name
+from vortex_rs.atlas._distributed import Digest, ModelIdentity, Provenance, public_name
 from vortex_rs.shards._errors import ShardError
 from vortex_rs.shards._formats.base import CLEANED_BY
 from vortex_rs.shards._manifest import is_cleaned
@@ -21,7 +21,7 @@ _REMEDY = "If that is intended, pass --no-check-origin (in Python, check_origin=
 
 
 class Origin(NamedTuple):
-    """The fields of a `Source` that a shard can have. None is unknown."""
+    """The fields of a `Provenance` that a shard can have. None is unknown."""
 
     model: ModelIdentity
     layer: int | None
@@ -85,7 +85,7 @@ def _agreed(values: Iterable[T | None]) -> T | None:
 
 
 def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
-    """The fields of a `Source` on which no two shards disagree. Raises if any do, when checking."""
+    """The fields of `Provenance` on which no shards disagree. Raises if any do, when checking."""
     found, is_one_model = _distinct(shards), True
     for (a, first), (b, second) in itertools.combinations(found, 2):
         if check_origin and a.differs_from(b):
@@ -107,7 +107,7 @@ def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
     }
 
 
-def match_origins(source: Source, shards: list[Shard], check_origin: bool) -> list[Shard]:
+def match_origins(source: Provenance, shards: list[Shard], check_origin: bool) -> list[Shard]:
     """Refuses shards of another origin than the atlas's, or else lets them through.
 
     An atlas suspects a slice when first rows do not look like its sink, but those of another origin

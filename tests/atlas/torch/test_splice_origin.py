@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import vortex_rs as vx
 from tests.atlas.torch.test_splice import IDS, atlas_of, bend, build
 from vortex_rs import shards
-from vortex_rs.atlas._provenance import Source
+from vortex_rs.atlas._provenance import Provenance
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_a_harvested_adapter_is_needed_in_any_dtype(harvested, tiny_model, tmp_p
 
 
 def test_without_a_digest_the_names_decide(tiny_model):
-    atlas = dataclasses.replace(atlas_of("gpt2", 1), _source=Source(model="openai/gpt2"))
+    atlas = dataclasses.replace(atlas_of("gpt2", 1), _provenance=Provenance(model="openai/gpt2"))
     message = f"fitted on openai/gpt2, but model is a LlamaForCausalLM from {tiny_model.name}"
     assert_refused_unless_unchecked(atlas, load(tiny_model), 1, message)
 
@@ -90,7 +90,7 @@ def test_an_atlas_of_cleaned_activations_is_refused(harvested, tiny_model, tmp_p
 )
 def test_a_saelens_hook_names_one_layer(hook, right):
     atlas, model = (
-        dataclasses.replace(atlas_of("gpt2", 1), _source=Source(hook=hook)),
+        dataclasses.replace(atlas_of("gpt2", 1), _provenance=Provenance(hook=hook)),
         build("gpt2"),
     )
     for layer in range(4):

@@ -13,7 +13,7 @@ from vortex_rs.atlas._config import AtlasConfig, check_config
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._rows import Batch, Selection
-from vortex_rs.atlas._tokens import Chosen, Vocabulary, checked_counts
+from vortex_rs.atlas._tokens import EffectVocabulary, Vocabulary, checked_counts
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Setup:
 
     config: AtlasConfig
     vocabulary: Vocabulary | None = None
-    chosen: Chosen | None = None
+    chosen: EffectVocabulary | None = None
 
     @classmethod
     def of(cls, config: AtlasConfig, token_counts: ArrayLike | None) -> Self:
@@ -30,7 +30,11 @@ class Setup:
         if token_counts is None:
             return cls(config)
         counts = checked_counts(token_counts)
-        chosen = Chosen.commonest(counts, config.token_effects) if config.token_effects else None
+        chosen = (
+            EffectVocabulary.commonest(counts, config.token_effects)
+            if config.token_effects
+            else None
+        )
         return cls(config, Vocabulary.from_counts(counts), chosen)
 
 

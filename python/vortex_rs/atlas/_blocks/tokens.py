@@ -15,7 +15,7 @@ from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._groups import Groups
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
-from vortex_rs.atlas._tokens import Chosen
+from vortex_rs.atlas._tokens import EffectVocabulary
 
 _NEEDS_IDS = "token_ids is missing, and token_effects needs it"
 # The most values in a small batch.
@@ -24,7 +24,7 @@ _SMALL = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class Tokens(Block):
-    chosen: Chosen
+    chosen: EffectVocabulary
     # (len(chosen), dims), read-only.
     table: Array
     # What the whole model would absorb of pure noise; None if the block is off.
@@ -36,7 +36,7 @@ class Tokens(Block):
 
     @classmethod
     def off(cls, dims: int) -> Self:
-        return cls(Chosen(np.empty(0, np.int64)), np.empty((0, dims)), None)
+        return cls(EffectVocabulary(np.empty(0, np.int64)), np.empty((0, dims)), None)
 
     def check(self, batch: Batch, rows: Selection) -> None:
         if len(self.chosen) and batch.token_ids is None:
@@ -59,7 +59,9 @@ class Tokens(Block):
         if not config.token_effects:
             return cls.off(arrays["coefficients"].shape[1])
         return cls(
-            Chosen(arrays["effect_token_ids"]), arrays["token_effects"], fields["noise_floor"]
+            EffectVocabulary(arrays["effect_token_ids"]),
+            arrays["token_effects"],
+            fields["noise_floor"],
         )
 
 

@@ -41,13 +41,13 @@ class CacheReader:
             return next(filter(None, map(int, counts)), 0)
         if hasattr(cache, "seqlen_offset"):
             return int(cache.seqlen_offset)
-        note = getattr(_carrier(cache), _NOTE, None)
+        note = _note_on(cache)
         # After an earlier `splice`, the model may have added to the state unseen.
         return note.rows if note and note.reader == self._number else None
 
     def padding(self, cache: Any, batch: int) -> Tensor:
         """(batch, 1): how many of those rows were padding."""
-        note: _Note | None = getattr(_carrier(cache), _NOTE, None)
+        note = _note_on(cache)
         if note is None or not note.padding.any():
             return torch.zeros(batch, 1, dtype=torch.long)
         if len(note.padding) != batch:
@@ -59,7 +59,13 @@ class CacheReader:
 
     def remember(self, cache: Any, rows: int, padding: Tensor) -> None:
         if hasattr(carrier := _carrier(cache), "__dict__"):
-            setattr(carrier, _NOTE, _Note(self._number, rows, padding))
+            # A plain tuple, so that a pickle of the cache names no private class.
+            setattr(carrier, _NOTE, tuple(_Note(self._number, rows, padding)))
+
+
+def _note_on(cache: Any) -> _Note | None:
+    note = getattr(_carrier(cache), _NOTE, None)
+    return None if note is None else _Note(*note)
 
 
 def _carrier(cache: Any) -> Any:

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vortex_rs._core.pickles import State, current_state, with_version
+from vortex_rs._migrations.atlas import nuisance_state
 from vortex_rs.atlas import _design
 from vortex_rs.atlas._blocks.base import design_of
-from vortex_rs.atlas._gaps import Gaps
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas.torch import terms
@@ -19,8 +20,6 @@ class Nuisance(nn.Module):
     """What `Atlas.transform` subtracts, from lookup tables. See `Atlas.to_torch`."""
 
     like: Tensor
-    # The runs of positions to refuse within `seen`. A module pickled without them had none.
-    gaps: Gaps = ()
 
     def __init__(self, model: Model, beyond: str) -> None:
         if beyond not in ("error", "clamp"):
@@ -47,6 +46,20 @@ class Nuisance(nn.Module):
         for lookup in sorted(design.lookups, key=lambda lookup: lookup.replaces):
             [key] = (name for name, value in vars(batch).items() if value is lookup.index.keys)
             self.terms.append(terms.Lookup(lookup, key))
+
+    def __getstate__(self) -> State:
+        """The terms' classes are private, so a pickle holds each term's kind and attributes."""
+        module = super().__getstate__()
+        children = module["_modules"] = dict(module["_modules"])
+        own = [children.pop("waves"), *children.pop("terms")]
+        return with_version({"module": module, "terms": [terms.to_plain(term) for term in own]})
+
+    def __setstate__(self, state: State) -> None:
+        state = current_state(self, state, nuisance_state)
+        super().__setstate__(state["module"])
+        self.waves, *others = (terms.from_plain(*term) for term in state["terms"])
+        self.terms = nn.ModuleList(others)
+        self.terms.training = self.training
 
     def forward(
         self, token_ids: Any, positions: Any, covariates: Any = None, log_frequency: Any = None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
-from vortex_rs.atlas._provenance import Source
+from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas.torch import origin
 from vortex_rs.atlas.torch.calls import Call, Reader
 from vortex_rs.atlas.torch.eager import UNCOMPILED
@@ -22,7 +22,7 @@ Edit = Callable[[Tensor], Tensor]
 
 def splice(
     atlas: Model,
-    source: Source,
+    provenance: Provenance,
     model: Any,
     edit: Edit,
     layer: int | None,
@@ -38,21 +38,21 @@ def splice(
             "this atlas needs covariates or log_frequency, which a model's call does not give. "
             + BY_HAND
         )
-    if layer is None and source.layer is None:
+    if layer is None and provenance.layer is None:
         raise ValueError("layer is missing, and this atlas does not record one")
-    index = checks.integer("layer", source.layer if layer is None else layer, 0)
+    index = checks.integer("layer", provenance.layer if layer is None else layer, 0)
     if check_origin:
-        origin.check_model(source, model)
+        origin.check_model(provenance, model)
     stack = Stack.of(model)
     found = stack.layer(index)
     if check_origin:
-        origin.check_layer(source, index, found.site)
+        origin.check_layer(provenance, index, found.site)
     if found.width != len(atlas.constant):
         raise ValueError(
             f"layer {index} has a width of {found.width}; the fit had {len(atlas.constant)} dims"
         )
     reader = Reader(unwrapped(model), stack.owner)
-    state = _Splice(atlas, source, edit, beyond, found)
+    state = _Splice(atlas, provenance, edit, beyond, found)
     return _hooked(reader, stack.hook(index, lambda h: state.change(h, reader.current())))
 
 
@@ -63,10 +63,12 @@ def _hooked(reader: Reader, start: Callable[[], AbstractContextManager[None]]) -
 
 
 class _Splice:
-    def __init__(self, atlas: Model, source: Source, edit: Edit, beyond: str, layer: Layer) -> None:
+    def __init__(
+        self, atlas: Model, provenance: Provenance, edit: Edit, beyond: str, layer: Layer
+    ) -> None:
         self._atlas, self._edit, self._beyond, self._layer = atlas, edit, beyond, layer
-        self._sinks, self._threshold = len(atlas.blocks.sinks.counts), source.outlier_threshold
-        self._excluded = torch.tensor(source.excluded_tokens or (), dtype=torch.long)
+        self._sinks, self._threshold = len(atlas.blocks.sinks.counts), provenance.outlier_threshold
+        self._excluded = torch.tensor(provenance.excluded_tokens or (), dtype=torch.long)
         self._tables: dict[torch.device, Nuisance] = {}
         self._tables_on(torch.device("cpu"))
 

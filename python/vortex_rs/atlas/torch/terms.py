@@ -1,7 +1,7 @@
 """The kinds of term in `atlas._design`, as modules that add themselves to a prediction."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vortex_rs import _native
 from vortex_rs._core.arrays import Array
+from vortex_rs._core.pickles import State
 from vortex_rs.atlas import _design
 from vortex_rs.atlas._gaps import Gaps
 
@@ -126,6 +127,21 @@ class Lookup(nn.Module):
         if self.replaces:
             return torch.where(has_entry[..., None], found, total)
         return total + torch.where(has_entry[..., None], found, 0)
+
+
+# Pickles hold these names, and the attributes of these classes.
+_KINDS = {"waves": Waves, "powers": Powers, "given": Given, "lookup": Lookup}
+
+
+def to_plain(term: nn.Module) -> tuple[str, State]:
+    [kind] = (kind for kind, each in _KINDS.items() if isinstance(term, each))
+    return kind, term.__getstate__()
+
+
+def from_plain(kind: str, state: State) -> Any:
+    term: nn.Module = object.__new__(_KINDS[kind])
+    term.__setstate__(state)
+    return term
 
 
 def _entries(table: Tensor, keys: Tensor) -> Tensor:
