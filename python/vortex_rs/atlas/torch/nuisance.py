@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs._core.pickles import State, current_state, with_version
+from vortex_rs._core.tensors import check_memory
 from vortex_rs._migrations.atlas import nuisance_state
 from vortex_rs.atlas import _design
 from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas.torch import terms
-from vortex_rs.torch._ops import check_memory
 
 
 class Nuisance(nn.Module):

@@ -9,7 +9,6 @@ from vortex_rs.torch._ops import released
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
 from vortex_rs.torch._ops.framework.checks import (
     check_integers,
-    check_memory,
     check_tensors,
     state_dtype,
 )
@@ -46,7 +45,6 @@ __all__ = [
     "SsdStepInputs",
     "can_bypass_dispatcher",
     "check_integers",
-    "check_memory",
     "check_ssd_sizes",
     "check_tensors",
     "has_function_mode",

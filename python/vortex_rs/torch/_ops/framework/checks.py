@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from vortex_rs._core.memory import check_storage
 from vortex_rs._core.shapes import expect_shape
+from vortex_rs._core.tensors import check_memory
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INTEGERS = frozenset({torch.int32, torch.int64})
-PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def state_dtype(tensor: Tensor) -> torch.dtype:
@@ -47,13 +46,3 @@ def check_integers(name: str, tensor: Tensor | None, like: Tensor, axes: str, *s
         raise ValueError(f"{name} is on device {tensor.device}, but x is on {like.device}")
     expect_shape(name, tensor, axes, *sizes)
     check_memory(name, tensor)
-
-
-def check_memory(name: str, tensor: Tensor) -> None:
-    """A traced tensor or a subclass may have no memory. The kernels check what it stands for."""
-    if not torch.compiler.is_compiling() and type(tensor) in PLAIN:
-        try:
-            check_storage(name, tensor)
-        except RuntimeError:
-            # A wrapper of `torch.func` has no storage. Looking for one first would slow every call.
-            check_storage(name, torch.func.debug_unwrap(tensor))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from vortex_rs.torch._ops.framework.checks import PLAIN
+from vortex_rs._core.tensors import PLAIN
 
 
 def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
