@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import vortex_rs as vx
+from vortex_rs import mamba
 
 BOTH_JOBS = """
 import numpy as np, vortex_rs as vx
@@ -41,6 +42,14 @@ def run(code, **environment):
 
 def test_both_jobs_run_without_importing_torch():
     assert run(BOTH_JOBS + "import sys; both_jobs(); print('torch' in sys.modules)") == "False"
+
+
+def test_a_star_import_needs_no_torch():
+    assert run("from vortex_rs import *; import sys; print('torch' in sys.modules)") == "False"
+
+
+def test_the_root_exports_accelerate():
+    assert vx.accelerate is mamba.accelerate
 
 
 def test_numpy_knows_bfloat16_after_the_import():

@@ -1,9 +1,15 @@
 """A nuisance atlas for activations and a selective scan, on a Rust core.
 
-This module needs only NumPy. The torch operator and layer are in `vortex_rs.torch`.
+Importing this package needs only NumPy. The torch operators and layer are in `vortex_rs.torch`.
+`accelerate`, which is `vortex_rs.mamba.accelerate`, imports torch when it is first used.
 """
 
+from typing import TYPE_CHECKING
+
+from vortex_rs._core import lazy as _lazy
 from vortex_rs._core.threads import get_num_threads, set_num_threads
+
+# This adds the import hook for older pickles, which has to precede the modules that it serves.
 from vortex_rs._migrations import names as _names  # noqa: F401
 from vortex_rs._native import __version__
 from vortex_rs._scan import selective_scan
@@ -14,6 +20,12 @@ from vortex_rs.atlas._evaluation import Evaluation
 from vortex_rs.atlas._fitter import AtlasFitter, fit_atlas
 from vortex_rs.atlas._ols import OlsFit, fit_ols, solve_symmetric
 
+if TYPE_CHECKING:
+    from vortex_rs.mamba import accelerate as accelerate
+else:
+    __getattr__ = _lazy.exports(__name__, accelerate="vortex_rs.mamba")
+
+# `accelerate` is left out, because `from vortex_rs import *` would then import torch.
 __all__ = [
     "DEFAULT_ROPE_BASE",
     "Atlas",
