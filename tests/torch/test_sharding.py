@@ -8,7 +8,7 @@ import transformers
 from torch import distributed
 
 from tests.checks import assert_near
-from vortex_rs._transformers import mixers
+from vortex_rs._transformers import mamba1
 from vortex_rs.mamba import MambaConfig, MambaLMHeadModel, accelerate
 from vortex_rs.torch import VortexSSM
 
@@ -39,11 +39,11 @@ def test_accelerate_after_sharding(shard, monkeypatch):
     torch.manual_seed(0)
     config = transformers.MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=2)
     stock, ids = transformers.MambaForCausalLM(config), torch.randint(20, (2, 5))
-    model, calls, scan = copy.deepcopy(stock), [], mixers.SCAN
+    model, calls, scan = copy.deepcopy(stock), [], mamba1.SCAN
     for module in (model.backbone.layers[0].mixer, model):
         shard(module)
     accelerate(accelerate(model))
-    monkeypatch.setattr(mixers, "SCAN", lambda x: (calls.append(x), scan(x))[1])
+    monkeypatch.setattr(mamba1, "SCAN", lambda x: (calls.append(x), scan(x))[1])
     for each in (model, stock):
         each(ids, labels=ids, use_cache=False).loss.backward()
     assert len(calls) == 2

@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model
 from tests.checks import assert_near
 from tests.transformers.families import FAMILIES, SECOND_GENERATION, build
 from vortex_rs._transformers import cache as _cache
+from vortex_rs._transformers import mamba1 as _mixers
 from vortex_rs._transformers import mamba2
-from vortex_rs._transformers import mixers as _mixers
 from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))

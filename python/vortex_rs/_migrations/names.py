@@ -65,7 +65,7 @@ MOVED: dict[str, dict[str, str]] = {
     # Accelerated transformers models.
     "vortex_rs.mamba._hooks": {"_rebuild": "vortex_rs._transformers.hooks:_rebuild"},
     "vortex_rs.mamba._mixers": {
-        name: f"vortex_rs._transformers.mixers:{name}"
+        name: f"vortex_rs._transformers.mamba1:{name}"
         for name in ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer", "ZambaMambaMixer")
     },
     "vortex_rs.mamba._norms": {

@@ -29,8 +29,8 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     with needs("hf"):
-        from vortex_rs._transformers import calls, hooks, norms, packing, wrappers
-        from vortex_rs._transformers import mixers as _mixers
+        from vortex_rs._transformers import backbone, hooks, norms, packing, wrappers
+        from vortex_rs._transformers import mamba1 as _mixers
 
     modules, known = list(model.modules()), _mixers.FASTER
     switched = (*known, *known.values())
@@ -53,7 +53,7 @@ def accelerate(model: Model) -> Model:
         if wrappers.base_among(kind, wrappers.BACKBONES):
             for each in module.modules():
                 if isinstance(each, tuple(known)) and _unsharded(each) not in switched:
-                    vars(module)[calls.UNACCELERATED] = type(each).__name__
+                    vars(module)[backbone.UNACCELERATED] = type(each).__name__
     return model
 
 

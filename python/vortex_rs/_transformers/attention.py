@@ -14,7 +14,7 @@ from transformers.masking_utils import create_causal_mask, find_first_full_atten
 
 from vortex_rs._transformers.boundaries import positions_in
 from vortex_rs.mamba._documents import Flags, last_real, previous_real
-from vortex_rs.mamba._values import is_symbolic, may_hold, require
+from vortex_rs.mamba._value_checks import is_symbolic, may_hold, require
 
 
 class Keys(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
 from vortex_rs.mamba._documents import Flags, changes_of, flags_of, previous_real
-from vortex_rs.mamba._values import may_hold, require
+from vortex_rs.mamba._value_checks import may_hold, require
 from vortex_rs.torch._ops import check_integers
 
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs.mamba._documents import Flags
-from vortex_rs.mamba._parts import step_conv
+from vortex_rs.mamba._mixer_ops import step_conv
 from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vortex_rs._transformers import calls, mamba2
+from vortex_rs._transformers import backbone, mamba2
 from vortex_rs._transformers.packing import DROPPING_HEADS, pack
 
 MAMBA2_MIXERS = (
@@ -35,9 +35,9 @@ def _call_head(forward: Callable[..., Any], model: Any, kwargs: dict[str, Any]) 
 
 
 BACKBONES: dict[str, _Wrapper] = {
-    "Mamba2Model": calls.run,
-    **{f"{name}Model": functools.partial(calls.run, drops_kwargs=True) for name in _DROPPING},
-    **{f"{name}Model": functools.partial(calls.run, is_hybrid=True) for name in _HYBRIDS},
+    "Mamba2Model": backbone.run,
+    **{f"{name}Model": functools.partial(backbone.run, drops_kwargs=True) for name in _DROPPING},
+    **{f"{name}Model": functools.partial(backbone.run, is_hybrid=True) for name in _HYBRIDS},
 }
 _WRAPPERS: dict[str, _Wrapper] = {
     **BACKBONES,

@@ -8,7 +8,7 @@ from torch import Tensor
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import bounds_of, flags_of
-from vortex_rs.mamba._values import refuse_repeats
+from vortex_rs.mamba._value_checks import refuse_repeats
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,

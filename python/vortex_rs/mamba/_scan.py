@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._core.shapes import check_groups, check_n, expect_axes, expect_shape
-from vortex_rs.mamba._values import refuse_repeats
+from vortex_rs.mamba._value_checks import refuse_repeats
 from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (
     SCAN,

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N
 from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._mixer_ops import SILU, project_delta, step_scan
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.mamba._parts import SILU, project_delta, step_scan
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
 

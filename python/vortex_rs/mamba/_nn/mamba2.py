@@ -11,11 +11,11 @@ from torch.nn import functional
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes
 from vortex_rs.mamba._documents import Flags, bounds_of, flags_of
+from vortex_rs.mamba._mixer_ops import step_ssd
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.mamba._parts import step_ssd
 from vortex_rs.torch._ops import check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._mixer_ops import SILU, step_conv
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import Cache
-from vortex_rs.mamba._parts import SILU, step_conv
 from vortex_rs.torch._ops import can_bypass_dispatcher, check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
 

@@ -26,7 +26,7 @@ from vortex_rs._transformers.boundaries import (
 )
 from vortex_rs._transformers.packing import FLAGS, pack, unpack
 from vortex_rs.mamba._documents import Flags, last_real
-from vortex_rs.mamba._values import is_symbolic, may_hold, require
+from vortex_rs.mamba._value_checks import is_symbolic, may_hold, require
 
 _NOTES = "_vortex_rs_notes"
 # The attribute of a backbone that names a mixer which `accelerate` has left as it was.

@@ -18,7 +18,7 @@ from transformers.models.zamba import modeling_zamba
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import flags_in, unpack
 from vortex_rs.mamba._documents import Flags
-from vortex_rs.mamba._parts import project_delta, step_scan
+from vortex_rs.mamba._mixer_ops import project_delta, step_scan
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu
