@@ -234,7 +234,7 @@ def test_states_hold_only_the_last_document_and_no_padding():
 def test_a_long_input_is_taken_in_pieces_unless_a_hook_would_see_them(name, monkeypatch):
     layer, x, seen = make(name), torch.randn(2, 150, 12), []
     whole, inner = layer(x), type(layer)._inner
-    monkeypatch.setattr(mixer, "_PIECE", 1)
+    monkeypatch.setattr(mixer, "_VALUES_PER_PIECE", 1)
     monkeypatch.setattr(type(layer), "_inner", lambda *a: seen.append(a[1].shape[1]) or inner(*a))
     assert_near(layer(x), whole)
     assert seen == [64, 64, 22]

@@ -8,11 +8,10 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+import vortex_rs._transformers.cache
 from tests.checks import assert_near
 from tests.transformers.families import FAMILIES, SECOND_GENERATION, build
-from vortex_rs._transformers import cache as _cache
-from vortex_rs._transformers import mamba1 as _mixers
-from vortex_rs._transformers import mamba2
+from vortex_rs._transformers import mamba1, mamba2
 from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
@@ -141,8 +140,8 @@ def test_lora(stock, accelerate_first):
 
 
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
-    model, want, scan, ssd = faster(stock), stock(IDS).logits, _mixers.SCAN, mamba2.ssd_scan
-    monkeypatch.setattr(_mixers, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
+    model, want, scan, ssd = faster(stock), stock(IDS).logits, mamba1.SCAN, mamba2.ssd_scan
+    monkeypatch.setattr(mamba1, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
     monkeypatch.setattr(mamba2, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
@@ -274,10 +273,14 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
         key = next(name for name in ("cache", "cache_params", "past_key_values") if name in out)
         caches = [copy.deepcopy(out[key]) for _ in range(2)]
     want = model(IDS[:, -1:], use_cache=True, **{key: caches[0]}).logits
-    for module, name in ((_mixers, "SCAN"), (mamba2, "ssd_scan"), (_cache, "convolve")):
+    for module, name in (
+        (mamba1, "SCAN"),
+        (mamba2, "ssd_scan"),
+        (vortex_rs._transformers.cache, "convolve"),
+    ):
         monkeypatch.delattr(module, name)
     # A whole layer in one call makes its own products, and has its own tests.
-    monkeypatch.setattr(_mixers, "_step_at_once", lambda *_: None)
+    monkeypatch.setattr(mamba1, "_fused_step", lambda *_: None)
     with torch.no_grad():
         got = model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits
     # The first generation's step has the very bits of its scan.

@@ -10,18 +10,17 @@ from transformers.models.mamba2 import modeling_mamba2
 
 from tests.checks import assert_near
 from tests.transformers.families import build
-from vortex_rs._transformers import hooks as _hooks
-from vortex_rs._transformers import mamba2
+from vortex_rs._transformers import hooks, mamba2
 from vortex_rs.mamba import accelerate
 
 IDS = torch.arange(1, 12)[None]
 
 
 def outline(model):
-    hooks = [
+    found = [
         hook for each in model.modules() for hook in getattr(each, "_kernel_funcs", {}).values()
     ]
-    return [type(each) for each in (*model.modules(), *hooks)]
+    return [type(each) for each in (*model.modules(), *found)]
 
 
 def without_hook(model, patch):
@@ -78,7 +77,7 @@ def kernelize(model, name, change):
     "name", ["mamba2_scan_forward", "mamba_chunk_scan_combined", "causal_conv1d_fn"]
 )
 def test_off_the_cpu_a_mixer_keeps_the_kernels_that_it_has(name, accelerate_first, monkeypatch):
-    monkeypatch.setattr(_hooks, "_is_on_cpu", lambda tensor: False)
+    monkeypatch.setattr(hooks, "_is_on_cpu", lambda tensor: False)
     steps = [lambda model: kernelize(model, name, lambda y: -y), accelerate]
     model, want = build("mamba2"), steps[0](build("mamba2"))(IDS, use_cache=False).logits
     assert not torch.allclose(model(IDS).logits, want, atol=0.01)
@@ -92,7 +91,7 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     torch.compiler.reset()
     stock = build("mamba2", num_hidden_layers=1).train()
     model = accelerate(copy.deepcopy(stock))
-    monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
+    monkeypatch.setattr(hooks, "_has_kernels", lambda *arguments: True)
     for name in ("ssd_scan", "continue_conv"):
         monkeypatch.delattr(mamba2, name)
     model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
@@ -101,7 +100,7 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
 
 def test_off_the_cpu_and_without_other_kernels_ours_compile(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(_hooks, "_is_on_cpu", lambda tensor: False)
+    monkeypatch.setattr(hooks, "_is_on_cpu", lambda tensor: False)
     stock = build("mamba2", num_hidden_layers=1).train()
     model = torch.compile(accelerate(copy.deepcopy(stock)), fullgraph=True, backend="eager")
     got = model(IDS, use_cache=False, seq_idx=(IDS > 4).int()).logits
@@ -125,5 +124,5 @@ def test_what_other_libraries_kernels_would_drop_takes_ours(monkeypatch, case):
         return model(IDS[:, :1], cache=model(IDS, use_cache=True, **options).cache).logits
 
     want = last_logits()
-    monkeypatch.setattr(_hooks, "_has_kernels", lambda *arguments: True)
+    monkeypatch.setattr(hooks, "_has_kernels", lambda *arguments: True)
     assert_near(last_logits(), want, 1e-4)

@@ -14,12 +14,15 @@ from typing import Any
 
 from vortex_rs._core.warn import warn
 from vortex_rs._stand_ins import PACKAGES, STUBS
-from vortex_rs._stand_ins.names import LACKING, MODULES
+from vortex_rs._stand_ins.names import MISSING_FEATURES, MODULES
 
 # transformers looks for these, and on CUDA would then take other paths, which do not all compute
 # the same: Falcon-H1's training logits can change altogether. So its search does not find them.
-_SEEKERS = ("transformers.integrations.hub_kernels", "transformers.utils.import_utils")
-_SOUGHT = (
+_KERNEL_SEARCH_MODULES = (
+    "transformers.integrations.hub_kernels",
+    "transformers.utils.import_utils",
+)
+_HIDDEN_FROM_SEARCH = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "mamba_chunk_scan_combined",
@@ -73,7 +76,7 @@ class _Importer(MetaPathFinder, Loader):
             return None
         if name not in MODULES:
             # Given `name=`, `from a import b` would swap this for a message of its own.
-            raise ModuleNotFoundError(_lacks(name))
+            raise ModuleNotFoundError(_missing_message(name))
         spec = ModuleSpec(name, self, origin=str(STUBS / f"{package}.py"), is_package=True)
         spec.has_location = True
         return spec
@@ -81,7 +84,7 @@ class _Importer(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         vars(module).update(
-            {key: value for key, value in MODULES[name].items() if key not in _SOUGHT},
+            {key: value for key, value in MODULES[name].items() if key not in _HIDDEN_FROM_SEARCH},
             __all__=[key for key in MODULES[name] if not key.startswith("_")],
             __getattr__=functools.partial(_attribute, name),
             # As it is a package, `from a import b` asks `find_spec` about a missing name.
@@ -94,13 +97,16 @@ class _Importer(MetaPathFinder, Loader):
 
 
 def _attribute(module: str, name: str) -> Any:
-    if name in MODULES[module] and sys._getframe(1).f_globals.get("__name__") not in _SEEKERS:
+    if (
+        name in MODULES[module]
+        and sys._getframe(1).f_globals.get("__name__") not in _KERNEL_SEARCH_MODULES
+    ):
         return MODULES[module][name]
-    raise AttributeError(_lacks(f"{module}.{name}"))
+    raise AttributeError(_missing_message(f"{module}.{name}"))
 
 
-def _lacks(name: str) -> str:
-    features = [feature for part, feature in LACKING.items() if part in name.lower()]
+def _missing_message(name: str) -> str:
+    features = [feature for part, feature in MISSING_FEATURES.items() if part in name.lower()]
     reason = f": it lacks {features[0]}" if features else ""
     return f"vortex-rs stands in for {name.partition('.')[0]}, and does not provide {name}{reason}"
 

@@ -68,7 +68,7 @@ MODULES: dict[str, dict[str, Any]] = {
 }
 
 # By a part of the missing name, what it belongs to.
-LACKING = {
+MISSING_FEATURES = {
     "distributed": "tensor parallelism",
     "mha": "attention layers",
     "mamba3": "Mamba-3",

@@ -13,11 +13,11 @@ from torch.nn import functional
 from transformers.masking_utils import create_causal_mask, find_first_full_attention_index
 
 from vortex_rs._transformers.boundaries import positions_in
-from vortex_rs.mamba._documents import Flags, last_real, previous_real
-from vortex_rs.mamba._value_checks import is_symbolic, may_hold, require
+from vortex_rs.mamba._documents import SequenceMasks, last_real, previous_real
+from vortex_rs.mamba._value_checks import is_symbolic, may_be_true, require
 
 
-class Keys(NamedTuple):
+class AttentionKeys(NamedTuple):
     """What the caller's attention mask says of the cached tokens and of this call's."""
 
     # (length,): the index of each of this call's tokens among all the keys.
@@ -25,7 +25,7 @@ class Keys(NamedTuple):
     # (batch, keys): False for padding. It is None if there is no mask.
     visible: Tensor | None = None
     # The padding and documents among this call's tokens.
-    flags: Flags = Flags()
+    masks: SequenceMasks = SequenceMasks()
 
     def has_earlier_tokens(self) -> Tensor | bool:
         """For each row, whether the cache holds more than padding."""
@@ -35,7 +35,7 @@ class Keys(NamedTuple):
         return (self.visible & (keys < self.steps[0])).any(1, keepdim=True)
 
 
-def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -> Keys:
+def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -> AttentionKeys:
     """`mask` is in any form that the model takes, and `cache` is None if it is empty."""
     (batch, length), device = tokens.shape[:2], tokens.device
     past = 0 if cache is None else cache.get_query_offset(find_first_full_attention_index(cache))
@@ -51,9 +51,11 @@ def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -
         full, linear = mask.get("full_attention"), mask.get("linear_attention")
         mask = full if isinstance(full, Tensor) else None
         if mask is None and linear is not None:
-            return Keys(steps, None, Flags(None, (linear[:, -length:] != 0).to(device)))
+            return AttentionKeys(
+                steps, None, SequenceMasks(None, (linear[:, -length:] != 0).to(device))
+            )
     if not isinstance(mask, Tensor):
-        return Keys(steps)
+        return AttentionKeys(steps)
     require(
         past + length <= mask.shape[-1],
         "attention_mask is too short; it must cover the cached tokens and the new ones",
@@ -61,7 +63,7 @@ def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -
     if mask.ndim == 4:
         return _read_pairs(_allowed(mask.to(device))[:, 0].expand(batch, length, -1), steps)
     visible = (mask != 0).to(device).expand(batch, -1)
-    return Keys(steps, visible, Flags(None, visible[:, steps]))
+    return AttentionKeys(steps, visible, SequenceMasks(None, visible[:, steps]))
 
 
 def _allowed(mask: Tensor) -> Tensor:
@@ -69,14 +71,14 @@ def _allowed(mask: Tensor) -> Tensor:
     return mask > -1e3 if mask.is_floating_point() else mask != 0
 
 
-def _read_pairs(allowed: Tensor, steps: Tensor) -> Keys:
+def _read_pairs(allowed: Tensor, steps: Tensor) -> AttentionKeys:
     """In a mask over pairs of tokens, padding does not see itself, and a document's first token
     does not see the real token before it.
     """
     own = allowed[:, :, steps]
     real = own.diagonal(dim1=1, dim2=2)
     if steps.shape[0] == 1:
-        return Keys(steps, allowed[:, 0], Flags(None, real))
+        return AttentionKeys(steps, allowed[:, 0], SequenceMasks(None, real))
     previous = previous_real(real)
     reset = real & (previous >= 0) & ~own.gather(2, previous.clamp(min=0)[..., None])[..., 0]
     earlier = torch.arange(allowed.shape[2], device=steps.device) < steps[:, None]
@@ -85,42 +87,44 @@ def _read_pairs(allowed: Tensor, steps: Tensor) -> Keys:
         "attention_mask lets a token skip the one before it and see earlier ones, which a "
         "state-space layer cannot do; give each branch its own row",
     )
-    return Keys(steps, allowed.any(1), Flags(reset if may_hold(reset) else None, real))
+    return AttentionKeys(
+        steps, allowed.any(1), SequenceMasks(reset if may_be_true(reset) else None, real)
+    )
 
 
-def separate(
+def separate_documents(
     model: Any,
     kwargs: dict[str, Any],
     tokens: Tensor,
     cache: Any,
-    keys: Keys,
-    flags: Flags,
+    keys: AttentionKeys,
+    masks: SequenceMasks,
     notes: dict[str, Tensor],
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The arguments to change, and the notes to leave in the cache for the next call."""
     changes: dict[str, Any] = {}
-    left = {} if flags.mask is None else {"has_padding": _has_padding(flags.mask, notes)}
+    left = {} if masks.mask is None else {"has_padding": _has_padding(masks.mask, notes)}
     positions = positions_in(kwargs, tokens)
-    if flags.reset is None and "start" not in notes:
+    if masks.reset is None and "start" not in notes:
         if positions is None:
-            changes["position_ids"] = _count_positions(keys, flags)
+            changes["position_ids"] = _count_positions(keys, masks)
         return changes, left
 
     # For each token, where in this call its document starts, or −1 if that is earlier.
     shape = tokens.shape[:2]
-    local = keys.steps.new_full(shape, -1) if flags.reset is None else last_real(flags.reset)
+    local = keys.steps.new_full(shape, -1) if masks.reset is None else last_real(masks.reset)
     start, offset = _last_document(keys, notes, needs_offset=positions is None)
     starts = torch.where(local < 0, start, local + keys.steps[0])
-    counted = _count_positions(keys, flags).expand(shape)
+    counted = _count_positions(keys, masks).expand(shape)
     if positions is None:
         at_start = counted.gather(1, local.clamp(min=0))
         positions = torch.where(local < 0, counted + offset, counted - at_start)
         changes["position_ids"] = positions
-    changes |= _masks(model, kwargs, tokens, cache, keys, flags, starts)
-    if flags.reset is not None:
+    changes |= _attention_arguments(model, kwargs, tokens, cache, keys, masks, starts)
+    if masks.reset is not None:
         offsets = positions - counted
-        if flags.mask is not None:
-            last = last_real(flags.mask)[:, -1:]
+        if masks.mask is not None:
+            last = last_real(masks.mask)[:, -1:]
             offsets = torch.where(last < 0, offset, offsets.gather(1, last.clamp(min=0)))
         left |= {"start": starts[:, -1], "offset": offsets[:, -1]}
     return changes, left
@@ -130,28 +134,28 @@ def _has_padding(real: Tensor, notes: dict[str, Tensor]) -> Tensor:
     return (~real).any() | notes.get("has_padding", False)
 
 
-def _count_positions(keys: Keys, flags: Flags) -> Tensor:
+def _count_positions(keys: AttentionKeys, masks: SequenceMasks) -> Tensor:
     """Positions that pause at padding. As in transformers, padding on the left only shifts them."""
-    visible = _visible(keys, flags)
+    visible = _visible(keys, masks)
     if visible is None:
         return keys.steps[None]
     skipped = (~visible & (visible.cumsum(1) > 0)).cumsum(1)
     return keys.steps - skipped[:, keys.steps]
 
 
-def _visible(keys: Keys, flags: Flags) -> Tensor | None:
+def _visible(keys: AttentionKeys, masks: SequenceMasks) -> Tensor | None:
     """The caller's mask, with any padding that only `seq_idx` marks."""
-    if flags.mask is None:
+    if masks.mask is None:
         return keys.visible
     if keys.visible is None:
         past = 0 if is_symbolic(keys.steps) else int(keys.steps[0])
         require(keys.steps[0] == past, "a compiled call with a cache needs an attention_mask")
-        return functional.pad(flags.mask, (past, 0), value=True)
-    return keys.visible.index_copy(1, keys.steps, flags.mask)
+        return functional.pad(masks.mask, (past, 0), value=True)
+    return keys.visible.index_copy(1, keys.steps, masks.mask)
 
 
 def _last_document(
-    keys: Keys, notes: dict[str, Tensor], needs_offset: bool
+    keys: AttentionKeys, notes: dict[str, Tensor], needs_offset: bool
 ) -> tuple[Tensor, Tensor]:
     """Where the cache's last document starts, and how far its positions are from the count.
 
@@ -169,13 +173,13 @@ def _last_document(
     return start[0], offset[0]
 
 
-def _masks(
+def _attention_arguments(
     model: Any,
     kwargs: dict[str, Any],
     tokens: Tensor,
     cache: Any,
-    keys: Keys,
-    flags: Flags,
+    keys: AttentionKeys,
+    masks: SequenceMasks,
     starts: Tensor,
 ) -> dict[str, Any]:
     """The arguments that hide from each token the keys before `starts`, (batch, length)."""
@@ -184,31 +188,33 @@ def _masks(
     if full is None or (isinstance(full, Tensor) and full.ndim == 2):
         dtype = tokens.dtype if tokens.is_floating_point() else model.dtype
         embeds = tokens.new_empty((*tokens.shape[:2], 0), dtype=dtype)
-        common = (model.config, embeds, _visible(keys, flags), cache)
+        common = (model.config, embeds, _visible(keys, masks), cache)
         if kind == "flex_attention":
             first = keys.steps[0]
             full = create_causal_mask(
                 *common, and_mask_function=lambda b, h, q, k: k >= starts[b, q - first]
             )
-            return {"attention_mask": {"full_attention": full, "linear_attention": flags.mask}}
+            return {"attention_mask": {"full_attention": full, "linear_attention": masks.mask}}
         if kind in ("sdpa", "eager"):
             full = create_causal_mask(*common, allow_is_causal_skip=False)
     if not isinstance(full, Tensor) or full.ndim != 4:
-        return _without_masks(kind, keys, flags, starts)
+        return _flash_attention_arguments(kind, keys, masks, starts)
     hidden = torch.arange(full.shape[3], device=starts.device) < starts[:, None, :, None]
-    if flags.mask is not None:
+    if masks.mask is not None:
         unseen = hidden.new_zeros((starts.shape[0], full.shape[3]))
-        hidden = hidden | unseen.index_copy(1, keys.steps, ~flags.mask)[:, None, None]
+        hidden = hidden | unseen.index_copy(1, keys.steps, ~masks.mask)[:, None, None]
     lowest = torch.finfo(full.dtype).min if full.is_floating_point() else False
     full = torch.where(hidden, lowest, full)
-    return {"attention_mask": {"full_attention": full, "linear_attention": flags.mask}}
+    return {"attention_mask": {"full_attention": full, "linear_attention": masks.mask}}
 
 
-def _without_masks(kind: str, keys: Keys, flags: Flags, starts: Tensor) -> dict[str, Any]:
+def _flash_attention_arguments(
+    kind: str, keys: AttentionKeys, masks: SequenceMasks, starts: Tensor
+) -> dict[str, Any]:
     """FlashAttention takes the documents' bounds, but not together with padding or cached keys."""
-    visible = _visible(keys, flags)
+    visible = _visible(keys, masks)
     if not starts.any():
-        return {} if flags.mask is None else {"attention_mask": visible}
+        return {} if masks.mask is None else {"attention_mask": visible}
     if "flash" not in kind or keys.steps[0] > 0 or (visible is not None and not visible.all()):
         raise ValueError(
             f"attn_implementation={kind!r} cannot keep these packed documents apart; "

@@ -18,15 +18,15 @@ from transformers import Cache
 
 from vortex_rs._transformers import attention
 from vortex_rs._transformers.boundaries import (
-    either,
     first_real,
     positions_in,
-    read_flags,
+    read_masks,
     real_tokens,
+    union,
 )
-from vortex_rs._transformers.packing import FLAGS, pack, unpack
-from vortex_rs.mamba._documents import Flags, last_real
-from vortex_rs.mamba._value_checks import is_symbolic, may_hold, require
+from vortex_rs._transformers.packing import MASKS_KWARG, pack, unpack
+from vortex_rs.mamba._documents import SequenceMasks, last_real
+from vortex_rs.mamba._value_checks import is_symbolic, may_be_true, require
 
 _NOTES = "_vortex_rs_notes"
 # The attribute of a backbone that names a mixer which `accelerate` has left as it was.
@@ -50,16 +50,16 @@ def run(
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.shape[1]:
         return forward(model, **kwargs)
     cache = _cache_among([kwargs.get(name) for name in _CACHE_NAMES])
-    kwargs, flags, notes = _prepare(model, kwargs, tokens, cache, is_hybrid)
+    kwargs, masks, notes = _prepare(model, kwargs, tokens, cache, is_hybrid)
     output = forward(model, **pack(kwargs) if drops_kwargs else kwargs)
 
     values = output if isinstance(output, tuple) else output.to_tuple()
     cache = _cache_among(values) if cache is None else cache
     if cache is not None and (notes or hasattr(cache, _NOTES)):
         setattr(cache, _NOTES, notes)
-    if flags.mask is None or not may_hold(~flags.mask[:, -1]):
+    if masks.mask is None or not may_be_true(~masks.mask[:, -1]):
         return output
-    hidden = _end_with_last_real(values[0], flags.mask)
+    hidden = _end_with_last_real(values[0], masks.mask)
     if isinstance(output, tuple):
         return hidden, *output[1:]
     output["last_hidden_state"] = hidden
@@ -68,34 +68,36 @@ def run(
 
 def _prepare(
     model: Any, kwargs: dict[str, Any], tokens: Tensor, cache: Any, is_hybrid: bool
-) -> tuple[dict[str, Any], Flags, dict[str, Tensor]]:
-    """The arguments for transformers' `forward`, the call's flags, and the notes to leave."""
+) -> tuple[dict[str, Any], SequenceMasks, dict[str, Tensor]]:
+    """The arguments for transformers' `forward`, the call's masks, and the notes to leave."""
     is_continued = cache is not None and _holds_tokens(cache)
     notes = getattr(cache, _NOTES, {}) if is_continued else {}
     mask, seq_idx, keys = kwargs["attention_mask"], kwargs.get("seq_idx"), None
     if is_hybrid:
         keys = attention.read_mask(mask, tokens, cache if is_continued else None, notes)
-    of_mask = Flags(None, real_tokens(mask, tokens)) if keys is None else keys.flags
-    reset, real = read_flags(kwargs, tokens, of_mask.mask)
-    reset = either(reset, of_mask.reset)
+    of_mask = SequenceMasks(None, real_tokens(mask, tokens)) if keys is None else keys.masks
+    reset, real = read_masks(kwargs, tokens, of_mask.mask)
+    reset = union(reset, of_mask.reset)
     if is_continued:
-        reset = either(reset, _starts_at_once(kwargs, tokens, real, keys, notes))
-    flags = Flags(reset, real)
+        reset = union(reset, _reset_after_cache(kwargs, tokens, real, keys, notes))
+    masks = SequenceMasks(reset, real)
     # `generate` compiles calls of this kind into CUDA graphs, whose results do not outlive them.
     is_replayed = cache is not None and is_symbolic(tokens) and seq_idx is None
     if is_replayed:
-        flags = _while_compiled(flags, tokens, is_hybrid)
+        masks = _simplify_for_compiler(masks, tokens, is_hybrid)
 
-    changes, new_notes = {"attention_mask": flags.mask}, _seq_idx_note(seq_idx, flags, notes)
+    changes, new_notes = {"attention_mask": masks.mask}, _seq_idx_note(seq_idx, masks, notes)
     if keys is not None:
-        changes, more = attention.separate(model, kwargs, tokens, cache, keys, flags, notes)
+        changes, more = attention.separate_documents(
+            model, kwargs, tokens, cache, keys, masks, notes
+        )
         new_notes |= more
         if is_continued and not is_replayed:
-            flags = _forget_hidden_past(flags, tokens, keys)
+            masks = _forget_hidden_past(masks, tokens, keys)
     if (mixer := vars(model).get(UNACCELERATED)) is not None:
-        _check_unaccelerated(mixer, flags, is_continued)
-    kwargs = kwargs | changes | {FLAGS: flags if mixer is None else None}
-    return kwargs, flags, notes if is_replayed else _informative(notes | new_notes)
+        _check_unaccelerated(mixer, masks, is_continued)
+    kwargs = kwargs | changes | {MASKS_KWARG: masks if mixer is None else None}
+    return kwargs, masks, notes if is_replayed else _drop_trivial_notes(notes | new_notes)
 
 
 def _cache_among(values: Any) -> Any:
@@ -106,15 +108,15 @@ def _cache_among(values: Any) -> Any:
 
 
 def _holds_tokens(cache: Any) -> bool:
-    """This asks the mixers' flags, which a compiler can read, where the length may be a tensor."""
+    """This asks the mixers' masks, which a compiler can read, where the length may be a tensor."""
     return any(getattr(layer, "has_previous_state", {0: False})[0] for layer in cache.layers)
 
 
-def _starts_at_once(
+def _reset_after_cache(
     kwargs: dict[str, Any],
     tokens: Tensor,
     real: Tensor | None,
-    keys: attention.Keys | None,
+    keys: attention.AttentionKeys | None,
     notes: dict[str, Tensor],
 ) -> Tensor | None:
     """True at a row's first real token if that does not continue the cache's last document."""
@@ -133,66 +135,72 @@ def _starts_at_once(
                 "seq_idx starts below that of the cache's last document, which it may or may not "
                 "continue; number the documents on from one call to the next",
             )
-        is_new = either(is_new, (rise > 0) & (last[:, None] >= 0))
-    if is_new is None or not may_hold(is_new):
+        is_new = union(is_new, (rise > 0) & (last[:, None] >= 0))
+    if is_new is None or not may_be_true(is_new):
         return None
     is_new = is_new & first_real(tokens, real) & (keys is None or keys.has_earlier_tokens())
-    return is_new if may_hold(is_new) else None
+    return is_new if may_be_true(is_new) else None
 
 
-def _forget_hidden_past(flags: Flags, tokens: Tensor, keys: attention.Keys) -> Flags:
+def _forget_hidden_past(
+    masks: SequenceMasks, tokens: Tensor, keys: attention.AttentionKeys
+) -> SequenceMasks:
     """Where the caller's mask hides every cached token from attention, the mixers start afresh."""
     has_earlier = keys.has_earlier_tokens()
-    if not isinstance(has_earlier, Tensor) or not may_hold(~has_earlier):
-        return flags
-    return Flags(either(flags.reset, first_real(tokens, flags.mask) & ~has_earlier), flags.mask)
+    if not isinstance(has_earlier, Tensor) or not may_be_true(~has_earlier):
+        return masks
+    return SequenceMasks(
+        union(masks.reset, first_real(tokens, masks.mask) & ~has_earlier), masks.mask
+    )
 
 
-def _while_compiled(flags: Flags, tokens: Tensor, is_hybrid: bool) -> Flags:
-    """Flags that a compiler cannot see into would cost decoding its step operators, and would need
-    notes. So the call is compiled for the usual case, and checks that it is one.
+def _simplify_for_compiler(masks: SequenceMasks, tokens: Tensor, is_hybrid: bool) -> SequenceMasks:
+    """Drops the masks that a compiled call with a cache almost never needs.
+
+    A compiler cannot tell that a mask is empty, so decoding would lose its step operators and would
+    have to leave notes. The call is compiled for the usual case, which it asserts when it runs.
     """
-    reset, mask = flags
+    reset, mask = masks
     if reset is not None and (is_hybrid or tokens.shape[1] == 1):
         require(~reset, "a compiled call that is given a cache needs seq_idx to start a document")
         reset = None
     if mask is not None and tokens.shape[1] == 1:
         require(mask, "a compiled call of one token needs a negative seq_idx to skip it as padding")
         mask = None
-    return Flags(reset, mask)
+    return SequenceMasks(reset, mask)
 
 
 def _seq_idx_note(
-    seq_idx: Tensor | None, flags: Flags, notes: dict[str, Tensor]
+    seq_idx: Tensor | None, masks: SequenceMasks, notes: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """−1 stands for a document whose index is not known."""
     before = notes.get("seq_idx")
     if seq_idx is None:
-        is_stale = before is not None and flags.reset is not None
+        is_stale = before is not None and masks.reset is not None
         return {"seq_idx": torch.full_like(before, -1)} if before is not None and is_stale else {}
-    if flags.mask is None:
+    if masks.mask is None:
         return {"seq_idx": seq_idx[:, -1].clone()}
-    last = last_real(flags.mask)[:, -1]
+    last = last_real(masks.mask)[:, -1]
     found = seq_idx.to(last.device).gather(1, last.clamp(min=0)[:, None])[:, 0]
     return {"seq_idx": torch.where(last >= 0, found, -1 if before is None else before[: len(last)])}
 
 
-def _informative(notes: dict[str, Tensor]) -> dict[str, Tensor]:
+def _drop_trivial_notes(notes: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rows of one document need no mask of ours in later calls."""
-    if "start" in notes and not may_hold(notes["start"] > 0):
+    if "start" in notes and not may_be_true(notes["start"] > 0):
         return {name: note for name, note in notes.items() if name not in ("start", "offset")}
     return notes
 
 
-def _check_unaccelerated(mixer: str, flags: Flags, is_continued: bool) -> None:
+def _check_unaccelerated(mixer: str, masks: SequenceMasks, is_continued: bool) -> None:
     message = (
         f"{mixer} is a subclass that accelerate leaves alone, so it can neither keep documents "
         "apart nor skip padding; give each document its own row, padded on the left"
     )
-    if flags.reset is not None:
-        require(~flags.reset, message)
-    if flags.mask is not None:
-        require(flags.mask if is_continued else flags.mask.int().diff() >= 0, message)
+    if masks.reset is not None:
+        require(~masks.reset, message)
+    if masks.mask is not None:
+        require(masks.mask if is_continued else masks.mask.int().diff() >= 0, message)
 
 
 def _end_with_last_real(hidden: Tensor, real: Tensor) -> Tensor:

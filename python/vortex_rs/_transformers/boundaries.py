@@ -1,7 +1,7 @@
 """Reads where documents start, and which tokens are padding, from a transformers call's arguments.
 
 transformers has several ways to say so, and each kind of layer there heeds only some of them. Here
-they all become one pair of `Flags`, which every layer then follows.
+they all become one pair of `SequenceMasks`, which every layer then follows.
 """
 
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs.mamba._documents import Flags, changes_of, flags_of, previous_real
-from vortex_rs.mamba._value_checks import may_hold, require
+from vortex_rs.mamba._documents import SequenceMasks, index_changes, previous_real, sequence_masks
+from vortex_rs.mamba._value_checks import may_be_true, require
 from vortex_rs.torch._ops import check_integers
 
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")
@@ -33,7 +33,7 @@ def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:
     return (attention_mask[:, shape[1] - length :] != 0).to(series.device).expand(batch, -1)
 
 
-def read_flags(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None) -> Flags:
+def read_masks(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None) -> SequenceMasks:
     """The documents that start within this call. Any one of the `MARKERS` can start one.
 
     The first two axes of `series` are batch and length, and `real` is False on padding.
@@ -42,9 +42,9 @@ def read_flags(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None
     if seq_idx is not None:
         seq_idx = seq_idx.to(series.device) if isinstance(seq_idx, Tensor) else seq_idx
         check_integers("seq_idx", seq_idx, series, "batch length", *series.shape[:2])
-        reset, real = flags_of(seq_idx if real is None else seq_idx.where(real, -1), series)
+        reset, real = sequence_masks(seq_idx if real is None else seq_idx.where(real, -1), series)
         starts.append(reset)
-    if real is not None and not may_hold(~real):
+    if real is not None and not may_be_true(~real):
         real = None
     for name in _CU_SEQLENS:
         if arguments.get(name) is not None:
@@ -53,14 +53,14 @@ def read_flags(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None
     if positions is not None and series.shape[1] > 1:
         # torch 2.11 cannot compile `bool(starts)`.
         restarts = _restarts(positions, real, allow_jumps=len(starts) > 0)
-        starts += [restarts] if may_hold(restarts) else []
+        starts += [restarts] if may_be_true(restarts) else []
     reset = None
     for each in starts:
-        reset = either(reset, each)
-    return Flags(reset, real)
+        reset = union(reset, each)
+    return SequenceMasks(reset, real)
 
 
-def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def union(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """The union of two sets of steps, where None is empty."""
     if first is None or second is None:
         return second if first is None else first
@@ -114,4 +114,4 @@ def _starts_at_bounds(name: str, given: Any, series: Tensor, real: Tensor | None
             f"{name} may or may not count the padding before a real token; pass seq_idx instead",
         )
     steps = torch.arange(batch * length, device=series.device).view(batch, length)
-    return changes_of(torch.bucketize(steps, bounds, right=True), real)
+    return index_changes(torch.bucketize(steps, bounds, right=True), real)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import step_conv
 from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 
 
-def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
+def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
     """Whether this is one more token, for a cache whose old states nobody will want."""
     if cache is None or x.shape[1] != 1 or torch.is_grad_enabled():
         return False
-    if not flags.are_absent() or cache.is_recording_past(layer):
+    if not masks.are_absent() or cache.is_recording_past(layer):
         return False
     history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
     if history is None or state is None:
@@ -27,7 +27,7 @@ def can_step(x: Tensor, flags: Flags, cache: Any, layer: int) -> bool:
 
 
 def continue_conv(
-    conv1d: Any, x: Tensor, silu: bool, flags: Flags, cache: Any, layer: int, in_place: bool
+    conv1d: Any, x: Tensor, silu: bool, masks: SequenceMasks, cache: Any, layer: int, in_place: bool
 ) -> Tensor:
     """`x` is (batch, length, dim), and `in_place` is what `can_step` says."""
     width = conv1d.weight.shape[-1]
@@ -36,13 +36,15 @@ def continue_conv(
         u = step_conv(conv1d, x, state, silu)
         cache.increase_count(layer, state_idx=0)
         return u
-    history = None if cache is None else _exchange_history(x, flags, width, cache, layer)
-    return convolve(conv1d, x, history, *flags, silu=silu).y
+    history = None if cache is None else _exchange_history(x, masks, width, cache, layer)
+    return convolve(conv1d, x, history, *masks, silu=silu).y
 
 
-def _exchange_history(x: Tensor, flags: Flags, width: int, cache: Any, layer: int) -> Tensor | None:
+def _exchange_history(
+    x: Tensor, masks: SequenceMasks, width: int, cache: Any, layer: int
+) -> Tensor | None:
     """Puts `x` in the cache, and gives the inputs before it."""
-    is_plain = flags.are_absent()
+    is_plain = masks.are_absent()
     # A cache that records its past keeps the very tensor, which is then to be overwritten.
     is_kept = not is_plain and cache.is_recording_past(layer)
     seen = cache.update_conv_state((x.clone() if is_kept else x).mT, layer, conv_kernel_size=width)
@@ -52,19 +54,19 @@ def _exchange_history(x: Tensor, flags: Flags, width: int, cache: Any, layer: in
         history = functional.pad(history, (max(0, width - 1 - before), 0))
     if not is_plain:
         state = cache.get_conv_state(layer)
-        state.copy_(_last_inputs(seen.clone() if is_kept else seen, flags, state.shape[2]))
+        state.copy_(_last_inputs(seen.clone() if is_kept else seen, masks, state.shape[2]))
     return history
 
 
-def _last_inputs(seen: Tensor, flags: Flags, count: int) -> Tensor:
+def _last_inputs(seen: Tensor, masks: SequenceMasks, count: int) -> Tensor:
     """The last `count` inputs that later tokens are to see: no padding, and no earlier document.
 
-    `seen` is (batch, dim, steps), and `flags` covers its last steps. Zeros fill the front.
+    `seen` is (batch, dim, steps), and `masks` covers its last steps. Zeros fill the front.
     """
     keep = seen.new_ones((seen.shape[0], seen.shape[2]), dtype=torch.bool)
-    if (mask := flags.mask) is not None:
+    if (mask := masks.mask) is not None:
         keep = functional.pad(mask, (seen.shape[2] - mask.shape[1], 0), value=True)
-    if (resets := real_resets(*flags)) is not None:
+    if (resets := real_resets(*masks)) is not None:
         documents = functional.pad(resets, (seen.shape[2] - resets.shape[1], 0)).cumsum(1)
         keep = keep & (documents == documents[:, -1:])
     is_real, steps = (each[:, None, -count:] for each in keep.int().sort(dim=1, stable=True))

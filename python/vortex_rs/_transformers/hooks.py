@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from vortex_rs._stand_ins.install import is_real
 from vortex_rs._transformers import mamba2
-from vortex_rs._transformers.packing import FLAGS
+from vortex_rs._transformers.packing import MASKS_KWARG
 
 
 class _Replacement(NamedTuple):
@@ -64,7 +64,7 @@ def _subclass(base: Any) -> Any:
             is_scan = replacement.function is mamba2.scan
             series, cache = (args[1], args[5]) if is_scan else (args[1].mT, args[2])
             if not mamba2.needs_ours(args[0], series, cache, kwargs):
-                kwargs.pop(FLAGS, None)
+                kwargs.pop(MASKS_KWARG, None)
                 return original(_UNHOOKED, *args, **kwargs)
         return replacement.function(*args, **kwargs)
 

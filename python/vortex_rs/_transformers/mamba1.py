@@ -16,8 +16,8 @@ from transformers.models.mamba import modeling_mamba
 from transformers.models.zamba import modeling_zamba
 
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
-from vortex_rs._transformers.packing import flags_in, unpack
-from vortex_rs.mamba._documents import Flags
+from vortex_rs._transformers.packing import masks_for_mixer, unpack
+from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import project_delta, step_scan
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
@@ -33,26 +33,26 @@ def _mix(
 ) -> Any:
     cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
     attention_mask, kwargs = unpack(attention_mask, kwargs)
-    flags = flags_in(kwargs, hidden_states, attention_mask)
+    masks = masks_for_mixer(kwargs, hidden_states, attention_mask)
     is_plain, is_zamba = isinstance(mixer, MambaMixer), isinstance(mixer, ZambaMambaMixer)
-    if is_plain and (y := _step_at_once(mixer, hidden_states, flags, cache)) is not None:
+    if is_plain and (y := _fused_step(mixer, hidden_states, masks, cache)) is not None:
         return y
-    both = mixer.in_proj(unmasked(hidden_states, flags.mask))
+    both = mixer.in_proj(unmasked(hidden_states, masks.mask))
     x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
-    silu, in_place = is_plain_silu(mixer.act), can_step(x, flags, cache, layer)
-    u = continue_conv(mixer.conv1d, x, silu, flags, cache, layer, in_place)
+    silu, in_place = is_plain_silu(mixer.act), can_step(x, masks, cache, layer)
+    u = continue_conv(mixer.conv1d, x, silu, masks, cache, layer, in_place)
     u = u if silu else mixer.act(u)
-    inputs = (_select_by_head if is_zamba else _select)(mixer, u, z)
+    inputs = (_scan_inputs_by_head if is_zamba else _scan_inputs)(mixer, u, z)
     if in_place:
         y = step_scan(inputs, cache.get_recurrent_state(layer))
     else:
-        y = _scan(inputs, flags, mixer.A_log.shape, cache, layer)
+        y = _scan(inputs, masks, mixer.A_log.shape, cache, layer)
     return mixer.out_proj(y.to(hidden_states.dtype))
 
 
-def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | None:
+def _fused_step(mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any) -> Tensor | None:
     layer = mixer.layer_idx
-    if not (_fused_decode.is_eligible(x, 3) and can_step(x, flags, cache, layer)):
+    if not (_fused_decode.is_eligible(x, 3) and can_step(x, masks, cache, layer)):
         return None
     states = _fused_decode.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
     y = _fused_decode.step(mixer, mixer.A_log, _fused_decode.MAMBA, x, states)
@@ -61,7 +61,7 @@ def _step_at_once(mixer: Any, x: Tensor, flags: Flags, cache: Any) -> Tensor | N
     return y
 
 
-def _select(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
+def _scan_inputs(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     n = mixer.ssm_state_size
     low_rank, B, C = mixer.x_proj(u).split([mixer.time_step_rank, n, n], -1)
     if not isinstance(mixer, MambaMixer):
@@ -71,7 +71,7 @@ def _select(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     return ScanInputs(u, delta, A, B, C, mixer.D, z, delta_bias=bias, delta_softplus=True)
 
 
-def _select_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
+def _scan_inputs_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     """Each of Zamba's heads has its own projections, and so is a group of the scan."""
     n, by_head = mixer.ssm_state_size, torch.unflatten(u, -1, mixer.D.shape)
     projected = torch.einsum("blhd,hrd->blhr", by_head, mixer.x_proj_weight)
@@ -81,13 +81,13 @@ def _select_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
     return ScanInputs(u, delta, A, B, C, mixer.D.flatten(), z, delta_bias=bias, delta_softplus=True)
 
 
-def _scan(x: ScanInputs, flags: Flags, shape: torch.Size, cache: Any, layer: int) -> Tensor:
+def _scan(x: ScanInputs, masks: SequenceMasks, shape: torch.Size, cache: Any, layer: int) -> Tensor:
     """`shape` is that of one sequence's state in the cache."""
 
     def scan(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         series = {name: getattr(x, name)[:, steps] for name in ("u", "delta", "B", "C", "z")}
         state = None if state is None else state.flatten(1, -2)
-        y, state = SCAN(x._replace(initial_state=state, **series, **flags.at(steps)._asdict()))
+        y, state = SCAN(x._replace(initial_state=state, **series, **masks.at(steps)._asdict()))
         return y, state.view(state.shape[0], *shape)
 
     return continue_scan(scan, x.u.shape[1], cache, layer)

@@ -9,23 +9,25 @@ from transformers.activations import ACT2FN
 
 from vortex_rs._core.shapes import expect_shape
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
-from vortex_rs._transformers.packing import FLAGS, flags_in
+from vortex_rs._transformers.packing import MASKS_KWARG, masks_for_mixer
 from vortex_rs.mamba._mixer_ops import SILU, limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
 # The keyword under which a mixer gives the convolution an activation to call.
-_ACT = "vortex_rs_act"
+_ACTIVATION_KWARG = "vortex_rs_act"
 
 
 def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
     """Adds what transformers' `forward` does not tell its hooks: the padding, and `mixer.act`."""
-    flags = kwargs[FLAGS] = flags_in(kwargs, kwargs["hidden_states"], kwargs.get("attention_mask"))
+    masks = kwargs[MASKS_KWARG] = masks_for_mixer(
+        kwargs, kwargs["hidden_states"], kwargs.get("attention_mask")
+    )
     # Other libraries' kernels know documents only by this argument.
-    kwargs["seq_idx"] = None if flags.reset is None else flags.reset.cumsum(1, dtype=torch.int32)
+    kwargs["seq_idx"] = None if masks.reset is None else masks.reset.cumsum(1, dtype=torch.int32)
     if not is_plain_silu(mixer.act):
         # A device map would move a module that it found among the arguments.
-        kwargs[_ACT] = mixer.act.__call__
+        kwargs[_ACTIVATION_KWARG] = mixer.act.__call__
     return forward(mixer, **kwargs)
 
 
@@ -34,12 +36,12 @@ def needs_ours(owner: Any, series: Tensor, cache: Any, kwargs: dict[str, Any]) -
 
     `owner` is the hook's first argument: the convolution or the mixer.
     """
-    flags = flags_in(kwargs, series)
-    if flags.mask is not None or (flags.reset is not None and cache is not None):
+    masks = masks_for_mixer(kwargs, series)
+    if masks.mask is not None or (masks.reset is not None and cache is not None):
         return True
     if hasattr(owner, "time_step_limit"):
         return cache is not None and limits_dt(owner.time_step_limit)
-    return _ACT in kwargs or not is_plain_conv(owner)
+    return _ACTIVATION_KWARG in kwargs or not is_plain_conv(owner)
 
 
 def convolution(
@@ -53,10 +55,10 @@ def convolution(
 ) -> Tensor:
     if state_idx:
         raise ValueError(f"state_idx is {state_idx}, but a Mamba-2 mixer has one convolution")
-    x, act = hidden_states.mT, kwargs.get(_ACT)
-    flags, silu = flags_in(kwargs, x), act is None and activation in SILU
-    in_place = can_step(x, flags, cache, layer_idx)
-    u = continue_conv(conv1d, x, silu, flags, cache, layer_idx, in_place)
+    x, act = hidden_states.mT, kwargs.get(_ACTIVATION_KWARG)
+    masks, silu = masks_for_mixer(kwargs, x), act is None and activation in SILU
+    in_place = can_step(x, masks, cache, layer_idx)
+    u = continue_conv(conv1d, x, silu, masks, cache, layer_idx, in_place)
     if act is not None:
         u = act(u)
     elif not silu and activation is not None:
@@ -73,9 +75,9 @@ def not_fused(*args: Any, **kwargs: Any) -> None:
 def scan(
     module: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any, **kwargs: Any
 ) -> Tensor:
-    flags, layer = flags_in(kwargs, hidden_states), module.layer_idx
+    masks, layer = masks_for_mixer(kwargs, hidden_states), module.layer_idx
     A = module.A_log.float().exp().neg()
-    if can_step(hidden_states, flags, cache, layer):
+    if can_step(hidden_states, masks, cache, layer):
         return _step(module, hidden_states, dt, A, B, C, cache.get_recurrent_state(layer))
     x = torch.unflatten(hidden_states, 2, (module.num_heads, module.head_dim))
     B, C = (torch.unflatten(each, 2, (module.n_groups, -1)) for each in (B, C))
@@ -92,7 +94,7 @@ def scan(
             dt_softplus=True,
             dt_limit=module.time_step_limit,
             initial_state=state,
-            **flags.at(steps)._asdict(),
+            **masks.at(steps)._asdict(),
         )
 
     return continue_scan(over, x.shape[1], cache, layer).flatten(2)

@@ -46,7 +46,7 @@ def _normalise(norm: Any, x: Tensor, gate: Tensor | None) -> Tensor:
     return y.view(given) if is_reshaped else y
 
 
-def _suits(norm: Any, x: Tensor, gate: Tensor | None) -> bool:
+def _kernel_applies(norm: Any, x: Tensor, gate: Tensor | None) -> bool:
     weight = norm.weight
     if not (x.is_cpu and weight.is_cpu and type(weight) in (Tensor, nn.Parameter)):
         return False
@@ -61,7 +61,7 @@ def _subclass(name: str) -> type[nn.Module]:
     base = getattr(importlib.import_module(_MODULES[name]), name)
 
     def forward(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-        if _suits(norm, hidden_states, gate):
+        if _kernel_applies(norm, hidden_states, gate):
             return _normalise(norm, hidden_states, gate)
         return base.forward(norm, hidden_states, *([] if gate is None else [gate]))
 

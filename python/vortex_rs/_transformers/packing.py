@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from vortex_rs._transformers.boundaries import MARKERS, read_flags, real_tokens
-from vortex_rs.mamba._documents import Flags
+from vortex_rs._transformers.boundaries import MARKERS, read_masks, real_tokens
+from vortex_rs.mamba._documents import SequenceMasks
 
-# The keyword under which a model gives its mixers the `Flags` of a call.
-FLAGS = "vortex_rs_flags"
+# The keyword under which a model gives its mixers the `SequenceMasks` of a call.
+MASKS_KWARG = "vortex_rs_masks"
 DROPPING_HEADS = ("MambaForCausalLM", "FalconMambaForCausalLM")
 DROPPING_LAYERS = ("JambaMambaDecoderLayer",)
 
@@ -40,10 +40,10 @@ def _pack(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _to_carry(kwargs: dict[str, Any]) -> dict[str, Any]:
-    if FLAGS not in kwargs:
+    if MASKS_KWARG not in kwargs:
         return {name: kwargs[name] for name in MARKERS if kwargs.get(name) is not None}
-    flags = kwargs[FLAGS]
-    return {} if flags is None or flags.are_absent() else {FLAGS: flags}
+    masks = kwargs[MASKS_KWARG]
+    return {} if masks is None or masks.are_absent() else {MASKS_KWARG: masks}
 
 
 def pack(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -61,11 +61,13 @@ def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, 
     return attention_mask.attention_mask, kwargs | attention_mask.arguments
 
 
-def flags_in(kwargs: dict[str, Any], series: Tensor, attention_mask: Tensor | None = None) -> Flags:
-    """A mixer's flags: those from its model, or if it is called alone, those of its arguments."""
-    flags: Flags | None = kwargs.get(FLAGS)
-    if flags is not None:
-        return flags
+def masks_for_mixer(
+    kwargs: dict[str, Any], series: Tensor, attention_mask: Tensor | None = None
+) -> SequenceMasks:
+    """A mixer's masks: those from its model, or if it is called alone, those of its arguments."""
+    masks: SequenceMasks | None = kwargs.get(MASKS_KWARG)
+    if masks is not None:
+        return masks
     if attention_mask is None and not kwargs:
-        return Flags()
-    return read_flags(kwargs, series, real_tokens(attention_mask, series))
+        return SequenceMasks()
+    return read_masks(kwargs, series, real_tokens(attention_mask, series))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import expect_axes, expect_shape
-from vortex_rs.mamba._documents import bounds_of, flags_of
+from vortex_rs.mamba._documents import document_bounds, sequence_masks
 from vortex_rs.mamba._value_checks import refuse_repeats
 from vortex_rs.torch._ops import (
     CONV,
@@ -55,7 +55,7 @@ def causal_conv1d_fn(
     batch, dim, _, width = _sizes(x, weight, bias)
     for name, each in states.items():
         expect_shape(name, each, "batch dim width-1", batch, dim, width - 1)
-    reset, mask = flags_of(seq_idx, x.mT)
+    reset, mask = sequence_masks(seq_idx, x.mT)
     if initial_states is not None and final_states_out is not None and torch.is_grad_enabled():
         # The two may be one tensor, and the backward pass needs its old values.
         initial_states = initial_states.clone()
@@ -132,7 +132,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     """
     check_tensors({"x": x})
     expect_axes("x", x, "length dim")
-    bounds_of(cu_seqlens, x[None])
+    document_bounds(cu_seqlens, x[None])
     state_len = checks.integer("state_len", state_len, 0)
     rows = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     is_inside = rows >= cu_seqlens[:-1, None]

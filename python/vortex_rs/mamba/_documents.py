@@ -9,20 +9,22 @@ from torch.nn import functional
 from vortex_rs.torch._ops import check_integers
 
 
-class Flags(NamedTuple):
+class SequenceMasks(NamedTuple):
     """The operators' arguments of these names."""
 
     reset: Tensor | None = None
     mask: Tensor | None = None
 
-    def at(self, steps: slice) -> "Flags":
-        return Flags(*(None if each is None else each[:, steps] for each in self))
+    def at(self, steps: slice) -> "SequenceMasks":
+        return SequenceMasks(*(None if each is None else each[:, steps] for each in self))
 
     def are_absent(self) -> bool:
         return self.reset is None and self.mask is None
 
 
-def flags_of(seq_idx: Tensor | None, series: Tensor, cu_seqlens: Tensor | None = None) -> Flags:
+def sequence_masks(
+    seq_idx: Tensor | None, series: Tensor, cu_seqlens: Tensor | None = None
+) -> SequenceMasks:
     """A negative index marks padding. A real step starts a document if its index differs from that
     of the real step before, or if one of `cu_seqlens` lies between them. The first two axes of
     `series` are batch and length.
@@ -31,17 +33,17 @@ def flags_of(seq_idx: Tensor | None, series: Tensor, cu_seqlens: Tensor | None =
     if seq_idx is not None:
         check_integers("seq_idx", seq_idx, series, "batch length", *series.shape[:2])
         mask = seq_idx >= 0
-        reset = changes_of(seq_idx, mask)
+        reset = index_changes(seq_idx, mask)
     if cu_seqlens is not None:
         if seq_idx is None or not torch.compiler.is_compiling():
-            bounds_of(cu_seqlens, series)
+            document_bounds(cu_seqlens, series)
         steps = torch.arange(series.shape[1], device=series.device)
-        bounds = changes_of(torch.isin(steps, cu_seqlens).cumsum(0)[None], mask)
+        bounds = index_changes(torch.isin(steps, cu_seqlens).cumsum(0)[None], mask)
         reset = bounds if reset is None else reset | bounds
-    return Flags(reset, mask)
+    return SequenceMasks(reset, mask)
 
 
-def changes_of(index: Tensor, mask: Tensor | None) -> Tensor:
+def index_changes(index: Tensor, mask: Tensor | None) -> Tensor:
     """True at each real step whose `index` differs from that of the real step before it."""
     if mask is None:
         return index.diff(prepend=index[:, :1]) != 0
@@ -60,7 +62,7 @@ def previous_real(mask: Tensor) -> Tensor:
     return functional.pad(last_real(mask), (1, 0), value=-1)[:, :-1]
 
 
-def bounds_of(cu_seqlens: Tensor, series: Tensor) -> list[int]:
+def document_bounds(cu_seqlens: Tensor, series: Tensor) -> list[int]:
     """Where each document starts, and the last one ends. Steps after that belong to none."""
     count = cu_seqlens.numel() if isinstance(cu_seqlens, Tensor) else 0
     check_integers("cu_seqlens", cu_seqlens, series, "documents+1", count)

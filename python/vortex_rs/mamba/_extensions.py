@@ -16,7 +16,7 @@ from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._scan import selective_scan_fn
 from vortex_rs.torch._ops import check_tensors, state_dtype
 
-Maybe = Tensor | None
+OptionalTensor = Tensor | None
 
 
 @torch.no_grad()
@@ -26,9 +26,9 @@ def fwd(
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    D: Maybe,
-    z: Maybe,
-    delta_bias: Maybe,
+    D: OptionalTensor,
+    z: OptionalTensor,
+    delta_bias: OptionalTensor,
     delta_softplus: bool,
 ) -> list[Tensor]:
     """y before the gate; `x`, whose [:, :, -1, 1::2] is the last state; and with z, y after it."""
@@ -49,16 +49,16 @@ def bwd(
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    D: Maybe,
-    z: Maybe,
-    delta_bias: Maybe,
+    D: OptionalTensor,
+    z: OptionalTensor,
+    delta_bias: OptionalTensor,
     dout: Tensor,
-    x: Maybe,
-    out: Maybe,
-    dz: Maybe,
+    x: OptionalTensor,
+    out: OptionalTensor,
+    dz: OptionalTensor,
     delta_softplus: bool,
     recompute_out_z: bool,
-) -> list[Maybe]:
+) -> list[OptionalTensor]:
     """The gradients of u, delta, A, B, C, D and delta_bias. With z, then its gradient, which is
     written to `dz` if that is given, and then y if `recompute_out_z`.
     """
@@ -78,8 +78,8 @@ def core_fwd(
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    D: Maybe,
-    delta_bias: Maybe,
+    D: OptionalTensor,
+    delta_bias: OptionalTensor,
     delta_softplus: bool,
     nrows: int,
     out_float: bool = False,
@@ -97,17 +97,23 @@ def core_bwd(
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    D: Maybe,
-    delta_bias: Maybe,
+    D: OptionalTensor,
+    delta_bias: OptionalTensor,
     dout: Tensor,
-    x: Maybe,
+    x: OptionalTensor,
     delta_softplus: bool,
     nrows: int,
-) -> list[Maybe]:
+) -> list[OptionalTensor]:
     """The gradients of u, delta, A, B, C, D and delta_bias."""
 
     def scan(
-        u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe, bias: Maybe
+        u: Tensor,
+        delta: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: OptionalTensor,
+        bias: OptionalTensor,
     ) -> Any:
         delta, bias = _for_each_channel(u, delta, bias)
         wide = u.to(torch.promote_types(u.dtype, dout.dtype))
@@ -116,7 +122,9 @@ def core_bwd(
     return _gradients(scan, dout, u, delta, A, B, C, D, delta_bias)[1]
 
 
-def _for_each_channel(u: Tensor, delta: Tensor, bias: Maybe) -> tuple[Tensor, Maybe]:
+def _for_each_channel(
+    u: Tensor, delta: Tensor, bias: OptionalTensor
+) -> tuple[Tensor, OptionalTensor]:
     check_tensors({"u": u, "delta": delta}, delta_bias=bias)
     for name, series in (("u", u), ("delta", delta)):
         expect_axes(name, series, "batch dim length")
@@ -131,7 +139,7 @@ def _for_each_channel(u: Tensor, delta: Tensor, bias: Maybe) -> tuple[Tensor, Ma
 
 def _gradients(
     scan: Callable[..., Tensor], dout: Tensor, *inputs: Any
-) -> tuple[Tensor, list[Maybe]]:
+) -> tuple[Tensor, list[OptionalTensor]]:
     """y, and a gradient for each input that is not None."""
     check_tensors({"dout": dout})
     # Under `create_graph`, a detached input would make second derivatives a silent 0.

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
-from vortex_rs.mamba._documents import bounds_of, flags_of
+from vortex_rs.mamba._documents import document_bounds, sequence_masks
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._ops import NORM, NormInputs, check_tensors
 
@@ -59,29 +59,29 @@ def mamba_chunk_scan_combined(
     )
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it")
-    flags = flags_of(seq_idx, x, cu_seqlens)
+    masks = sequence_masks(seq_idx, x, cu_seqlens)
 
     def scan(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return ssd_scan(
             x[:, steps],
-            _part(dt, steps, length),
+            _slice_steps(dt, steps, length),
             A,
-            _part(B, steps, length),
-            _part(C, steps, length),
+            _slice_steps(B, steps, length),
+            _slice_steps(C, steps, length),
             D,
-            z=_part(z, steps, length),
+            z=_slice_steps(z, steps, length),
             dt_bias=dt_bias,
             dt_softplus=dt_softplus,
             dt_limit=dt_limit,
             initial_state=state,
-            **flags.at(steps)._asdict(),
+            **masks.at(steps)._asdict(),
         )
 
     if cu_seqlens is None or not return_varlen_states:
         y, final = scan(slice(None), initial_states)
         return (y, final) if return_final_states else y
     ys, states, state = [], [], initial_states
-    for start, end in itertools.pairwise([*bounds_of(cu_seqlens, x), length]):
+    for start, end in itertools.pairwise([*document_bounds(cu_seqlens, x), length]):
         y, state = scan(slice(start, end), state)
         ys.append(y)
         states.append(state if end > start else torch.zeros_like(state))
@@ -89,7 +89,7 @@ def mamba_chunk_scan_combined(
     return (y, state, each) if return_final_states else (y, each)
 
 
-def _part(series: Any, steps: slice, length: int) -> Any:
+def _slice_steps(series: Any, steps: slice, length: int) -> Any:
     """One of the wrong length stays whole, for `ssd_scan` to refuse."""
     return series[:, steps] if series is not None and series.shape[1:2] == (length,) else series
 

@@ -16,7 +16,7 @@ def is_symbolic(tensor: Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
-def may_hold(condition: Tensor) -> bool:
+def may_be_true(condition: Tensor) -> bool:
     """Whether any element is true, in any sample of a `vmap`, or the values cannot be seen."""
     return is_symbolic(condition) or bool(torch.func.debug_unwrap(condition).any())
 
@@ -25,7 +25,7 @@ def require(condition: Tensor | bool, message: str) -> None:
     """Raises unless every element is true. A compiled program checks when it runs."""
     if isinstance(condition, Tensor) and is_symbolic(condition):
         torch._assert_async(condition.all(), message)
-    elif may_hold(~condition) if isinstance(condition, Tensor) else not condition:
+    elif may_be_true(~condition) if isinstance(condition, Tensor) else not condition:
         raise ValueError(message)
 
 

@@ -34,15 +34,15 @@ def create_block(
     """One block of a model, from the fields of a `MambaConfig`."""
     if layer_idx in (attn_layer_idx or ()):
         raise _no_attention(attn_layer_idx)
-    options, where = copy.deepcopy(dict(ssm_cfg or {})), {"device": device, "dtype": dtype}
+    options, factory_kwargs = copy.deepcopy(dict(ssm_cfg or {})), {"device": device, "dtype": dtype}
     if (kind := options.pop("layer", "Mamba1")) not in _LAYERS:
         error = NotImplementedError if kind == "Mamba3" else ValueError
         raise error(f"ssm_cfg has layer={kind!r}, but vortex-rs has only 'Mamba1' and 'Mamba2'")
     mlp: Factory = nn.Identity
     if d_intermediate is None or checks.integer("d_intermediate", d_intermediate, 0):
         mlp = partial(GatedMLP, hidden_features=d_intermediate, device=device, dtype=dtype)
-    mixer = partial(_LAYERS[kind], layer_idx=layer_idx, **options, **where)
-    norm = _norm(rms_norm, norm_epsilon, **where)
+    mixer = partial(_LAYERS[kind], layer_idx=layer_idx, **options, **factory_kwargs)
+    norm = _norm(rms_norm, norm_epsilon, **factory_kwargs)
     block = Block(d_model, mixer, mlp, norm, fused_add_norm, residual_in_fp32)
     vars(block)["layer_idx"] = layer_idx
     return block
@@ -55,8 +55,8 @@ def _no_attention(attn_layer_idx: object) -> NotImplementedError:
     )
 
 
-def _norm(is_rms: bool, eps: float, **where: Any) -> Factory:
-    return partial(RMSNorm if is_rms else nn.LayerNorm, eps=eps, **where)
+def _norm(is_rms: bool, eps: float, **factory_kwargs: Any) -> Factory:
+    return partial(RMSNorm if is_rms else nn.LayerNorm, eps=eps, **factory_kwargs)
 
 
 @torch.no_grad()
@@ -112,9 +112,9 @@ class MixerModel(nn.Module):
         if any(index in indices for index in attn_layer_idx or ()):
             raise _no_attention(attn_layer_idx)
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
-        where: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
         sizes = checks.integer("vocab_size", vocab_size, 1), checks.integer("d_model", d_model, 1)
-        self.embedding = nn.Embedding(*sizes, **where)
+        self.embedding = nn.Embedding(*sizes, **factory_kwargs)
         block = partial(
             create_block,
             d_model,
@@ -124,10 +124,10 @@ class MixerModel(nn.Module):
             rms_norm=rms_norm,
             residual_in_fp32=residual_in_fp32,
             fused_add_norm=fused_add_norm,
-            **where,
+            **factory_kwargs,
         )
         self.layers: Any = nn.ModuleList(block(layer_idx=index) for index in indices)
-        self.norm_f = _norm(rms_norm, norm_epsilon, **where)(d_model)
+        self.norm_f = _norm(rms_norm, norm_epsilon, **factory_kwargs)(d_model)
         depth: dict[str, Any] = {
             "n_layer": n_layer,
             "n_residuals_per_layer": 1 if d_intermediate == 0 else 2,

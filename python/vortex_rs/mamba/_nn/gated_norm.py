@@ -27,7 +27,7 @@ def layernorm_fn(
         group_size: How many adjacent channels are normalised together; by default all.
     """
     check_tensors({"x": x, "weight": weight}, bias=bias, z=z)
-    dim = width_of(x)
+    dim = checked_width(x)
     expect_shape("weight", weight, "dim", dim)
     expect_shape("bias", bias, "dim", dim)
     expect_like("z", z, x)
@@ -66,7 +66,7 @@ def rmsnorm_fn(
     return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, is_rms_norm=True)
 
 
-def width_of(x: Tensor) -> int:
+def checked_width(x: Tensor) -> int:
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected (..., dim), with dim at least 1")
     return x.shape[-1]

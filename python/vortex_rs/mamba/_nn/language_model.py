@@ -127,7 +127,7 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
         Args:
             kwargs: For the constructor.
         """
-        config = _config_of(pretrained_model_name)
+        config = _load_config(pretrained_model_name)
         weights = files.load_state_dict_hf(pretrained_model_name)
         model = cls(config, device=device, dtype=dtype, **kwargs)
         if config.tie_embeddings:
@@ -150,7 +150,7 @@ def _refuse_restarts(position_ids: Tensor | None) -> None:
     )
 
 
-def _config_of(name: StrPath) -> MambaConfig:
+def _load_config(name: StrPath) -> MambaConfig:
     given = files.load_config_hf(name)
     if "model_type" in given:
         raise ValueError(

@@ -8,15 +8,20 @@ from torch import Tensor, nn
 
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N
-from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import SILU, project_delta, step_scan
 from vortex_rs.mamba._nn.mixer import Mixer
-from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
-from vortex_rs.mamba._nn.states import Cache
+from vortex_rs.mamba._nn.parameters import (
+    depthwise,
+    draw_dt_bias,
+    inner_width,
+    without_weight_decay,
+)
+from vortex_rs.mamba._nn.states import LayerCache
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
 
-_OF_FORKS = ("bimamba", "bimamba_type", "if_devide_out", "if_divide_out", "init_layer_scale")
+_FORK_OPTIONS = ("bimamba", "bimamba_type", "if_devide_out", "if_divide_out", "init_layer_scale")
 
 
 class Mamba(Mixer):
@@ -56,7 +61,7 @@ class Mamba(Mixer):
         **refused: Any,
     ) -> None:
         super().__init__()
-        _refuse(refused)
+        _refuse_options(refused)
         if dt_init not in ("random", "constant"):
             raise NotImplementedError(f"dt_init is {dt_init!r}; expected 'random' or 'constant'")
         self.d_model = d_model = checks.integer("d_model", d_model, 1)
@@ -68,25 +73,27 @@ class Mamba(Mixer):
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
 
         # Random numbers are drawn in the original's order, so that a seed gives the same weights.
-        where: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_proj = nn.Linear(d_model, 2 * dim, bias, **where)
-        self.conv1d = depthwise(dim, self.d_conv, conv_bias, **where)
+        factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * dim, bias, **factory_kwargs)
+        self.conv1d = depthwise(dim, self.d_conv, conv_bias, **factory_kwargs)
         self.activation, self.act = "silu", nn.SiLU()
-        self.x_proj = nn.Linear(dim, rank + 2 * n, bias=False, **where)
-        self.dt_proj = nn.Linear(rank, dim, **where)
+        self.x_proj = nn.Linear(dim, rank + 2 * n, bias=False, **factory_kwargs)
+        self.dt_proj = nn.Linear(rank, dim, **factory_kwargs)
         with torch.no_grad():
             weight, scale = self.dt_proj.weight, rank**-0.5 * checks.finite("dt_scale", dt_scale)
             if dt_init == "random":
                 weight.uniform_(-scale, scale)
             else:
                 weight.fill_(scale)
-            self.dt_proj.bias.copy_(draw_dt_bias(dim, dt_min, dt_max, dt_init_floor, **where))
+            self.dt_proj.bias.copy_(
+                draw_dt_bias(dim, dt_min, dt_max, dt_init_floor, **factory_kwargs)
+            )
         # A language model zeroes every bias without this mark.
         vars(self.dt_proj.bias)["_no_reinit"] = True
         rates = torch.arange(1, n + 1, dtype=torch.float32, device=device)
-        self.A_log = undecayed(rates.repeat(dim, 1).log())
-        self.D = undecayed(torch.ones(dim, device=device))
-        self.out_proj = nn.Linear(dim, d_model, bias, **where)
+        self.A_log = without_weight_decay(rates.repeat(dim, 1).log())
+        self.D = without_weight_decay(torch.ones(dim, device=device))
+        self.out_proj = nn.Linear(dim, d_model, bias, **factory_kwargs)
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
         """Maps (batch, length, d_model) to the same shape. With an `InferenceParams`, any split of
@@ -96,15 +103,15 @@ class Mamba(Mixer):
         cache = None
         if inference_params is not None:
             cache = self._cache_in(inference_params, hidden_states, hidden_states.shape[0])
-        return self._mix(hidden_states, Flags(), cache)
+        return self._mix(hidden_states, SequenceMasks(), cache)
 
     def _state_sizes(self) -> dict[str, int]:
         return {"d_inner": self.d_inner, "d_state": self.d_state}
 
-    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _mix(self, hidden_states: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         x = hidden_states
         is_token = (
-            cache is not None and _fused_decode.is_eligible(x, 3) and cache.can_step(x, flags)
+            cache is not None and _fused_decode.is_eligible(x, 3) and cache.can_step(x, masks)
         )
         if cache is not None and is_token and self.activation in SILU:
             states = _fused_decode.States(cache.conv_state, cache.ssm_state)
@@ -112,27 +119,27 @@ class Mamba(Mixer):
                 y := _fused_decode.step(self, self.A_log, _fused_decode.MAMBA, x, states)
             ) is not None:
                 return y
-        return super()._mix(x, flags, cache)
+        return super()._mix(x, masks, cache)
 
-    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _inner(self, projected: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         x, z = projected.chunk(2, -1)
-        u, n = self._convolve(x, flags, cache), self.d_state
+        u, n = self._convolve(x, masks, cache), self.d_state
         low_rank, B, C = self.x_proj(u).split([self.dt_rank, n, n], -1)
         delta, bias = project_delta(self.dt_proj, low_rank)
         A, B, C = self.A_log.to(state_dtype(u)).exp().neg(), B.unsqueeze(2), C.unsqueeze(2)
         inputs = ScanInputs(u, delta, A, B, C, self.D, z, delta_bias=bias, delta_softplus=True)
         if cache is None:
             return SCAN(inputs).y
-        if cache.can_step(x, flags):
+        if cache.can_step(x, masks):
             return step_scan(inputs, cache.ssm_state)
         y, state = SCAN(inputs._replace(initial_state=cache.read(cache.ssm_state)))
         cache.write(cache.ssm_state, state, y)
         return y
 
 
-def _refuse(options: dict[str, Any]) -> None:
+def _refuse_options(options: dict[str, Any]) -> None:
     for name in options:
-        if name in _OF_FORKS:
+        if name in _FORK_OPTIONS:
             raise NotImplementedError(
                 f"{name} is an option of Vim's bidirectional fork of mamba_ssm, "
                 "which vortex-rs does not provide"

@@ -10,12 +10,17 @@ from torch.nn import functional
 
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes
-from vortex_rs.mamba._documents import Flags, bounds_of, flags_of
+from vortex_rs.mamba._documents import SequenceMasks, document_bounds, sequence_masks
 from vortex_rs.mamba._mixer_ops import step_ssd
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
-from vortex_rs.mamba._nn.parameters import depthwise, draw_dt_bias, inner_width, undecayed
-from vortex_rs.mamba._nn.states import Cache
+from vortex_rs.mamba._nn.parameters import (
+    depthwise,
+    draw_dt_bias,
+    inner_width,
+    without_weight_decay,
+)
+from vortex_rs.mamba._nn.states import LayerCache
 from vortex_rs.torch._ops import check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 
@@ -90,22 +95,26 @@ class Mamba2(Mixer):
         self.world_size, self.local_rank = 1, 0
 
         # Random numbers are drawn in the original's order, so that a seed gives the same weights.
-        where: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
         of_B_and_C = 2 * self.ngroups * self.d_state
-        self.in_proj = nn.Linear(d_model, 2 * inner + of_B_and_C + heads, bias, **where)
-        self.conv1d = depthwise(dim + of_B_and_C, self.d_conv, conv_bias, **where)
+        self.in_proj = nn.Linear(d_model, 2 * inner + of_B_and_C + heads, bias, **factory_kwargs)
+        self.conv1d = depthwise(dim + of_B_and_C, self.d_conv, conv_bias, **factory_kwargs)
         if conv_init is not None:
             bound = checks.finite("conv_init", conv_init, 0)
             nn.init.uniform_(self.conv1d.weight, -bound, bound)
         self.activation, self.act = "silu", nn.SiLU()
-        self.dt_bias = undecayed(draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, **where))
+        self.dt_bias = without_weight_decay(
+            draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, **factory_kwargs)
+        )
         rates = torch.empty(heads, dtype=torch.float32, device=device).uniform_(*A_init_range)
-        self.A_log = undecayed(rates.log().to(dtype=dtype))
-        self.D = undecayed(torch.ones(dim if D_has_hdim else heads, device=device))
+        self.A_log = without_weight_decay(rates.log().to(dtype=dtype))
+        self.D = without_weight_decay(torch.ones(dim if D_has_hdim else heads, device=device))
         if rmsnorm:
             group_size = dim // self.ngroups
-            self.norm = gated_norm.RMSNorm(dim, 1e-5, group_size, norm_before_gate, **where)
-        self.out_proj = nn.Linear(inner, d_model, bias, **where)
+            self.norm = gated_norm.RMSNorm(
+                dim, 1e-5, group_size, norm_before_gate, **factory_kwargs
+            )
+        self.out_proj = nn.Linear(inner, d_model, bias, **factory_kwargs)
 
     def forward(
         self,
@@ -127,13 +136,13 @@ class Mamba2(Mixer):
         """
         x = u if seqlen is None else _unflatten(u, seqlen)
         self._check_input("u", x)
-        flags = flags_of(seq_idx, x, cu_seqlens)
+        masks = sequence_masks(seq_idx, x, cu_seqlens)
         if inference_params is None:
-            y = self._mix(x, flags, None)
+            y = self._mix(x, masks, None)
         elif cu_seqlens is None:
-            y = self._mix(x, flags, self._cache_in(inference_params, x, x.shape[0]))
+            y = self._mix(x, masks, self._cache_in(inference_params, x, x.shape[0]))
         else:
-            y = self._mix_documents(x, seq_idx, bounds_of(cu_seqlens, x), inference_params)
+            y = self._mix_documents(x, seq_idx, document_bounds(cu_seqlens, x), inference_params)
         return y if seqlen is None else y.flatten(0, 1)
 
     def _mix_documents(
@@ -142,21 +151,21 @@ class Mamba2(Mixer):
         count, ys = len(bounds) - 1, []
         cache = self._cache_in(inference_params, x, count)
         rows = zip(cache.conv_state.chunk(count), cache.ssm_state.chunk(count), strict=True)
-        caches = [*(Cache(*states, cache.is_fresh) for states in rows), None]
+        caches = [*(LayerCache(*states, cache.is_fresh) for states in rows), None]
         for (start, end), own in zip(itertools.pairwise([*bounds, None]), caches, strict=True):
             part, index = x[:, start:end], None if seq_idx is None else seq_idx[:, start:end]
-            ys.append(self._mix(part, flags_of(index, part), own))
+            ys.append(self._mix(part, sequence_masks(index, part), own))
         return torch.cat(ys, 1)
 
     def _state_sizes(self) -> dict[str, int]:
         return {"nheads": self.nheads, "headdim": self.headdim, "d_state": self.d_state}
 
-    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _inner(self, projected: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         dim, mlp, n = self.d_ssm, self.d_inner - self.d_ssm, self.ngroups * self.d_state
         sizes = [mlp, mlp, dim, dim + 2 * n, self.nheads]
         mlp_gate, mlp_x, z, xBC, dt = projected.split(sizes, -1)
-        x, B, C = self._convolve(xBC, flags, cache).split([dim, n, n], -1)
-        y = self._scan(x, dt, B, C, None if self.rmsnorm else z, flags, cache)
+        x, B, C = self._convolve(xBC, masks, cache).split([dim, n, n], -1)
+        y = self._scan(x, dt, B, C, None if self.rmsnorm else z, masks, cache)
         if self.rmsnorm:
             y = self.norm(y, z)
         return torch.cat([functional.silu(mlp_gate) * mlp_x, y], -1) if mlp else y
@@ -168,11 +177,11 @@ class Mamba2(Mixer):
         B: Tensor,
         C: Tensor,
         z: Tensor | None,
-        flags: Flags,
-        cache: Cache | None,
+        masks: SequenceMasks,
+        cache: LayerCache | None,
     ) -> Tensor:
         A = self.A_log.to(state_dtype(x)).exp().neg()
-        if cache is not None and cache.can_step(x, flags):
+        if cache is not None and cache.can_step(x, masks):
             return step_ssd(self, cache.ssm_state, x, dt, A, B, C, self.dt_limit, z)
         heads, groups = (self.nheads, self.headdim), (self.ngroups, self.d_state)
         y, state = ssd_scan(
@@ -187,8 +196,8 @@ class Mamba2(Mixer):
             dt_softplus=True,
             dt_limit=self.dt_limit,
             initial_state=None if cache is None else cache.read(cache.ssm_state),
-            reset=flags.reset,
-            mask=flags.mask,
+            reset=masks.reset,
+            mask=masks.mask,
         )
         if cache is not None:
             cache.write(cache.ssm_state, state, y)

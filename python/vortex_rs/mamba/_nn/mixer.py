@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs._core.shapes import expect_axes, expect_shape
-from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import SILU, step_conv
 from vortex_rs.mamba._nn import gated_norm
-from vortex_rs.mamba._nn.states import Cache
+from vortex_rs.mamba._nn.states import LayerCache
 from vortex_rs.torch._ops import can_bypass_dispatcher, check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
 
 # About how many values a temporary holds, where a long input is taken in pieces.
-_PIECE = 3 << 18
-_STOCK = (nn.Linear, nn.Conv1d, nn.SiLU, gated_norm.RMSNorm)
+_VALUES_PER_PIECE = 3 << 18
+_STOCK_SUBMODULES = (nn.Linear, nn.Conv1d, nn.SiLU, gated_norm.RMSNorm)
 
 
 class Mixer(nn.Module):
@@ -33,14 +33,14 @@ class Mixer(nn.Module):
         """The axes of `ssm_state` after the batch."""
         raise NotImplementedError
 
-    def _inner(self, projected: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _inner(self, projected: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         """Everything between the outer two projections."""
         raise NotImplementedError
 
-    def _mix(self, hidden_states: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _mix(self, hidden_states: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         x = self.in_proj(hidden_states)
-        steps = self._piece_length(x) if cache is None and flags.reset is None else None
-        x = self._inner(x, flags, cache) if steps is None else self._in_pieces(x, steps)
+        steps = self._piece_length(x) if cache is None and masks.reset is None else None
+        x = self._inner(x, masks, cache) if steps is None else self._in_pieces(x, steps)
         out: Tensor = self.out_proj(x)
         return out
 
@@ -50,21 +50,21 @@ class Mixer(nn.Module):
         """
         if not x.is_cpu or torch.is_grad_enabled() or not can_bypass_dispatcher([x]):
             return None
-        steps = 64 * max(1, _PIECE // max(1, 64 * x.shape[0] * self.d_inner))
+        steps = 64 * max(1, _VALUES_PER_PIECE // max(1, 64 * x.shape[0] * self.d_inner))
         if x.shape[1] < 2 * steps:
             return None
         # A hook or a replaced layer is to see the whole sequence in one call.
         for name, module in self.named_children():
             is_outer = name in ("in_proj", "out_proj")
-            if not is_outer and (type(module) not in _STOCK or is_hooked(module)):
+            if not is_outer and (type(module) not in _STOCK_SUBMODULES or is_hooked(module)):
                 return None
         return steps
 
     def _in_pieces(self, x: Tensor, steps: int) -> Tensor:
-        cache = Cache(*Mixer.allocate_inference_cache(self, x.shape[0], 0, state_dtype(x)))
+        cache = LayerCache(*Mixer.allocate_inference_cache(self, x.shape[0], 0, state_dtype(x)))
         y = x.new_empty(*x.shape[:2], self.d_inner)
         for piece, target in zip(x.split(steps, 1), y.split(steps, 1), strict=True):
-            target.copy_(self._inner(piece, Flags(), cache))
+            target.copy_(self._inner(piece, SequenceMasks(), cache))
         return y
 
     def step(
@@ -81,9 +81,9 @@ class Mixer(nn.Module):
         """
         self._check_input("hidden_states", hidden_states)
         refresh_pruned(self)
-        cache = Cache(conv_state, ssm_state)
+        cache = LayerCache(conv_state, ssm_state)
         self._check_cache(cache, hidden_states, hidden_states.shape[0])
-        return self._mix(hidden_states, Flags(), cache), conv_state, ssm_state
+        return self._mix(hidden_states, SequenceMasks(), cache), conv_state, ssm_state
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
@@ -124,9 +124,9 @@ class Mixer(nn.Module):
             ssm_state.zero_()
         return conv_state, ssm_state
 
-    def _cache_in(self, inference_params: Any, x: Tensor, batch: int) -> Cache:
+    def _cache_in(self, inference_params: Any, x: Tensor, batch: int) -> LayerCache:
         states = self._get_states_from_cache(inference_params, batch)
-        cache = Cache(*states, is_fresh=not inference_params.seqlen_offset > 0)
+        cache = LayerCache(*states, is_fresh=not inference_params.seqlen_offset > 0)
         # One prompt may fill the states of a whole batch.
         self._check_cache(cache, x, len(states[0]) if cache.is_fresh and batch == 1 else batch)
         return cache
@@ -137,26 +137,26 @@ class Mixer(nn.Module):
         width = getattr(self.in_proj, "in_features", self.d_model)
         expect_shape(name, x, "batch length d_model", *x.shape[:2], width)
 
-    def _check_cache(self, cache: Cache, x: Tensor, batch: int) -> None:
+    def _check_cache(self, cache: LayerCache, x: Tensor, batch: int) -> None:
         check_tensors({"the input": x, "conv_state": cache[0], "ssm_state": cache[1]})
         channels, sizes = self.conv1d.weight.shape[0], self._state_sizes()
         expect_shape("conv_state", cache[0], "batch channels d_conv", batch, channels, self.d_conv)
         expect_shape("ssm_state", cache[1], f"batch {' '.join(sizes)}", batch, *sizes.values())
 
-    def _convolve(self, x: Tensor, flags: Flags, cache: Cache | None) -> Tensor:
+    def _convolve(self, x: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         if self.activation not in SILU:
             raise NotImplementedError(f"activation is {self.activation!r}; expected 'silu'")
         is_fused = is_plain_silu(self.act)
         if cache is None:
-            u = convolve(self.conv1d, x, None, *flags, silu=is_fused).y
-        elif cache.can_step(x, flags):
+            u = convolve(self.conv1d, x, None, *masks, silu=is_fused).y
+        elif cache.can_step(x, masks):
             u = step_conv(self.conv1d, x, cache.conv_state, is_fused)
         else:
             # The cache holds one input more than the convolution needs, so it is always given.
             history = cache.read(cache.conv_state)
             if history is None:
                 history = x.new_zeros(x.shape[0], *cache.conv_state.shape[1:])
-            u, history = convolve(self.conv1d, x, history, *flags, silu=is_fused)
+            u, history = convolve(self.conv1d, x, history, *masks, silu=is_fused)
             cache.write(cache.conv_state, history, u)
         return u if is_fused else self.act(u)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs.mamba._nn.gated_norm import expect_like, layernorm_fn, width_of
+from vortex_rs.mamba._nn.gated_norm import checked_width, expect_like, layernorm_fn
 from vortex_rs.torch._ops import check_tensors, state_dtype
 
 
@@ -41,7 +41,7 @@ def layer_norm_fn(
     """
     second = {"weight1": weight1, "bias1": bias1}
     check_tensors({"x": x}, residual=residual, x1=x1, rowscale=rowscale, **second)
-    dim, wide = width_of(x), state_dtype(x)
+    dim, wide = checked_width(x), state_dtype(x)
     for name, vector in second.items():
         expect_shape(name, vector, "dim", dim)
     expect_like("residual", residual, x)

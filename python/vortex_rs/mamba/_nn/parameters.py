@@ -14,22 +14,24 @@ def inner_width(d_model: int, expand: float) -> int:
     return checks.integer("expand · d_model", width, 1)
 
 
-def depthwise(channels: int, width: int, bias: bool, **where: Any) -> nn.Conv1d:
+def depthwise(channels: int, width: int, bias: bool, **factory_kwargs: Any) -> nn.Conv1d:
     return nn.Conv1d(
-        channels, channels, width, padding=width - 1, groups=channels, bias=bias, **where
+        channels, channels, width, padding=width - 1, groups=channels, bias=bias, **factory_kwargs
     )
 
 
-def draw_dt_bias(count: int, dt_min: float, dt_max: float, floor: float, **where: Any) -> Tensor:
+def draw_dt_bias(
+    count: int, dt_min: float, dt_max: float, floor: float, **factory_kwargs: Any
+) -> Tensor:
     """Values whose softplus is log-uniform between the limits, and at least `floor`."""
     low = math.log(checks.finite("dt_min", dt_min, 0, above=True))
     high = math.log(checks.finite("dt_max", dt_max, 0, above=True))
     floor = checks.finite("dt_init_floor", floor)
-    dt = (torch.rand(count, **where) * (high - low) + low).exp().clamp(min=floor)
+    dt = (torch.rand(count, **factory_kwargs) * (high - low) + low).exp().clamp(min=floor)
     return dt + dt.neg().expm1().neg().log()
 
 
-def undecayed(values: Tensor) -> nn.Parameter:
+def without_weight_decay(values: Tensor) -> nn.Parameter:
     """Training scripts leave a parameter with this mark out of weight decay."""
     parameter = nn.Parameter(values)
     vars(parameter)["_no_weight_decay"] = True

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vortex_rs.mamba._documents import Flags
+from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._nn import state_graphs
 
 
@@ -37,7 +37,7 @@ class InferenceParams:
             self.lengths_per_sample.zero_()
 
 
-class Cache(NamedTuple):
+class LayerCache(NamedTuple):
     """One layer's states, in buffers that are updated in place."""
 
     conv_state: Tensor
@@ -45,9 +45,9 @@ class Cache(NamedTuple):
     # Whether their old values are to be ignored.
     is_fresh: bool = False
 
-    def can_step(self, x: Tensor, flags: Flags) -> bool:
+    def can_step(self, x: Tensor, masks: SequenceMasks) -> bool:
         """Whether the operators that work in place can take this call."""
-        is_plain = not self.is_fresh and flags.are_absent()
+        is_plain = not self.is_fresh and masks.are_absent()
         return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
 
     def read(self, state: Tensor) -> Tensor | None:
