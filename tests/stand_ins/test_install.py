@@ -14,7 +14,8 @@ import torch
 
 from tests.transformers.families import FAMILIES, build
 from vortex_rs import mamba
-from vortex_rs._stand_ins import PACKAGES, STUBS, install
+from vortex_rs._stand_ins import PACKAGES, STUBS
+from vortex_rs.mamba._interface import is_original_imported
 
 PROMISED = {
     "": "Mamba Mamba2 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
@@ -73,7 +74,7 @@ def test_every_promised_name_imports_and_pickles(undone):
     assert (package.Mamba, package.modules.block.Block) == (mamba.Mamba, mamba.Block)
     assert package.ops.triton.layer_norm.RMSNorm is mamba.RMSNorm
     assert package.ops.triton.layernorm_gated.RMSNorm is not mamba.RMSNorm
-    assert not install.is_real("mamba_ssm.ops.triton.ssd_combined")
+    assert not is_original_imported("mamba_ssm.ops.triton.ssd_combined")
 
 
 def test_it_wins_over_another_copy_and_a_second_call_changes_nothing(undone, tmp_path):

@@ -15,6 +15,7 @@ from typing import Any
 from vortex_rs._core.warn import warn
 from vortex_rs._stand_ins import PACKAGES, STUBS
 from vortex_rs._stand_ins.names import MISSING_FEATURES, MODULES
+from vortex_rs.mamba._interface import STAND_IN_MARK, is_original_imported
 
 # transformers looks for these, and on CUDA would then take other paths, which do not all compute
 # the same: Falcon-H1's training logits can change altogether. So its search does not find them.
@@ -40,7 +41,7 @@ def install() -> None:
     If one of those has already been imported from elsewhere, it warns and changes nothing. A second
     call is harmless. transformers' own models do not change; for those there is `accelerate`.
     """
-    if real := [name for name in PACKAGES if is_real(name)]:
+    if real := [name for name in PACKAGES if is_original_imported(name)]:
         warn(
             f"install() has changed nothing, because the real {' and '.join(real)} "
             "has already been imported; call it before that import, or use `vortex-rs run`"
@@ -50,12 +51,6 @@ def install() -> None:
     if str(STUBS) not in sys.path:
         # Scripts take the first entry for their own folder.
         sys.path.insert(0 if sys.flags.safe_path else 1, str(STUBS))
-
-
-def is_real(name: str) -> bool:
-    """Whether this module has been imported, and is no stand-in."""
-    module = sys.modules.get(name)
-    return module is not None and not hasattr(module, "_is_stand_in")
 
 
 def take_over(name: str) -> None:
@@ -89,8 +84,8 @@ class _Importer(MetaPathFinder, Loader):
             __getattr__=functools.partial(_attribute, name),
             # As it is a package, `from a import b` asks `find_spec` about a missing name.
             __path__=[],
-            _is_stand_in=True,
         )
+        setattr(module, STAND_IN_MARK, True)
         for other in MODULES:
             if other.rpartition(".")[0] == name:
                 importlib.import_module(other)

@@ -13,8 +13,14 @@ from torch.nn import functional
 from transformers.masking_utils import create_causal_mask, find_first_full_attention_index
 
 from vortex_rs._transformers.boundaries import positions_in
-from vortex_rs.mamba._documents import SequenceMasks, last_real, previous_real
-from vortex_rs.mamba._value_checks import is_symbolic, may_be_true, require
+from vortex_rs.mamba._interface import (
+    SequenceMasks,
+    is_symbolic,
+    last_real,
+    may_be_true,
+    previous_real,
+    require,
+)
 
 
 class AttentionKeys(NamedTuple):

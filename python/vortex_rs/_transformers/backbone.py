@@ -25,8 +25,7 @@ from vortex_rs._transformers.boundaries import (
     union,
 )
 from vortex_rs._transformers.packing import MASKS_KWARG, pack, unpack
-from vortex_rs.mamba._documents import SequenceMasks, last_real
-from vortex_rs.mamba._value_checks import is_symbolic, may_be_true, require
+from vortex_rs.mamba._interface import SequenceMasks, is_symbolic, last_real, may_be_true, require
 
 _NOTES = "_vortex_rs_notes"
 # The attribute of a backbone that names a mixer which `accelerate` has left as it was.

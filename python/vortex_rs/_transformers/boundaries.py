@@ -11,8 +11,14 @@ import torch
 from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs.mamba._documents import SequenceMasks, index_changes, previous_real, sequence_masks
-from vortex_rs.mamba._value_checks import may_be_true, require
+from vortex_rs.mamba._interface import (
+    SequenceMasks,
+    index_changes,
+    may_be_true,
+    previous_real,
+    require,
+    sequence_masks,
+)
 from vortex_rs.torch._ops import check_integers
 
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")

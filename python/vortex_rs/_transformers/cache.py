@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs.mamba._documents import SequenceMasks
-from vortex_rs.mamba._mixer_ops import step_conv
+from vortex_rs.mamba._interface import SequenceMasks, step_conv
 from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
-from vortex_rs._stand_ins.install import is_real
 from vortex_rs._transformers import mamba2
 from vortex_rs._transformers.packing import MASKS_KWARG
+from vortex_rs.mamba._interface import is_original_imported
 
 
 class _Replacement(NamedTuple):
@@ -86,7 +86,7 @@ def _has_kernels(replacement: _Replacement, tensor: Tensor, owners: tuple[Any, .
     """This is asked at each call, since a model can move, and gain kernels when it does."""
     if _is_on_cpu(tensor):
         return False
-    if tensor.is_cuda and is_real(replacement.package):
+    if tensor.is_cuda and is_original_imported(replacement.package):
         return True
     return any(
         name in replacement.inner_hooks and "forward" in vars(hook)

@@ -17,8 +17,7 @@ from transformers.models.zamba import modeling_zamba
 
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import masks_for_mixer, unpack
-from vortex_rs.mamba._documents import SequenceMasks
-from vortex_rs.mamba._mixer_ops import project_delta, step_scan
+from vortex_rs.mamba._interface import SequenceMasks, project_delta, step_scan
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from vortex_rs._core.shapes import expect_shape
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import MASKS_KWARG, masks_for_mixer
-from vortex_rs.mamba._mixer_ops import SILU, limits_dt, step_ssd
+from vortex_rs.mamba._interface import SILU, limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from vortex_rs._transformers.boundaries import MARKERS, read_masks, real_tokens
-from vortex_rs.mamba._documents import SequenceMasks
+from vortex_rs.mamba._interface import SequenceMasks
 
 # The keyword under which a model gives its mixers the `SequenceMasks` of a call.
 MASKS_KWARG = "vortex_rs_masks"
