@@ -32,5 +32,5 @@ with tempfile.TemporaryDirectory() as folder:
     Path(folder, "find.py").write_text(
         "import importlib.util as u; print(u.find_spec('mamba_ssm'))"
     )
-    assert b"_stubs" in subprocess.check_output([command, "run", "find.py"], cwd=folder)
+    assert b"stubs" in subprocess.check_output([command, "run", "find.py"], cwd=folder)
 print(f"both jobs run from {package}")
