@@ -10,6 +10,42 @@ from vortex_rs.atlas._blocks.tokens import Problem
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._groups import Groups
 
+# PyO3 lists every name that the extension adds, and stubtest compares that list with this one.
+__all__ = [
+    "CHUNK",
+    "GroupSums",
+    "Histogram",
+    "JointFit",
+    "Moments",
+    "Predictor",
+    "__version__",
+    "accumulate",
+    "accumulate_for_fit",
+    "available_cpus",
+    "available_isas",
+    "conv_backward",
+    "conv_forward",
+    "conv_step",
+    "design_matrix",
+    "distinct",
+    "explain_bus_errors",
+    "extent",
+    "isa",
+    "norm_backward",
+    "norm_forward",
+    "norms",
+    "regress_jointly",
+    "scan_backward",
+    "scan_forward",
+    "scan_step",
+    "solve_symmetric",
+    "spread",
+    "ssd_backward",
+    "ssd_forward",
+    "ssd_step",
+    "token_step",
+]
+
 _Doubles = NDArray[np.float64]
 # A CPU tensor or a float array, of any strides. NumPy's bfloat16 is seen as uint16.
 _Array = Any
