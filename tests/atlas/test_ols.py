@@ -1,4 +1,5 @@
 import re
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -22,6 +23,61 @@ def test_nist_certified_values(shared_data, name):
     assert_allclose(fit.coefficients[:, 0], certified, rtol=1e-6)
     r_squared = float(re.search(r"R-Squared\s+(\S+)", text)[1])
     assert fit.variance_absorbed == pytest.approx(r_squared, abs=1e-9)
+
+
+def exact_fit(x, z, ridge):
+    """The coefficients and the share absorbed, by Gauss-Jordan elimination in rational numbers."""
+    x, z = (np.vectorize(Fraction, otypes=[object])(each.astype(float)) for each in (x, z))
+    size = z.shape[1]
+    system = np.hstack([z.T @ z + Fraction(ridge) * np.eye(size, dtype=object), z.T @ x])
+    for i in range(size):
+        pivot_row = system[i] / system[i, i]
+        system -= np.outer(system[:, i], pivot_row)
+        system[i] = pivot_row
+    coefficients = system[:, size:]
+    left, total = ((x - each) ** 2 for each in (z @ coefficients, x.sum(0) / len(x)))
+    return coefficients.astype(float), float(1 - left.sum() / total.sum())
+
+
+def polynomial(start, degree):
+    return np.arange(start, start + 21.0)[:, None] ** np.arange(degree + 1)
+
+
+STEPS = np.arange(21.0)
+# Each design, and the relative error allowed in its coefficients. The normal equations lose digits
+# as the square of the condition number of the centred and scaled columns.
+DESIGNS = {
+    "line": (polynomial(0, 1), 1e-13),
+    "through the origin": (polynomial(1, 2)[:, 1:], 1e-12),
+    "quintic": (polynomial(0, 5), 1e-8),
+    "degree 7": (polynomial(0, 7), 1e-5),
+    "quadratic in calendar years": (polynomial(1950, 2), 1e-8),
+    "timestamps": (np.c_[np.ones(21), 4e9 + 60 * STEPS, STEPS % 3], 1e-8),
+    "scales 18 orders apart": (polynomial(0, 2) * [1, 1e-9, 1e9], 1e-12),
+    "nearly collinear": (np.c_[np.ones(21), STEPS, STEPS + 2**-10 * (STEPS % 2)], 1e-6),
+}
+
+
+@pytest.mark.parametrize("ridge", [0.0, 0.5])
+@pytest.mark.parametrize("name", DESIGNS)
+def test_coefficients_match_exact_rational_arithmetic(isa, name, ridge):
+    z, limit = DESIGNS[name]
+    x = np.c_[STEPS**3 % 17, 1000 * np.cos(STEPS)]
+    coefficients, absorbed = exact_fit(x, z, ridge)
+    fit = vx.fit_ols(x, z, ridge=ridge)
+    assert fit.rank == z.shape[1]
+    assert_allclose(fit.coefficients, coefficients, rtol=limit)
+    assert fit.variance_absorbed == pytest.approx(absorbed, abs=1e-8)
+
+
+def test_a_planted_quintic_is_recovered_under_a_large_residual(isa):
+    """Sixth differences annihilate a quintic, so their weights are orthogonal to every column."""
+    z, planted = polynomial(0, 5), np.array([[3.0], [-2], [5], [1], [-4], [2]])
+    residual = 1000 * np.convolve(STEPS[:15] % 4 - 1, [1, -6, 15, -20, 15, -6, 1])[:, None]
+    x = z @ planted + residual
+    fit = vx.fit_ols(x, z)
+    assert_allclose(fit.coefficients, planted, rtol=1e-6)
+    assert_allclose(fit.residual(x, z), residual, atol=1e-4)
 
 
 @pytest.mark.parametrize(
