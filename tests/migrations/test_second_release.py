@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import vortex_rs as vx
 from vortex_rs import shards
+from vortex_rs.atlas._atlas import fingerprint
 from vortex_rs.mamba import MambaLMHeadModel
 
 
@@ -33,6 +34,43 @@ def test_atlases_and_fitters(folder, known, kind):
         clean = each.transform(known["x"], known["token_ids"], covariates=known["covariates"])
         assert_allclose(clean, known[f"{kind}clean"], atol=1e-5)
         assert each.outlier_threshold is None
+
+
+# As the release computed them. `apply` wrote them into its records, and knows its files by them.
+FINGERPRINTS = {
+    "atlas": "d2168afca2eea4e80eda292ada21f33aec158d860e2106be111f4b2fa6a1de4f",
+    "corpus-atlas": "4cdd7388de24cbff6cfc99ed109f8faf5675f3274bf2f1e01c5a4651c7d05d03",
+    "effects-atlas": "7c6e985258f2ad8d53060c29f602fd93deabdb4ca6fead20e3a57933a4e1c01a",
+    "harvest-atlas": "fca0695637511c08c008454258cac034214d135912a18b37279213bb06182eef",
+    "unused-config-atlas": "2402f4edefe91ba987ba2964e83f2662a514460be0a159026836ef827f7a49bc",
+}
+
+
+@pytest.mark.parametrize("name", FINGERPRINTS)
+def test_an_atlas_keeps_its_fingerprint_when_it_is_saved_again(folder, tmp_path, name):
+    atlas = vx.Atlas.load(folder / f"{name}.safetensors")
+    atlas.save(tmp_path / "atlas")
+    for each in (atlas, vx.Atlas.load(tmp_path / "atlas"), pickle.loads(pickle.dumps(atlas))):
+        assert fingerprint(each) == FINGERPRINTS[name]
+
+
+def test_a_setting_that_version_1_kept_apart(folder):
+    pickled = pickle.loads((folder / "others.pickle").read_bytes())["atlas with unused_config"]
+    for atlas in (pickled, vx.Atlas.load(folder / "unused-config-atlas.safetensors")):
+        assert (atlas.config.token_effects, atlas.config.token_shrinkage) == (0, 0.3)
+        assert fingerprint(atlas) == FINGERPRINTS["unused-config-atlas"]
+
+
+def test_settings_results_errors_and_functions(folder):
+    stored = pickle.loads((folder / "others.pickle").read_bytes())
+    assert stored["config"] == vx.AtlasConfig(3, token_effects=7)
+    assert stored["evaluation"] == vx.Evaluation(0.5, {"position": 0.25}, {"position": 0.0}, 9)
+    messages = {"row error": "x has NaN in row 3; mask it", "shard error": "a.npy: no rows"}
+    for name, message in messages.items():
+        assert isinstance(stored[name], ValueError)
+        assert str(stored[name]) == message
+    functions = [vx.fit_atlas, vx.fit_ols, vx.nuisance_design, vx.selective_scan]
+    assert stored["functions"] == [*functions, vx.set_num_threads]
 
 
 def test_a_torch_module_of_an_atlas(folder, known):
