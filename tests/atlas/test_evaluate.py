@@ -20,7 +20,7 @@ def held_by(values, bins):
 
 @pytest.mark.parametrize("effects", [0, 10])
 def test_the_shares_are_the_formula(isa, rng, monkeypatch, effects):
-    monkeypatch.setattr(_model, "_STRETCH", 19 * 70)
+    monkeypatch.setattr(_model, "_CHUNK_VALUES", 19 * 70)
     x, ids = corpus(40)
     x += rng.normal(size=(48, 19)) + rng.normal(size=(200, 19))[ids]
     x[:, 0] += 500

@@ -101,7 +101,7 @@ class Atlas(Fit):
     @property
     def effect_token_ids(self) -> NDArray[np.int64]:
         """(k,): the tokens that have an effect, in ascending order. Empty without token effects."""
-        return self._blocks.token.chosen.ids
+        return self._blocks.token.effect_tokens.ids
 
     @property
     def token_effects(self) -> NDArray[np.float64]:

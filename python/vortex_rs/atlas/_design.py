@@ -88,7 +88,7 @@ def _first_waves(angles: tuple[float, ...], count: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Spread:
+class FrequencyStats:
     """The mean, population SD and range of the log frequencies of some rows."""
 
     mean: float
@@ -144,9 +144,11 @@ def nuisance_design(
     if log_frequency is not None:
         values = rows.log_frequency(log_frequency)
         if frequency_moments is not None:
-            spread = Spread(*_checked_moments(frequency_moments), -math.inf, math.inf)
+            spread = FrequencyStats(*_checked_moments(frequency_moments), -math.inf, math.inf)
         else:
-            spread = Spread.of(values, rows) if len(rows) else Spread(0.0, 0.0, 0.0, 0.0)
+            spread = (
+                FrequencyStats.of(values, rows) if len(rows) else FrequencyStats(0.0, 0.0, 0.0, 0.0)
+            )
         design.dense.append(spread.powers(config.token_frequency_degree, values))
     return _native.design_matrix(design, len(rows))
 

@@ -99,8 +99,8 @@ class Fitting:
         self._limits = NO_LIMITS
         self._total = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)
         self._setup = self._total._setup
-        if self._setup.chosen is not None:
-            check_effects_size(len(self._setup.chosen), dims)
+        if self._setup.effect_tokens is not None:
+            check_effects_size(len(self._setup.effect_tokens), dims)
 
     def start(self) -> Sums:
         return Sums(self._total._emptied(self._limits))

@@ -27,10 +27,10 @@ from vortex_rs.atlas._tokens import count_tokens
 _Sums = _native.GroupSums | None
 # Updates release the GIL, so threads may share a fitter. This guards every fitter's sums. A fork
 # waits for it, so that the child inherits neither a held lock nor half of a merge.
-_SUMS = threading.RLock()
+_LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_SUMS.acquire, after_in_parent=_SUMS.release, after_in_child=_SUMS.release
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
     )
 
 
@@ -59,12 +59,12 @@ class AtlasFitter:
 
     def __copy__(self) -> Self:
         copy = object.__new__(type(self))
-        with _SUMS:
+        with _LOCK:
             vars(copy).update(vars(self), _sums=self._sums and _groups.copied(self._sums))
         return copy
 
     def __getstate__(self) -> State:
-        with _SUMS:
+        with _LOCK:
             contents = FitterState(self._setup, self._rule, self._stats, self._sums)
             return with_version(contents.to_plain())
 
@@ -114,7 +114,7 @@ class AtlasFitter:
             own.merge(_groups.copied(more) if more is own else more, threads_for(is_torch=False))
             return own
 
-        with _SUMS:
+        with _LOCK:
             rule = self._rule.merged(other._rule, self._strata, other._strata)
             if other._stats is not None:
                 self._absorb(other._stats, add_sums, "other")
@@ -123,7 +123,7 @@ class AtlasFitter:
 
     def finish(self) -> Atlas:
         """Solves for the atlas of the rows so far. The fitter can still be updated."""
-        with _SUMS:
+        with _LOCK:
             if self._sums is not None:
                 return solve(self._stats, self._sums, self._setup, self._rule)
             stats = self._stats
@@ -154,7 +154,7 @@ class AtlasFitter:
 
     def _add(self, batch: Batch) -> Self:
         layout, earlier = Layout.of(batch, self.config), self._strata
-        for hopeful in (True, False):
+        for optimistic in (True, False):
             tokens = None
             if self.config.token_effects:
                 tokens = TokenSums(batch, self._setup, sum(layout.widths.values()))
@@ -162,11 +162,11 @@ class AtlasFitter:
                 self._stats.layout.check_same(layout, "this batch")
             if layout.has_positions:
                 refuse_single_steps(batch)
-            split = self._rule.splitter(batch.x, earlier, hopeful)
+            split = self._rule.splitter(batch.x, earlier, optimistic)
             stats = SufficientStats.of(batch, self._setup, layout, tokens, split)
             if not self._rule.missed_suspects(earlier, stats.strata):
                 break
-        with _SUMS:
+        with _LOCK:
             self._absorb(stats, None if tokens is None else tokens.add_to, "this batch")
         return self
 

@@ -25,7 +25,7 @@ class FitterState(NamedTuple):
         return {
             "config": setup.config,
             "token_log_frequency": setup.vocabulary and setup.vocabulary.log_frequency,
-            "effect_token_ids": None if setup.chosen is None else setup.chosen.ids,
+            "effect_token_ids": None if setup.effect_tokens is None else setup.effect_tokens.ids,
             "outlier_rule": asdict(self.rule),
             "stats": self.stats and _plain_stats(self.stats, setup),
             "token_sums": self.token_sums and _groups.as_arrays(self.token_sums),

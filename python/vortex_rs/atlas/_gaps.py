@@ -43,7 +43,7 @@ def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
     return tuple(sorted(found[:_MOST_GAPS]))
 
 
-def unbridged(
+def unsafe_gaps(
     gaps: Gaps, angles: tuple[float, ...], slopes: Array, variance: float, position_share: float
 ) -> Gaps:
     """The gaps in which the fitted curve strays further than position moves any real row.

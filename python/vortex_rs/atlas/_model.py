@@ -15,7 +15,7 @@ from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 
 # The values in a stretch of residuals.
-_STRETCH = 1 << 22
+_CHUNK_VALUES = 1 << 22
 
 
 class Model:
@@ -34,7 +34,7 @@ class Model:
     @property
     def uses_tokens(self) -> bool:
         """Whether it needs each row's token id, or else its log frequency."""
-        return bool(self.blocks.frequency.width or len(self.blocks.token.chosen))
+        return bool(self.blocks.frequency.width or len(self.blocks.token.effect_tokens))
 
     def without_unused(self, batch: Batch) -> Batch:
         """The batch without token ids or log frequency, if this model would refuse them."""
@@ -55,7 +55,7 @@ class Model:
         buffer for all stretches, (1, rows, dims).
         """
         design, x, indices = design_of(self.blocks, batch), batch.x, rows.indices
-        size = min(len(x.rows), max(1, _STRETCH // x.dims))
+        size = min(len(x.rows), max(1, _CHUNK_VALUES // x.dims))
         buffer, predictor = np.empty((1, size, x.dims)), self._predictor_for(design, batch)
         while len(indices):
             first = int(indices[0])

@@ -81,58 +81,62 @@ class OutlierRule:
         return _FACTOR if self.max_norm == "auto" else self.max_norm or math.inf
 
     @property
-    def _is_judging(self) -> bool:
+    def _is_streaming(self) -> bool:
         return self.max_norm is not None and self.limits is None
 
-    def splitter(self, x: Activations, earlier: Strata, hopeful: bool) -> Split | None:
+    def splitter(self, x: Activations, earlier: Strata, optimistic: bool) -> Split | None:
         """None if every row is kept."""
         return (
-            None if self.max_norm is None else functools.partial(self._split, x, earlier, hopeful)
+            None
+            if self.max_norm is None
+            else functools.partial(self._split, x, earlier, optimistic)
         )
 
     def _split(
-        self, x: Activations, earlier: Strata, hopeful: bool, population: int, rows: Selection
+        self, x: Activations, earlier: Strata, optimistic: bool, population: int, rows: Selection
     ) -> dict[int, Selection]:
         """The strata of some rows of one population.
 
-        If `hopeful`, and no earlier row was a suspect, it does not read the rows. The pass that
+        If `optimistic`, and no earlier row was a suspect, it does not read the rows. The pass that
         sums them takes their norms anyway, and `missed_suspects` checks those.
         """
-        if self._is_judging:
+        if self._is_streaming:
             seen = _norms(earlier, population)
             is_trusted = seen.count + len(rows) >= _TRUSTED_ROWS
             had_suspects = any(map(_is_suspect, of_population(earlier, population)))
-            if hopeful and is_trusted and not had_suspects:
+            if optimistic and is_trusted and not had_suspects:
                 return {population: rows}
-            numbers = self._judge(norms_of(x, rows), seen, is_trusted)
+            numbers = self._assign_strata(norms_of(x, rows), seen, is_trusted)
         elif self.limits is None or self.limits[population] == math.inf:
             return {population: rows}
         else:
             limit = self.limits[population]
-            numbers = np.where(norms_of(x, rows) > limit, _number(np.array(limit), True), 0)
+            numbers = np.where(norms_of(x, rows) > limit, _stratum_number(np.array(limit), True), 0)
         if numbers.min() == numbers.max():
             return {int(numbers[0]) + population: rows}
         return {
             int(n) + population: rows.where(rows.scatter(numbers == n)) for n in np.unique(numbers)
         }
 
-    def _judge(self, norms: Array, seen: Histogram, is_trusted: bool) -> Array:
+    def _assign_strata(self, norms: Array, seen: Histogram, is_trusted: bool) -> Array:
         own = Histogram.of(norms)
         are_suspects = norms > self._factor * seen.merged(own).median
         if is_trusted:
-            return np.where(are_suspects, _number(norms, True), 0)
+            return np.where(are_suspects, _stratum_number(norms, True), 0)
         # The batch's typical rows stay together, so that ordinary data is summed as in one fit.
         are_apart = are_suspects | (norms > _FACTOR * own.median) | (_FACTOR * norms < own.median)
-        return _number(np.where(are_apart, norms, own.median), are_suspects)
+        return _stratum_number(np.where(are_apart, norms, own.median), are_suspects)
 
     def missed_suspects(self, earlier: Strata, new: Strata) -> bool:
-        """Whether a hopeful split left a suspect among the ordinary rows of a batch."""
+        """Whether a optimistic split left a suspect among the ordinary rows of a batch."""
 
         def has_suspect(population: int) -> bool:
             median = _norms(earlier, population).merged(_norms(new, population)).median
             return bool(len(new[population].norms.above(self._factor * median)[0]))
 
-        return self._is_judging and any(has_suspect(each) for each in (BODY, FIRST) if each in new)
+        return self._is_streaming and any(
+            has_suspect(each) for each in (BODY, FIRST) if each in new
+        )
 
     def _limits_of(self, strata: Strata) -> Limits:
         """A row at position 0 has to stand out from the others there too."""
@@ -165,13 +169,13 @@ class OutlierRule:
         limits = self._limits_of(strata) if aside else NO_LIMITS
         return {number for number in aside if strata[number].norms.median > limits[number % 2]}
 
-    def sift(self, strata: Strata, suspects: set[int]) -> tuple[set[int], float | None]:
+    def find_outliers(self, strata: Strata, suspects: set[int]) -> tuple[set[int], float | None]:
         """Of the regression's strata: those to leave out, and the atlas's outlier threshold."""
         limit = self._limits_of(strata)[BODY]
         if limit == math.inf:
             return set(), None
-        if self._is_judging:
-            self._refuse_strays(strata, suspects, limit)
+        if self._is_streaming:
+            self._refuse_fitted_outliers(strata, suspects, limit)
         if self.max_norm != "auto":
             return suspects, limit
         if suspects:
@@ -182,7 +186,7 @@ class OutlierRule:
                 return suspects, limit
         return set(), None
 
-    def _refuse_strays(self, strata: Strata, suspects: set[int], limit: float) -> None:
+    def _refuse_fitted_outliers(self, strata: Strata, suspects: set[int], limit: float) -> None:
         """A fitter cannot take back outliers that were the usual rows when it met them."""
         ordinary = {n: part for n, part in of_population(strata, BODY).items() if n not in suspects}
         norms, counts = _norms(ordinary, BODY).above(2 * limit)
@@ -199,7 +203,7 @@ class OutlierRule:
             )
 
 
-def _number(norms: Array, are_suspects: Array | bool) -> Array:
+def _stratum_number(norms: Array, are_suspects: Array | bool) -> Array:
     """The stratum for rows of the body that are set aside."""
     # The exponent and the first bit of the fraction.
     bands = np.abs(norms).view(np.int64) >> 51

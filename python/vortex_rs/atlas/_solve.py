@@ -14,7 +14,7 @@ from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._gaps import unbridged
+from vortex_rs.atlas._gaps import unsafe_gaps
 from vortex_rs.atlas._ols import absorbed, shares
 from vortex_rs.atlas._outliers import OutlierRule
 from vortex_rs.atlas._provenance import Provenance
@@ -25,7 +25,9 @@ def solve(
     stats: SufficientStats | None, sums: _native.GroupSums | None, setup: Setup, rule: OutlierRule
 ) -> Atlas:
     config = setup.config
-    strata, sinks, threshold = ({}, [], None) if stats is None else _sort_out(stats, config, rule)
+    strata, sinks, threshold = (
+        ({}, [], None) if stats is None else _classify_strata(stats, config, rule)
+    )
     if stats is None or (part := _joined(strata)) is None:
         raise ValueError("x has no rows to fit, apart from padding, exclusions, outliers and sinks")
     moments, layout, is_projection = part.moments, stats.layout, config.ridge == 0
@@ -51,7 +53,7 @@ def solve(
     blocks: dict[str, Any] = part.blocks | {"token": tokens, "sinks": Sinks.of(sinks, layout.dims)}
     position, variance = blocks["position"], moments.x_squares.sum() / moments.count
     slopes = figures[0][1 : 1 + position.width]
-    gaps = unbridged(
+    gaps = unsafe_gaps(
         position.gaps if position.width else (),
         position.angles,
         slopes,
@@ -71,7 +73,7 @@ def solve(
     )
 
 
-def _sort_out(
+def _classify_strata(
     stats: SufficientStats, config: AtlasConfig, rule: OutlierRule
 ) -> tuple[Strata, list[_native.Moments | None], float | None]:
     """The regression's strata, the rows of each sink position, and the outlier threshold.
@@ -82,7 +84,7 @@ def _sort_out(
     strata, suspects = stats.strata, rule.suspects(stats.strata)
     has_sink = _is_sink(_without(strata, suspects))
     candidates = of_population(strata, BODY) if has_sink else strata
-    outliers, threshold = rule.sift(candidates, suspects & candidates.keys())
+    outliers, threshold = rule.find_outliers(candidates, suspects & candidates.keys())
     if threshold is None and suspects:
         has_sink = _is_sink(strata)
     kept = _without(strata, outliers)

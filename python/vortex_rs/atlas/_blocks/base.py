@@ -22,7 +22,7 @@ class Setup:
 
     config: AtlasConfig
     vocabulary: Vocabulary | None = None
-    chosen: EffectVocabulary | None = None
+    effect_tokens: EffectVocabulary | None = None
 
     @classmethod
     def of(cls, config: AtlasConfig, token_counts: ArrayLike | None) -> Self:
@@ -30,12 +30,12 @@ class Setup:
         if token_counts is None:
             return cls(config)
         counts = checked_counts(token_counts)
-        chosen = (
+        effect_tokens = (
             EffectVocabulary.commonest(counts, config.token_effects)
             if config.token_effects
             else None
         )
-        return cls(config, Vocabulary.from_counts(counts), chosen)
+        return cls(config, Vocabulary.from_counts(counts), effect_tokens)
 
 
 class Block(ABC):

@@ -10,7 +10,7 @@ from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks.base import Columns, Setup
 from vortex_rs.atlas._config import AtlasConfig
-from vortex_rs.atlas._design import Design, Spread
+from vortex_rs.atlas._design import Design, FrequencyStats
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._rows import Batch, Selection
 from vortex_rs.atlas._tokens import Vocabulary
@@ -23,7 +23,7 @@ class Frequency(Columns):
 
     # That of the config. The block is off all the same if it has no spread.
     degree: int
-    spread: Spread | None = None
+    spread: FrequencyStats | None = None
     vocabulary: Vocabulary | None = None
 
     @property
@@ -42,14 +42,14 @@ class Frequency(Columns):
             setup.vocabulary,
         )
         if degree and batch.log_frequency is not None:
-            return cls(degree, Spread.of(batch.log_frequency, rows)).with_setup(setup)
+            return cls(degree, FrequencyStats.of(batch.log_frequency, rows)).with_setup(setup)
         if not degree or ids is None:
             return cls(degree).with_setup(setup)
         if vocabulary is None:
             raise ValueError(
                 "token_ids needs corpus counts: pass token_counts to AtlasFitter, or log_frequency"
             )
-        spread = Spread.of(vocabulary.log_frequency, rows, ids)
+        spread = FrequencyStats.of(vocabulary.log_frequency, rows, ids)
         if spread.low == -np.inf:
             reason = "token_counts has no count for that token"
             batch.used.refuse(vocabulary.look_up(ids) == -np.inf, "token_ids", ids, reason)
@@ -108,6 +108,6 @@ class Frequency(Columns):
         spread, table = stored.fields["log_frequency"], stored.arrays.get("token_log_frequency")
         return cls(
             config.token_frequency_degree,
-            None if spread is None else Spread(**spread),
+            None if spread is None else FrequencyStats(**spread),
             None if table is None else Vocabulary(table),
         )

@@ -24,8 +24,8 @@ _SMALL = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class Tokens(Block):
-    chosen: EffectVocabulary
-    # (len(chosen), dims), read-only.
+    effect_tokens: EffectVocabulary
+    # (len(effect_tokens), dims), read-only.
     table: Array
     # What the whole model would absorb of pure noise; None if the block is off.
     noise_floor: float | None
@@ -39,18 +39,18 @@ class Tokens(Block):
         return cls(EffectVocabulary(np.empty(0, np.int64)), np.empty((0, dims)), None)
 
     def check(self, batch: Batch, rows: Selection) -> None:
-        if len(self.chosen) and batch.token_ids is None:
+        if len(self.effect_tokens) and batch.token_ids is None:
             raise ValueError(_NEEDS_IDS)
 
     def describe(self, design: Design, batch: Batch) -> None:
-        if len(self.chosen) and batch.token_ids is not None:
-            index = Index(batch.token_ids, self.chosen.entries)
+        if len(self.effect_tokens) and batch.token_ids is not None:
+            index = Index(batch.token_ids, self.effect_tokens.entries)
             design.lookups.append(Lookup(index, self.table[None], replaces=False))
 
     def stored(self) -> Stored:
-        if not len(self.chosen):
+        if not len(self.effect_tokens):
             return Stored({}, {})
-        arrays = {"effect_token_ids": self.chosen.ids, "token_effects": self.table}
+        arrays = {"effect_token_ids": self.effect_tokens.ids, "token_effects": self.table}
         return Stored({"noise_floor": self.noise_floor}, arrays)
 
     @classmethod
@@ -77,13 +77,13 @@ class TokenSums:
     def __init__(self, batch: Batch, setup: Setup, columns: int) -> None:
         if batch.token_ids is None:
             raise ValueError(_NEEDS_IDS)
-        if setup.chosen is None:
+        if setup.effect_tokens is None:
             raise ValueError("token_effects needs corpus counts: pass token_counts to AtlasFitter")
-        check_effects_size(len(setup.chosen), batch.x.dims, columns)
-        self._batch, self._layer_size = batch, len(setup.chosen)
-        self._groups = setup.chosen.entries.take(batch.token_ids, mode="clip")
+        check_effects_size(len(setup.effect_tokens), batch.x.dims, columns)
+        self._batch, self._layer_size = batch, len(setup.effect_tokens)
+        self._groups = setup.effect_tokens.entries.take(batch.token_ids, mode="clip")
         self._is_small = len(batch.used) * batch.x.dims <= _SMALL
-        self._waiting: list[Array] = []
+        self._pending_rows: list[Array] = []
         self._blocks: list[Columns] = []
         self._sums: _native.GroupSums | None = None
 
@@ -94,7 +94,7 @@ class TokenSums:
             self._groups[rows.indices] = np.where(own < 0, own, own + layer * self._layer_size)
         summed = [block for block in blocks.values() if not block.follows_token]
         if self._is_small:
-            self._waiting.append(rows.indices)
+            self._pending_rows.append(rows.indices)
             # Merging only widens these blocks' bounds, to cover every layer's rows.
             self._blocks = [
                 a.merged(b, 0) for a, b in zip(summed, self._blocks or summed, strict=True)
@@ -106,8 +106,8 @@ class TokenSums:
     def add_to(self, sums: _native.GroupSums | None) -> _native.GroupSums | None:
         """Adds every row or none. Gives `sums`, or new ones in place of None."""
         x = self._batch.x
-        if self._waiting:
-            sums, rows = sums or self._new_sums(self._blocks), np.concatenate(self._waiting)
+        if self._pending_rows:
+            sums, rows = sums or self._new_sums(self._blocks), np.concatenate(self._pending_rows)
             design = design_of(self._blocks, self._batch)
             sums.add(as_sequences(x.array), design, self._groups, rows, x.threads)
         elif sums is not None and self._sums is not None:
@@ -140,14 +140,16 @@ def fit_jointly(
     layers: list[int],
     setup: Setup,
 ) -> tuple[Tokens, _native.JointFit]:
-    config, chosen = setup.config, setup.chosen
-    assert chosen is not None
-    constants = [column for block in blocks.values() for column in block.by_token(chosen.ids)]
+    config, effect_tokens = setup.config, setup.effect_tokens
+    assert effect_tokens is not None
+    constants = [
+        column for block in blocks.values() for column in block.by_token(effect_tokens.ids)
+    ]
     fourier = blocks["position"].width
     problem = Problem(
         moments, sums, layers, constants, fourier, config.ridge, config.token_shrinkage
     )
-    table = np.empty((len(chosen), sums.shape[0]))
+    table = np.empty((len(effect_tokens), sums.shape[0]))
     fit = _native.regress_jointly(problem, table, threads_for(is_torch=False))
     floor = 1 - fit.noise_left / (moments.count - 1) if moments.count > 1 else 0.0
-    return Tokens(chosen, table, floor), fit
+    return Tokens(effect_tokens, table, floor), fit

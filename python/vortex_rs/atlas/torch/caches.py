@@ -11,16 +11,16 @@ from transformers import Cache
 NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 # The attribute in which a cache carries its `_Note`, so that a copy of the cache has it too.
 _NOTE = "_vortex_rs_note"
-_READERS = itertools.count()
+_TRACKER_IDS = itertools.count()
 
 
 class _Note(NamedTuple):
-    reader: int
+    tracker: int
     rows: int
     padding: Tensor
 
 
-class CacheReader:
+class CacheTracker:
     """Notes on each cache what it does not record itself.
 
     A recurrent model gets no mask after its first call, though its cache counts the padding, and
@@ -28,7 +28,7 @@ class CacheReader:
     """
 
     def __init__(self) -> None:
-        self._number = next(_READERS)
+        self._number = next(_TRACKER_IDS)
 
     def rows(self, cache: Any) -> int | None:
         """The rows of each sequence so far, padding included. None is unknown."""
@@ -43,7 +43,7 @@ class CacheReader:
             return int(cache.seqlen_offset)
         note = _note_on(cache)
         # After an earlier `splice`, the model may have added to the state unseen.
-        return note.rows if note and note.reader == self._number else None
+        return note.rows if note and note.tracker == self._number else None
 
     def padding(self, cache: Any, batch: int) -> Tensor:
         """(batch, 1): how many of those rows were padding."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vortex_rs.atlas.torch import caches
-from vortex_rs.atlas.torch.embedded import Embedded
+from vortex_rs.atlas.torch.embedded import EmbeddingTracker
 from vortex_rs.atlas.torch.masks import read_mask
 from vortex_rs.atlas.torch.positions import first_position, positions_of
 
@@ -31,7 +31,7 @@ class Call:
     is_read: bool = False
 
 
-class Reader:
+class CallTracker:
     """Follows the calls of a text model, and of the models around it.
 
     A model with a vision tower gives its text model embeddings and masks of its own making. So the
@@ -39,23 +39,23 @@ class Reader:
     """
 
     def __init__(self, root: nn.Module, text: nn.Module) -> None:
-        self._text, self._caches = text, caches.CacheReader()
+        self._text, self._caches = text, caches.CacheTracker()
         self._models = [
             each
             for each in root.modules()
             if each is text or (isinstance(each, PreTrainedModel) and text in each.modules())
         ]
-        self._embedded, self._first_position = Embedded(root), first_position(root, text)
+        self._embedded, self._first_position = EmbeddingTracker(root), first_position(root, text)
         # For each thread, the arguments of the calls in progress from the outermost in.
         self._open: dict[int, list[Arguments]] = {}
         self._calls: dict[int, Call] = {}
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            hooks.enter_context(self._embedded.following())
+            hooks.enter_context(self._embedded.tracking())
             for model in self._models:
-                self._follow(model, hooks)
+                self._track(model, hooks)
             yield
 
     def current(self) -> Call:
@@ -65,7 +65,7 @@ class Reader:
         call.is_read = True
         return call
 
-    def _follow(self, model: nn.Module, hooks: ExitStack) -> None:
+    def _track(self, model: nn.Module, hooks: ExitStack) -> None:
         # The hooks' own first argument would not do: under `DataParallel` it is a replica.
         depth, names = self._models.index(model), list(inspect.signature(model.forward).parameters)
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 
-class _Uncompiled:
+class _ForceEager:
     """Code that was compiled earlier would skip new hooks, and leave the layer as it is.
 
     torch's switch is one for the process, so the last block to end sets it back.
@@ -28,4 +28,4 @@ class _Uncompiled:
                 self._switch.close()
 
 
-UNCOMPILED = _Uncompiled()
+FORCE_EAGER = _ForceEager()

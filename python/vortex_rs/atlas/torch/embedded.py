@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vortex_rs.atlas.torch.text_model import embedding
 
 
-class Embedded:
+class EmbeddingTracker:
     """Keeps each thread's latest lookup in the model's token embeddings.
 
     The `generate` of BLIP-2, InstructBLIP and Florence-2 embeds the prompt itself, so no call of a
@@ -25,7 +25,7 @@ class Embedded:
         self._latest: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         def keep(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
             if args and isinstance(output, Tensor) and output.ndim == 3:
                 self._latest[threading.get_ident()] = args[0], output.detach()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vortex_rs.atlas.torch.eager import UNCOMPILED
+from vortex_rs.atlas.torch.eager import FORCE_EAGER
 from vortex_rs.atlas.torch.hooks import Side, Site, register
 
 LENGTH = 5
@@ -22,24 +22,24 @@ _RECORDING = "_output_capturing_hooks_installed"
 _STATES = ("conv1d_state", "recurrent_states")
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     site: Site
     tensor: Tensor
     # The tensor's values at that moment, since a later step may change it in place.
     values: Tensor
 
 
-def probe(model: Any) -> tuple[tuple[Tensor, ...], list[Sighting]]:
+def probe(model: Any) -> tuple[tuple[Tensor, ...], list[Observation]]:
     """Gives the model's `hidden_states`, and the tensors seen at each site, in order of time."""
-    sightings: list[Sighting] = []
+    observations: list[Observation] = []
     calls: Counter[tuple[str, Side]] = Counter()
     thread = threading.get_ident()
 
     def watch(name: str, side: Side) -> Callable[[Tensor], Tensor]:
         def keep(tensor: Tensor) -> Tensor:
             if threading.get_ident() == thread:
-                sightings.append(
-                    Sighting(Site(name, side, calls[name, side]), tensor, tensor.clone())
+                observations.append(
+                    Observation(Site(name, side, calls[name, side]), tensor, tensor.clone())
                 )
                 calls[name, side] += 1
             return tensor
@@ -52,13 +52,13 @@ def probe(model: Any) -> tuple[tuple[Tensor, ...], list[Sighting]]:
     size = getattr(getattr(model, "config", None), "vocab_size", None) or 4 + LENGTH
     ids = torch.arange(4, 4 + LENGTH, device=device)[None] % size
     with ExitStack() as scope:
-        scope.enter_context(UNCOMPILED)
+        scope.enter_context(FORCE_EAGER)
         scope.enter_context(torch.no_grad())
         devices = [] if device.type == "cpu" else [device]
         scope.enter_context(torch.random.fork_rng(devices, device_type=device.type))
-        scope.enter_context(_without_traces(model))
+        scope.enter_context(_temporary_eval_mode(model))
         scope.enter_context(_without_new_recorders(model))
-        scope.enter_context(_without_own_hooks(model))
+        scope.enter_context(_without_user_hooks(model))
         scope.enter_context(register(model, "result", watch("", "result")))
         for name, module in outer_modules(model):
             for side in ("input", "output"):
@@ -66,8 +66,8 @@ def probe(model: Any) -> tuple[tuple[Tensor, ...], list[Sighting]]:
         output = model(input_ids=ids, output_hidden_states=True, return_dict=True)
     if getattr(output, "pooler_output", None) is not None:
         # A change to the result would come too late for the pooler.
-        sightings = [each for each in sightings if each.site.side != "result"]
-    return tuple(getattr(output, "hidden_states", None) or ()), sightings
+        observations = [each for each in observations if each.site.side != "result"]
+    return tuple(getattr(output, "hidden_states", None) or ()), observations
 
 
 def outer_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -79,7 +79,7 @@ def outer_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 
 
 @contextmanager
-def _without_traces(model: Any) -> Iterator[None]:
+def _temporary_eval_mode(model: Any) -> Iterator[None]:
     """Turns off dropout and skipped layers, and afterwards undoes what a call leaves behind."""
     kept = [
         (module, name, vars(module)[name])
@@ -123,7 +123,7 @@ def _without_new_recorders(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _without_own_hooks(model: nn.Module) -> Iterator[None]:
+def _without_user_hooks(model: nn.Module) -> Iterator[None]:
     """Hides this thread's call from the user's hooks, which may count or keep what they see."""
     thread = threading.get_ident()
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vortex_rs.atlas.torch.hooks import Change, Site, hooked
-from vortex_rs.atlas.torch.probe import LENGTH, Sighting, outer_modules, probe
+from vortex_rs.atlas.torch.probe import LENGTH, Observation, outer_modules, probe
 from vortex_rs.atlas.torch.text_model import text_model
 
 BY_HAND = "Hook the layer yourself, with atlas.to_torch()"
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     is_padded: bool
 
 
-# Each model's layers, with the outline that it had when they were found.
+# Each model's layers, with the structure that it had when they were found.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Layer | None]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -48,9 +48,9 @@ class Stack:
     def of(cls, model: object) -> "Stack":
         """Looks through wrappers, as of adapters. Like `harvest`, it takes a model's encoder."""
         owner = text_model(model)
-        outline, known = _outline(owner), _FOUND.get(owner)
-        if known is None or known[0] != outline:
-            known = _FOUND[owner] = outline, _find_layers(owner)
+        structure, known = _structure(owner), _FOUND.get(owner)
+        if known is None or known[0] != structure:
+            known = _FOUND[owner] = structure, _find_layers(owner)
         return cls(owner, known[1])
 
     def layer(self, index: int) -> Layer:
@@ -70,7 +70,7 @@ class Stack:
         return lambda: hooked(self.owner, site, change)
 
 
-def _outline(model: Any) -> Any:
+def _structure(model: Any) -> Any:
     """What the sites depend on. It changes if blocks are removed, or the config is edited."""
     settings = vars(model.config) if hasattr(model, "config") else {}
     return (
@@ -82,7 +82,7 @@ def _outline(model: Any) -> Any:
 def _find_layers(model: Any) -> list[Layer | None]:
     name = type(model).__name__
     try:
-        states, sightings = probe(model)
+        states, observations = probe(model)
     except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(
             f"model is a {name}, which failed on input_ids alone, so its layers cannot be "
@@ -90,20 +90,20 @@ def _find_layers(model: Any) -> list[Layer | None]:
         ) from error
     if not states:
         raise ValueError(f"model is a {name}, which gives no hidden_states. {BY_HAND}")
-    blocks = _blocks(model, sightings, states)
+    blocks = _blocks(model, observations, states)
     layers: list[Layer | None] = []
     for state in states:
         taken = {layer.site for layer in layers if layer}
-        matches = [each for each in sightings if each.site not in taken and _holds(each, state)]
-        if (best := _best(matches, blocks, state)) is None:
+        matches = [each for each in observations if each.site not in taken and _holds(each, state)]
+        if (best := _best_site(matches, blocks, state)) is None:
             layers.append(None)
         else:
             layers.append(Layer(best.site, state.shape[-1], best.values.shape[1] > LENGTH))
     return layers
 
 
-def _holds(sighting: Sighting, state: Any) -> bool:
-    values = sighting.values
+def _holds(observation: Observation, state: Any) -> bool:
+    values = observation.values
     if not isinstance(state, Tensor) or values.ndim != 3 or state.ndim != 3:
         return False
     if len(state) != 1 or state.shape[1] < LENGTH:
@@ -112,13 +112,15 @@ def _holds(sighting: Sighting, state: Any) -> bool:
     return torch.equal(values[:, :LENGTH].to(state.device), state[:, :LENGTH])
 
 
-def _blocks(model: nn.Module, sightings: list[Sighting], states: tuple[Tensor, ...]) -> set[str]:
+def _blocks(
+    model: nn.Module, observations: list[Observation], states: tuple[Tensor, ...]
+) -> set[str]:
     """The members of lists of modules that carry the whole residual stream.
 
     XLM lists its attention modules apart, and the residual stream goes round them.
     """
     found = set()
-    for each in sightings:
+    for each in observations:
         name = each.site.module
         if each.site.side == "output" and name.rpartition(".")[2].isdigit():
             is_block = isinstance(model.get_submodule(name), GradientCheckpointingLayer)
@@ -127,7 +129,7 @@ def _blocks(model: nn.Module, sightings: list[Sighting], states: tuple[Tensor, .
     return found
 
 
-def _best(matches: list[Sighting], blocks: set[str], state: Tensor) -> Sighting | None:
+def _best_site(matches: list[Observation], blocks: set[str], state: Tensor) -> Observation | None:
     """Chooses the site from which a change reaches everything that reads the state."""
     if at_blocks := [each for each in matches if each.site.module in blocks]:
         # A block that changes nothing makes two states equal, so the very same tensor comes first.

@@ -11,8 +11,8 @@ from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas.torch import origin
-from vortex_rs.atlas.torch.calls import Call, Reader
-from vortex_rs.atlas.torch.eager import UNCOMPILED
+from vortex_rs.atlas.torch.calls import Call, CallTracker
+from vortex_rs.atlas.torch.eager import FORCE_EAGER
 from vortex_rs.atlas.torch.nuisance import Nuisance
 from vortex_rs.atlas.torch.site import BY_HAND, Layer, Stack
 from vortex_rs.atlas.torch.text_model import unwrapped
@@ -51,14 +51,16 @@ def splice(
         raise ValueError(
             f"layer {index} has a width of {found.width}; the fit had {len(atlas.constant)} dims"
         )
-    reader = Reader(unwrapped(model), stack.owner)
+    tracker = CallTracker(unwrapped(model), stack.owner)
     state = _Splice(atlas, provenance, edit, beyond, found)
-    return _hooked(reader, stack.hook(index, lambda h: state.change(h, reader.current())))
+    return _hooked(tracker, stack.hook(index, lambda h: state.change(h, tracker.current())))
 
 
 @contextmanager
-def _hooked(reader: Reader, start: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    with UNCOMPILED, reader.following(), start():
+def _hooked(
+    tracker: CallTracker, start: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    with FORCE_EAGER, tracker.tracking(), start():
         yield
 
 
@@ -84,7 +86,7 @@ class _Splice:
                 f"the layer's activations have shape {tuple(h.shape)}; expected {expected}, with "
                 f"one row for each token. {BY_HAND}"
             )
-        where = self._shown(unpadded, call).nonzero(as_tuple=True)
+        where = self._keep_mask(unpadded, call).nonzero(as_tuple=True)
         if not len(where[0]):
             return h
 
@@ -104,15 +106,15 @@ class _Splice:
         # This is `edited + nuisance`, but the identity gives back the very bits of `h`.
         return h.index_put(where, (rows + (edited.to(wide) - clean.to(wide))).to(h.dtype))
 
-    def _shown(self, h: Tensor, call: Call) -> Tensor:
+    def _keep_mask(self, h: Tensor, call: Call) -> Tensor:
         """False on the rows that the fit left out: padding, sinks, excluded tokens and outliers."""
-        shown = (call.real & (call.positions >= self._sinks)).to(h.device)
+        keep = (call.real & (call.positions >= self._sinks)).to(h.device)
         if call.token_ids is not None and len(self._excluded):
-            shown &= ~torch.isin(call.token_ids.to(h.device), self._excluded.to(h.device))
+            keep &= ~torch.isin(call.token_ids.to(h.device), self._excluded.to(h.device))
         if self._threshold is not None:
             wide = torch.promote_types(h.dtype, torch.float32)
-            shown &= ~(torch.linalg.vector_norm(h.detach(), dim=-1, dtype=wide) > self._threshold)
-        return shown
+            keep &= ~(torch.linalg.vector_norm(h.detach(), dim=-1, dtype=wide) > self._threshold)
+        return keep
 
     def _tables_on(self, device: torch.device) -> Nuisance:
         if device not in self._tables:

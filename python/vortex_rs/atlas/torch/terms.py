@@ -24,7 +24,7 @@ def required(rows: Rows, name: str) -> Tensor:
     return rows[name]
 
 
-class _Exact(nn.Module):
+class _Float64Tables(nn.Module):
     """Its tables stay float64 when the module changes dtype, because their terms can be huge and
     cancel: those of a timestamp and the intercept do. Apple's GPUs have only float32.
     """
@@ -45,7 +45,7 @@ class _Exact(nn.Module):
         return self
 
 
-class Waves(_Exact):
+class Waves(_Float64Tables):
     """The intercept and the Fourier terms, summed for each position."""
 
     table: Tensor
@@ -76,7 +76,7 @@ class Waves(_Exact):
         return nn.functional.embedding(places, self.table)
 
 
-class Powers(_Exact):
+class Powers(_Float64Tables):
     """Of `log_frequency` or, without it, of that of `token_ids`."""
 
     values: Tensor
@@ -99,7 +99,7 @@ class Powers(_Exact):
         return total + torch.stack(powers, -1) @ self.slopes
 
 
-class Given(_Exact):
+class Given(_Float64Tables):
     slopes: Tensor
 
     def __init__(self, name: str, slopes: Array) -> None:
