@@ -43,7 +43,7 @@ class TopKAutoencoder(nn.Module):
         self.centre = nn.Parameter(torch.zeros(rows.shape[1]))
 
     def encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The values of each row's active latents, and which they are."""
+        """The values of each row's active latents, and their indices."""
         inputs = rows / self.scale - self.centre.detach()
         values, which = nn.functional.linear(inputs, self.encoder, self.threshold).topk(ACTIVE)
         return values.relu(), which
@@ -71,7 +71,10 @@ def train(rows: Tensor, steps: int) -> TopKAutoencoder:
 
 
 def count_echoes(latents: Tensor, values: Tensor, bins: int) -> int:
-    """`latents` is (rows, latents), and `values` has the quantity to bin for each row."""
+    """Counts the latents whose means over bins of `values` hold over `ECHO` of their variance.
+
+    `latents` is (rows, latents), and `values` has one number for each row.
+    """
     edges = torch.linspace(float(values.min()), float(values.max()), bins + 1)[1:-1]
     members = nn.functional.one_hot(torch.bucketize(values.float(), edges), bins).float()
     centred = latents - latents.mean(0)
@@ -100,7 +103,7 @@ class Result:
     name: str
     position_echoes: int
     frequency_echoes: int
-    # As shares of the raw activations' variance.
+    # These two are shares of the raw activations' variance.
     frequency_left: float
     unexplained: float
     cross_entropy: float
@@ -145,7 +148,11 @@ def compare(
 
 
 def python_reference() -> str:
-    """Its topics quote each other, so each paragraph is kept once, or none would be held out."""
+    """The language reference that ships with Python, as text.
+
+    Its topics quote each other, so each paragraph is kept only once. Otherwise held-out text would
+    also be in the training text.
+    """
     paragraphs = (" ".join(each.split()) for each in "\n\n".join(topics.values()).split("\n\n"))
     return "\n".join(dict.fromkeys(paragraphs))
 

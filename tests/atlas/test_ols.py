@@ -81,13 +81,13 @@ def test_a_planted_quintic_is_recovered_under_a_large_residual(isa):
 
 
 @pytest.mark.parametrize(
-    ("a", "rung"),
+    ("a", "method"),
     [([[4, 1], [1, 3]], "llt"), ([[2, 1], [1, -3]], "ldlt"), ([[0, 1], [1, 0]], "lblt")],
 )
 @pytest.mark.parametrize("b", [[1.0, 2.0], [[1.0, 0.0, 3.0], [2.0, 5.0, -1.0]]])
-def test_each_rung_is_reached(a, rung, b):
+def test_each_factorization_is_reached(a, method, b):
     solution, factorization = vx.solve_symmetric(a, b)
-    assert factorization == rung
+    assert factorization == method
     assert_allclose(solution, np.linalg.solve(a, b), rtol=1e-14, atol=1e-15)
 
 

@@ -38,7 +38,7 @@ def test_an_atlas(load):
     assert fingerprint(atlas) == "81e7ceac1995c3649dced89b3b93f35fb7aa303d8c5412a9c98f36a4ca178167"
 
 
-def test_a_fitter_finishes_and_goes_on():
+def test_a_fitter_finishes_and_continues():
     fitter, rows = unpickled("fitter"), {"token_ids": IDS, "covariates": COVARIATES}
     assert_allclose(fitter.finish().transform(X, **rows), KNOWN["clean"], atol=1e-5)
     fresh = vx.AtlasFitter(vx.AtlasConfig(2), np.bincount(IDS.ravel())).update(2 * X, **rows)

@@ -1,4 +1,4 @@
-"""Users' arrays and CPU tensors as NumPy arrays over the same memory."""
+"""Views users' arrays and CPU tensors as NumPy arrays, without copying them."""
 
 import functools
 import sys
@@ -18,12 +18,14 @@ FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
 class Entry(NamedTuple):
+    """The shape and dtype of an array in a file."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 def is_tensor(value: object) -> bool:
-    """Does not import torch: if nothing else has, `value` cannot be a tensor."""
+    """Whether `value` is a torch tensor. If torch has not been imported, it cannot be one."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -60,8 +62,11 @@ def _holds_tensors(value: Any) -> bool:
 
 
 class _Storage:
-    """A torch storage as NumPy's bytes. `Tensor.numpy` would forbid resizing it ever after, which
-    sharded training needs. So the array is good only until then: keep none of a user's tensor.
+    """Exposes a torch storage to NumPy as bytes.
+
+    `Tensor.numpy` would make the storage permanently unresizable, which breaks sharded training.
+    The price is that an array over this is invalid once the storage is resized, so do not keep such
+    an array of a user's tensor after the call.
     """
 
     def __init__(self, storage: Any) -> None:
@@ -112,7 +117,7 @@ def in_native_order(array: Array) -> Array:
 
 
 def floats(name: str, value: Any) -> Array:
-    """An array of one of the four float dtypes."""
+    """`value` as an array in native byte order. Raises unless it has one of `FLOAT_DTYPES`."""
     array = in_native_order(to_numpy(name, value))
     if array.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; expected {FLOAT_NAMES}")
@@ -126,7 +131,7 @@ def numbers(name: str, value: Any) -> Array:
 
 
 def dense(array: Array, dtype: type[np.generic]) -> Array:
-    """Aligned and in C order, copied only if need be."""
+    """`array` with this dtype, aligned and in C order. It is copied only if necessary."""
     return np.require(array, dtype, ("C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"))
 
 

@@ -1,4 +1,4 @@
-"""Errors that carry more than a message. The extension raises them too."""
+"""The error for a fault in one row. The extension raises it too."""
 
 from typing import Any, Self
 
@@ -6,14 +6,14 @@ _MESSAGE_PARTS = ("_before", "_after")
 
 
 class RowError(ValueError):
-    """A fault in one row, which is counted through the leading axes in C order."""
+    """A fault in one row of an array. Rows are numbered through the leading axes in C order."""
 
     def __init__(self, before: str, row: int, after: str = "") -> None:
         super().__init__(f"{before} row {row}{after}")
         self._before, self.row, self._after = before, row, after
 
     def at(self, row: int) -> Self:
-        """The same fault, for a caller that numbers the rows otherwise."""
+        """The same error with another row number, for a caller that passed only some rows."""
         return type(self)(self._before, row, self._after)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, in folders with one writer at a time."""
+"""Atomic writes of files, and a lock that gives a folder one writer at a time."""
 
 import os
 import uuid
@@ -13,7 +13,10 @@ _PARTIAL, _LOCK = ".partial", ".vortex-rs-lock"
 
 @contextmanager
 def atomic_write(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryIO]:
-    """Gives a hidden file, beside `path` or in `scratch`, that becomes `path` if all goes well."""
+    """Opens a hidden temporary file, and renames it to `path` if the block ends without an error.
+
+    The temporary file is in the folder `scratch`, or else beside `path`.
+    """
     path = Path(path)
     partial = (scratch or path.parent) / f".{uuid.uuid4().hex}{_PARTIAL}"
     try:
@@ -31,19 +34,22 @@ def atomic_write(path: StrPath, scratch: Path | None = None) -> Iterator[BinaryI
 
 
 def partials(folder: Path) -> list[Path]:
-    """The files that are being written in this folder, or that a killed process left."""
+    """The temporary files of `atomic_write` in a folder: in use, or left by a killed process."""
     return list(folder.glob(f".{'?' * 32}{_PARTIAL}"))
 
 
 def remove_partials(folder: Path) -> None:
-    """Only the holder of the folder's lock may call this."""
+    """Deletes the folder's temporary files. Only the holder of its lock may call this."""
     for partial in partials(folder):
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def locked(folder: Path, job: str) -> Iterator[None]:
-    """Makes the folder, and removes it again if it stays empty. A lock dies with its process."""
+    """Holds the folder's lock, or raises if another run has it. The lock ends with its process.
+
+    A missing folder is created, and removed again if it stays empty.
+    """
     import filelock
 
     new = [each for each in (folder, *folder.parents) if not each.exists()]

@@ -1,12 +1,14 @@
-"""Whether a strided array's memory is all there, and all its own. torch is never imported."""
+"""Checks that a strided array fits its storage and does not overlap itself, without torch."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 def check_storage(name: str, tensor: Any) -> None:
-    """A tensor keeps its shape when its storage is freed or shrunk, as sharded training does, and
-    torch itself then crashes.
+    """Raises if the tensor's storage is too small for its shape and strides.
+
+    A tensor keeps its shape when its storage is freed or shrunk, as sharded training does. Reading
+    it would then crash the process, in torch's own operators too.
     """
     needed, found = tensor.nbytes, tensor.untyped_storage().nbytes()
     if needed and not tensor.is_contiguous():
@@ -25,7 +27,7 @@ def missing_storage(name: str, needed: int, found: int) -> ValueError:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from the first to the last of a tensor that has some."""
+    """The number of storage elements from a non-empty tensor's first element to its last."""
     count = 1
     for axis, size in enumerate(shape):
         count += (size - 1) * strides[axis]
@@ -33,8 +35,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int = 1) -> bool:
-    """False only if no two elements share memory. It is also true if the axes interleave, which no
-    slicing or transposing brings about. `strides` are in the units of `itemsize`.
+    """Whether two elements may share memory. `strides` and `itemsize` are in the same units.
+
+    False is certain. The result is also True if the axes interleave without overlapping, which
+    slicing and transposing never cause.
     """
     reach = itemsize
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):

@@ -1,7 +1,8 @@
-"""Finds the arrays in a safetensors file, and writes one a piece at a time.
+"""Finds the arrays in a safetensors file, and writes such a file a piece at a time.
 
-The library's reader copies every array, and panics if it lacks the memory. Its writer needs all
-arrays in memory twice, and orders the metadata differently each run.
+The safetensors library does not suit large files. Its reader copies every array, and panics if it
+lacks the memory. Its writer needs all arrays in memory twice, and orders the metadata differently
+in each run.
 """
 
 import json
@@ -32,7 +33,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: StrPath) -> Header:
-    """The library checks the file."""
+    """Reads a file's header, after the safetensors library has validated the file."""
     with safe_open(path, "numpy") as checked, open(path, "rb") as file:
         found = Header(checked.metadata() or {}, {}, {}, {})
         described = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -46,7 +47,7 @@ def read_header(path: StrPath) -> Header:
 
 
 def write_header(file: BinaryIO, header: dict[str, object]) -> int:
-    """Pads it so that the arrays are aligned, and gives its size."""
+    """Writes a header, padded so that the arrays are aligned, and returns its size in bytes."""
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return file.write(len(text).to_bytes(8, "little") + text)

@@ -29,7 +29,7 @@ def check_groups(name: str, groups: int, dim: int) -> None:
 
 
 def check_shapes(x: Any) -> None:
-    """`x` has the scan's arguments as attributes."""
+    """Checks the shapes of the scan's arguments, which are the attributes of `x`."""
     u, A = x.u, x.A
     if u.ndim != 3 or A.ndim != 2:
         expect_axes("u", u, "batch length dim")

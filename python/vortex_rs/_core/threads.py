@@ -72,7 +72,10 @@ def _was_forked_before_import() -> bool:
 
 
 def _note_fork() -> None:
-    """OpenMP, which runs torch's threads, waits for ever for those that a fork left behind."""
+    """Stops a forked child from borrowing torch's threads.
+
+    Threads do not survive a fork, and OpenMP, which runs torch's, would wait for them for ever.
+    """
     global _has_forked
     _has_forked = True
 
@@ -83,5 +86,5 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _cpus(process: int) -> int:
-    """Cached for each process, because finding a container's quota means reading files."""
+    """The number of available CPUs. It is cached by process id, as finding a quota reads files."""
     return _native.available_cpus()

@@ -1,4 +1,4 @@
-"""Subtracts or adds a prediction, into a new array or the user's `out`."""
+"""Adds an atlas's prediction to activations, or subtracts it, into a new array or `out`."""
 
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ from vortex_rs.atlas._rows import Activations, Selection, as_sequences
 
 
 class Target(NamedTuple):
-    """Where and how the extension writes."""
+    """Where the extension writes its result, and with which threads."""
 
     out: Array
     threads: Threads
-    # With a dry run first, nothing is written unless everything will be.
+    # If True, a first pass checks every row without writing, so a failure leaves `out` unchanged.
     dry_run: bool = False
-    # If `out` has only a stretch of the rows: the number of its first.
+    # If `out` holds only a chunk of consecutive rows: the number of the chunk's first row.
     first_row: int | None = None
 
 
@@ -34,7 +34,8 @@ def apply(
 ) -> Any:
     """Adds `sign` times the prediction to `rows` of `x`, and passes the others through."""
     if arrays.is_tensor(out) and out.is_neg():
-        # Such a view, as `z.conj().imag` is, stores minus its values.
+        # A tensor with torch's negative bit set, such as `z.conj().imag`, stores its values
+        # negated.
         stored = _checked_out(out, x.array)
         result = apply(predictor, design, x, rows, sign, np.empty_like(stored))
         np.negative(result, out=stored)
@@ -54,16 +55,16 @@ def apply(
 
 
 def _changed(out: Any) -> Any:
+    """Returns `out`, after telling autograd that it was written in place if it is a tensor."""
     if arrays.is_tensor(out):
         import torch
 
-        # So that autograd refuses to use what was saved of the old values.
         torch.autograd.graph.increment_version(out)
     return out
 
 
 def _checked_out(out: Any, x: Array) -> Array:
-    """An array over the memory of `out`."""
+    """Checks the user's `out` against `x`, and returns a NumPy array over its memory."""
     if not isinstance(out, np.ndarray) and not arrays.is_tensor(out):
         raise TypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
     if getattr(out, "requires_grad", False):

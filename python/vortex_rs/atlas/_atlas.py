@@ -30,7 +30,7 @@ from vortex_rs.atlas._tokens import Vocabulary
 if TYPE_CHECKING:
     import torch
 
-# The attributes that a file has under the same names.
+# The attributes that an atlas file stores under the same names, as JSON fields and as arrays.
 _FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
 _ARRAYS = ("coefficients", "per_dim_absorbed")
 
@@ -45,10 +45,10 @@ class Atlas(Fit):
         variance_absorbed: 1 − Σ‖residual‖² / Σ‖x − mean‖² over the regression's rows, which are
             all rows used but the sinks.
         per_dim_absorbed: (dims,): the same for each dim, and 0 for a constant one.
-        rank: That of the design, whatever the ridge.
-        factorization: "llt", "ldlt" or "lblt": the rung that solved the normal equations.
+        rank: The rank of the design, whatever the ridge.
+        factorization: "llt", "ldlt" or "lblt": the method that solved the normal equations.
         config: The settings of the fit.
-        n_rows: The rows used, with the sinks and without the outliers.
+        n_rows: The number of rows used, counting the sinks but not the outliers.
         sink_positions: How many leading positions have their own mean.
         sink_share: The share of the variance of all rows used that goes with the sinks.
     """
@@ -67,7 +67,7 @@ class Atlas(Fit):
         vars(self)["_model"] = Model(self._blocks, self.coefficients)
 
     def __getstate__(self) -> State:
-        """A pickle holds what a file would, and so names no private class."""
+        """A pickle holds the contents of the atlas's file, and so names no private class."""
         return with_version(self._stored()._asdict())
 
     def __setstate__(self, state: State) -> None:
@@ -76,16 +76,17 @@ class Atlas(Fit):
 
     @property
     def absorbed_by_block(self) -> dict[str, float]:
-        """What "position", "frequency" and "covariates" each absorb alone; 0.0 if absent.
+        """The share of variance that "position", "frequency" and "covariates" each absorb alone.
 
-        With token effects, there is also "token".
+        A block that the fit did not have gives 0.0. With token effects, there is also "token".
         """
         return dict(self._shares)
 
     @property
     def noise_floor(self) -> float:
-        """What pure noise would absorb: (rank − 1) / (the regression's rows − 1), and far more
-        with token effects.
+        """The share of variance that this fit would absorb of pure noise.
+
+        It is (rank − 1) / (the regression's rows − 1), and far more with token effects.
         """
         if self._blocks.token.noise_floor is not None:
             return self._blocks.token.noise_floor
@@ -216,9 +217,10 @@ class Atlas(Fit):
     ) -> Evaluation:
         """Measures how much position and frequency `x` holds, before and after cleaning.
 
-        It uses the means of bins and not the design, so it sees what the fit could not. Give it
-        rows that the fit did not see. The arguments are those of `score`, but an atlas with no
-        frequency block takes `token_ids` too, and counts them.
+        It compares the means of bins of position and frequency, so it also sees patterns that the
+        design cannot express. Give it rows that the fit did not see. The arguments are those of
+        `score`. An atlas with no frequency block accepts `token_ids` too, and takes the frequencies
+        from their counts.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
         if (found := self._measure(self._without_tokens(batch))) is None:
@@ -290,7 +292,10 @@ class Atlas(Fit):
             refuse_missing_sink(batch, self._blocks.sinks, self.sink_share, self.n_rows)
 
     def _apply(self, batch: Batch, sign: float, out: Any, x: Any, **arguments: Any) -> Any:
-        """`x` and the row `arguments` are the user's own, from which `batch` was made."""
+        """Adds `sign` times the prediction, and connects the result to autograd if that is needed.
+
+        `x` and `arguments` are the user's original objects, from which `batch` was made.
+        """
         if not batch.x.is_tensor or not is_differentiated(x, *arguments.values()):
             return self._model.apply(batch, batch.real, sign, out)
         if out is not None:
@@ -304,6 +309,7 @@ class Atlas(Fit):
         return with_atlas_gradient(result, x, self._model, batch, sign, **arguments)
 
     def _without_tokens(self, batch: Batch) -> Batch:
+        """The batch with the rows of `excluded_tokens` excluded."""
         if not self.excluded_tokens:
             return batch
         if batch.token_ids is None:
@@ -321,6 +327,7 @@ class Atlas(Fit):
         return Measurement.of(self._model, self._without_outliers(batch), vocabulary)
 
     def _stored(self) -> Stored:
+        """The fields and arrays of this atlas's file."""
         fields = {name: getattr(self, name) for name in (*_FIGURES, "absorbed_by_block")}
         fields["config"] = asdict(self.config)
         own = Stored(fields, {name: getattr(self, name) for name in _ARRAYS})
@@ -344,6 +351,10 @@ class Atlas(Fit):
 
 
 def fingerprint(atlas: Atlas) -> str:
-    """The same for an atlas and its saved copies, and for none that predicts otherwise."""
+    """A hash that identifies the atlas in the records of `shards.apply`.
+
+    Saved copies of an atlas have the same hash, and an atlas that predicts differently has another.
+    Provenance is left out, since it does not change a prediction.
+    """
     fields, arrays = replace(atlas, _provenance=Provenance())._stored()
     return Stored(fields_to_fingerprint(fields), arrays).checksum()

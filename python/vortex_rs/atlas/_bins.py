@@ -9,8 +9,8 @@ from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _groups
 
-# Positions below this have a bin each, since a wider one would average the fast waves away. Each
-# later doubling has 2^10 bins, which bounds their memory.
+# Each position below `_EXACT` has its own bin, since a wider bin would average the fast waves away.
+# Each later doubling of the position has 2^`_BITS` bins, which bounds their memory.
 _EXACT, _BITS = 4096, 10
 FREQUENCY_BINS = 16
 
@@ -25,14 +25,17 @@ def position_bins(positions: Array) -> Array:
 
 
 def even_bins(values: Array, low: float, high: float, count: int) -> Array:
-    """Values outside the range take the nearer end. NaN, which only padding has, takes any bin."""
+    """Assigns each value to one of `count` bins of equal width from `low` to `high`.
+
+    A value outside that range goes to the nearer end. NaN, which only padding has, goes to any bin.
+    """
     places = (np.fmin(np.fmax(values, low), high) - low) / ((high - low) or 1) * count
     return np.minimum(places.astype(np.int64), count - 1)
 
 
 @dataclass(frozen=True)
 class BinMeans:
-    """For each bin that has rows: its number, how many they are, and their mean."""
+    """For each bin that has rows: the bin's number, its count of rows, and their mean."""
 
     bins: Array
     counts: Array
@@ -61,8 +64,9 @@ class BinMeans:
     def signal(self, squares: float) -> float:
         """The sum of squares between the bins, less what noise would put there.
 
-        `squares` is the rows' own, about their mean. The noise is judged by the spread within bins,
-        so neighbours are joined until the bins have two rows each on average.
+        `squares` is the rows' total sum of squares about their mean. The noise is estimated from
+        the spread within bins, so neighbouring bins are joined until they have two rows each on
+        average.
         """
         found, rows = self, self.counts.sum()
         while len(found.bins) > max(rows / 2, 1):

@@ -10,17 +10,18 @@ from vortex_rs._migrations.atlas import config_state
 DEFAULT_ROPE_BASE = 10_000.0
 
 MAX_COLUMNS = 4096
-# Design columns times dims: the size of the coefficients, and of each thread's sums.
+# The limit on design columns × dims, which is the size of the coefficients and of each thread's
+# sums.
 MAX_COEFFICIENTS = 1 << 27
-# Tokens with an effect times dims: 8 GiB of float64, enough for 262,144 × 4,096.
+# The limit on tokens with an effect × dims: 8 GiB of float64, enough for 262,144 × 4,096.
 MAX_EFFECT_VALUES = 1 << 30
 MAX_SINKS = 4096
-# Token counts are a dense table.
+# The limit on token ids, because their counts are kept in a dense table.
 MAX_VOCABULARY = 1 << 24
 
 
 class _UnsetRopeBase(float):
-    """The default rotary base. It is a number like any other, but shows that nobody chose it."""
+    """The default rotary base. It acts as a float, and its type shows that the user gave none."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (AtlasConfig, "rope_base")
@@ -84,7 +85,7 @@ def has_own_rope_base(config: AtlasConfig) -> bool:
 
 
 def with_default_rope_base(config: AtlasConfig, base: float | None) -> AtlasConfig:
-    """`base` fills in for a rotary base that the user did not give."""
+    """The config with `base` as its rotary base, unless the user gave one."""
     if has_own_rope_base(config):
         return config
     return replace(config, rope_base=base or DEFAULT_ROPE_BASE)

@@ -1,4 +1,8 @@
-"""The design: its description for the kernels, and the matrix itself for users."""
+"""The design Z, whose columns the activations are regressed on.
+
+The kernels take a description of Z as a list of *terms*, and never build the matrix.
+`nuisance_design` builds it for users.
+"""
 
 import functools
 import math
@@ -14,12 +18,12 @@ from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _rows
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 
-# The most values in a table of the first positions' Fourier columns.
+# The limit on the values in a cached table of the first positions' Fourier columns.
 _KNOWN_WAVES = 1 << 20
 
 
 class Waves:
-    """Fourier columns. Positions outside `bounds` take those of the nearest."""
+    """The Fourier columns of the position. A position outside `bounds` is clamped to them."""
 
     def __init__(
         self, angles: tuple[float, ...], positions: Array, bounds: _rows.Extent | None = None
@@ -36,7 +40,8 @@ class Powers(NamedTuple):
     """s, s², …, where s is one of `values`, clamped to `bounds` and standardised."""
 
     degree: int
-    # One for each row or, with `keys`, for each key. A key past the end gets the lower bound.
+    # One value for each row. With `keys`, there is one value for each key, and a key past the end
+    # of the values gets the lower bound.
     values: Array
     keys: Array | None
     bounds: tuple[float, float]
@@ -45,7 +50,7 @@ class Powers(NamedTuple):
 
 
 class Given(NamedTuple):
-    """The argument `name`, as (sequences, length, columns)."""
+    """Columns that the user passed as the argument `name`, as (sequences, length, columns)."""
 
     name: str
     columns: Array
@@ -60,10 +65,12 @@ class Index(NamedTuple):
 
 @dataclass
 class Lookup:
+    """A table of vectors, of which `index` picks at most one for each row."""
+
     index: Index
     # (1, entries, dims) float64.
     table: Array
-    # Whether an entry is the whole prediction of its rows, and not one more term.
+    # If True, a row's entry replaces its whole prediction. Otherwise it is added to the prediction.
     replaces: bool
 
 
@@ -98,7 +105,10 @@ class FrequencyStats:
 
     @classmethod
     def of(cls, values: Array, rows: _rows.Selection, keys: Array | None = None) -> Self:
-        """With `keys`, `values` has one for each key, and those past its end are −inf."""
+        """`values` has a log frequency for each row, or with `keys`, for each key.
+
+        A key past the end of `values` counts as −inf.
+        """
         mean, sd, low, high = _native.spread(values, keys, rows.indices)
         if low == high:
             return cls(low, 0.0, low, high)
@@ -107,7 +117,7 @@ class FrequencyStats:
         return cls(mean, sd, low, high)
 
     def merged(self, other: Self, share: float) -> Self:
-        """The spread of both sets of rows, of which `other` holds this `share`."""
+        """The statistics of both sets of rows. `share` is the fraction that `other` has."""
         gap = other.mean - self.mean
         variance = (1 - share) * (self.sd**2 + share * gap**2) + share * other.sd**2
         low, high = min(self.low, other.low), max(self.high, other.high)

@@ -1,4 +1,4 @@
-"""How much position and frequency some rows hold, before and after cleaning."""
+"""Measures the variance that position and frequency explain, before and after cleaning."""
 
 import math
 from dataclasses import dataclass
@@ -25,11 +25,12 @@ class Evaluation:
     """What an atlas removes from some rows, and what it leaves. See `Atlas.evaluate`.
 
     Attributes:
-        absorbed: What `Atlas.score` gives.
-        before: For "position" and "frequency": the share of the variance of x that the means of
-            its bins hold, less what noise would put there. NaN if the rows do not give it.
+        absorbed: The share of variance absorbed, as `Atlas.score` gives it.
+        before: For "position" and "frequency": the share of the variance of x that lies between
+            bins of that quantity, less what noise would put there. NaN if the rows do not give
+            that quantity.
         after: The same for the residual, still as a share of the variance of x.
-        n_rows: The rows measured, which leave out the sinks.
+        n_rows: The number of rows measured, which leaves out the sinks.
     """
 
     absorbed: float
@@ -46,19 +47,20 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Measurement:
-    """The sums behind an `Evaluation`. They merge."""
+    """The sums from which an `Evaluation` is computed. Those of separate batches can be merged."""
 
     x: _native.Moments
     residual: _native.Moments
     left: Array
-    # For each kind that the rows give: its bins' means of x, and of the residual.
+    # For "position" and "frequency", if the rows give them: the bin means of x and of the residual.
     bins: dict[str, tuple[BinMeans, BinMeans]]
 
     @classmethod
     def of(cls, model: Model, batch: Batch, vocabulary: Vocabulary | None = None) -> Self | None:
-        """None if there are no rows. `vocabulary` serves if the model has none.
+        """Measures a batch, or returns None if it has no rows to score.
 
-        The caller has checked `model.without_unused(batch)`.
+        `vocabulary` gives the token frequencies if the model has none. The caller must have checked
+        `model.without_unused(batch)`.
         """
         if not len(rows := scored_rows(model, batch)):
             return None

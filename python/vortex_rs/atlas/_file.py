@@ -1,4 +1,4 @@
-"""The container of a saved atlas. `docs/atlas-file.md` defines the format."""
+"""Reads and writes the atlas file, whose format `docs/atlas-file.md` defines."""
 
 import hashlib
 import json
@@ -69,7 +69,8 @@ def save(stored: Stored, path: StrPath) -> None:
 
 
 def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
-    # The library's own errors for a missing file or a folder do not all name it.
+    # Opening the file first gives an error that names the path. Some of safetensors' own errors for
+    # a missing file or a folder do not.
     Path(path).open("rb").close()
     try:
         metadata, entries, offsets, _ = read_header(path)

@@ -25,8 +25,8 @@ from vortex_rs.atlas._stats import Layout, Strata, SufficientStats, combine
 from vortex_rs.atlas._tokens import count_tokens
 
 _Sums = _native.GroupSums | None
-# Updates release the GIL, so threads may share a fitter. This guards every fitter's sums. A fork
-# waits for it, so that the child inherits neither a held lock nor half of a merge.
+# Updates release the GIL, so threads may share a fitter. This one lock guards every fitter's sums.
+# A fork waits for it, so that the child inherits neither a held lock nor half of a merge.
 _LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -134,14 +134,15 @@ class AtlasFitter:
         return {} if self._stats is None else self._stats.strata
 
     def _with_setup(self, setup: Setup) -> Self:
-        """Swaps the vocabulary's tables, in this fitter itself."""
+        """Replaces the vocabulary's tables in place, and returns this fitter."""
         self._setup, self._stats = setup, self._stats and self._stats.with_setup(setup)
         return self
 
     def _emptied(self, limits: Limits) -> Self:
-        """A fitter like this one with no rows, for a caller that can read its rows twice.
+        """A fitter with the same settings and no rows, for a caller that can read its rows twice.
 
-        It sets aside the rows above `limits`, in place of judging by the rows so far.
+        The new fitter sets aside the rows whose norm is above `limits`. It does not compare rows
+        with the median so far.
         """
         empty = object.__new__(type(self))
         vars(empty).update(
@@ -154,6 +155,7 @@ class AtlasFitter:
 
     def _add(self, batch: Batch) -> Self:
         layout, earlier = Layout.of(batch, self.config), self._strata
+        # The first try assumes that the batch has no outliers, which saves reading it twice.
         for optimistic in (True, False):
             tokens = None
             if self.config.token_effects:
@@ -173,7 +175,7 @@ class AtlasFitter:
     def _absorb(
         self, stats: SufficientStats, add_sums: Callable[[_Sums], _Sums] | None, source: str
     ) -> None:
-        """Takes both the stats and its sums by token, or neither."""
+        """Adds a batch's statistics and its sums by token together. On failure, it adds neither."""
         if self._stats is not None:
             self._stats.layout.check_same(stats.layout, source)
         merged, own = combine(self._stats, stats, SufficientStats.merged), self._sums
@@ -181,7 +183,8 @@ class AtlasFitter:
         try:
             self._sums, self._stats = add_sums(own) if add_sums else None, merged
         finally:
-            # Ctrl-C is raised after the sums have changed, and must not leave the stats behind.
+            # Ctrl-C can be raised after the sums by token have changed. The statistics must then
+            # change too, or the two would describe different rows.
             if before != (own and own.count):
                 self._stats = merged
 

@@ -14,11 +14,11 @@ from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._design import Design, Waves
 from vortex_rs.atlas._rows import Extent, Selection, span
 
-# The first and last position of each, in ascending order.
+# The first and last position of each gap, in ascending order.
 Gaps = tuple[Extent, ...]
-# Only the widest are kept, so that a fitter stays small.
+# Only this many of the widest gaps are kept, so that a fitter stays small.
 _MOST_GAPS = 16
-# The positions at which the curve is looked at, in each gap.
+# How many positions in each gap the fitted curve is evaluated at.
 _SAMPLES = 64
 
 
@@ -33,7 +33,7 @@ def gaps_in(positions: Array, rows: Selection, extent: Extent) -> Gaps:
 
 
 def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
-    """Those of two sets of rows together, from the extent and the gaps of each."""
+    """The gaps that remain when two sets of rows are joined, given each set's extent and gaps."""
     if a == b:
         return a[1]
     low, high = span(a[0], b[0])
@@ -46,12 +46,12 @@ def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
 def unsafe_gaps(
     gaps: Gaps, angles: tuple[float, ...], slopes: Array, variance: float, position_share: float
 ) -> Gaps:
-    """The gaps in which the fitted curve strays further than position moves any real row.
+    """The gaps in which the fitted curve moves further than position moves any real row.
 
     Args:
         slopes: (2 × len(angles), dims): the coefficients of the Fourier columns.
-        variance: That of the regression's rows, summed over dims.
-        position_share: The share of it that position absorbs.
+        variance: The variance of the regression's rows, summed over dims.
+        position_share: The share of that variance that position absorbs.
     """
     reach = math.sqrt(variance) * (0.5 + 3 * math.sqrt(max(position_share, 0)))
 

@@ -16,7 +16,7 @@ from vortex_rs.atlas._rows import Batch
 
 
 class _Affine(torch.autograd.Function):
-    """Gives `result`, which is `x + columns @ slopes` plus a constant, its derivatives."""
+    """Attaches derivatives to `result`, which is already `x + columns @ slopes` plus a constant."""
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, x: Tensor, columns: Tensor, slopes: Tensor) -> Tensor:
@@ -35,7 +35,10 @@ class _Affine(torch.autograd.Function):
 
 
 def with_gradient(result: Tensor, x: Tensor, columns: Any, slopes: Array) -> Tensor:
-    """`result` is `x + columns @ slopes` plus a constant. `columns` is (…, len(slopes))."""
+    """Connects `result`, which is `x + columns @ slopes` plus a constant, to autograd.
+
+    `columns` is (…, len(slopes)).
+    """
     found: Tensor = _Affine.apply(result, x, _as_tensor(columns), torch.tensor(slopes))
     return found
 
@@ -43,7 +46,10 @@ def with_gradient(result: Tensor, x: Tensor, columns: Any, slopes: Array) -> Ten
 def with_atlas_gradient(
     result: Tensor, x: Tensor, model: Model, batch: Batch, sign: float, **arguments: Any
 ) -> Tensor:
-    """`result` is `x` plus `sign` times the prediction, from the user's own row `arguments`."""
+    """Connects `result`, which is `x` plus `sign` times the prediction, to autograd.
+
+    `arguments` has the user's original `log_frequency` and `covariates`.
+    """
     blocks, shape, rows = model.blocks, x.shape[:-1], batch.real
     if len(sinks := np.flatnonzero(blocks.sinks.counts)):
         rows = rows.where(~np.isin(batch.require_positions("the sinks"), sinks))
@@ -52,7 +58,7 @@ def with_atlas_gradient(
         is_regressed = torch.tensor(rows.flags).view(shape)
 
     def masked(name: str, width: int) -> Tensor:
-        """Other rows do not depend on the argument, which may be NaN there."""
+        """The argument, with 0 on padding and sinks, where it is unused and may be NaN."""
         return _as_tensor(arguments[name]).reshape(*shape, width).where(is_regressed[..., None], 0)
 
     columns, slopes = [torch.empty(*shape, 0, dtype=torch.float64)], [model.slopes[:0]]

@@ -1,4 +1,7 @@
-"""Sums of rows by group. Unlike moments, they change in place, since they can be very large."""
+"""Sums of rows by group, such as by token or by bin.
+
+Unlike moments, these sums are updated in place, because they can be very large.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +21,7 @@ class Groups:
 
     sums: _native.GroupSums
     design: Design
-    # One for each row. A negative one leaves the row out.
+    # The group of each row. A negative number leaves the row out.
     groups: Array
 
 
@@ -29,7 +32,11 @@ def copied(sums: _native.GroupSums) -> _native.GroupSums:
 
 
 def as_arrays(sums: _native.GroupSums) -> dict[str, Any]:
-    """`rows` has an origin, then each group's sum of differences from it: x, and its columns."""
+    """The sums as plain data, which `from_arrays` reverses.
+
+    The first of `rows` is an origin. Each later one is a group's sum of differences from that
+    origin, for x and then for the design columns.
+    """
     groups = sums.groups
     rows = np.empty((1 + len(groups), sum(sums.shape)))
     return {"dims": sums.shape[0], "groups": groups, "counts": sums.write(rows), "rows": rows}

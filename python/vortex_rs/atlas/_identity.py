@@ -3,8 +3,9 @@
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-# Hashes of one sample of a model's weights, by the precision at which the sample was read. A model
-# in half precision cannot give them all, but rounding never changes a sign.
+# Hashes of one sample of a model's weights, keyed by the precision that the sample was rounded to.
+# A model in half precision cannot give every hash, but it can give "signs", since rounding never
+# changes a sign.
 Digest = dict[str, str]
 PRECISIONS = ("float32", "bfloat16", "float16", "signs")
 # The key of a hash of the signs with an adapter left unmerged. A rounded weight plus an adapter's
@@ -20,16 +21,17 @@ def public_name(model: str) -> str:
 
 
 class ModelIdentity(NamedTuple):
-    """What is known of a model. None is unknown."""
+    """A model's name and the digest of its weights. Either is None if it is unknown."""
 
     name: str | None = None
     digest: Digest | None = None
 
     def differs_from(self, other: "ModelIdentity") -> bool:
-        """The most exact hash that both have decides. Without one, the names' last components do.
+        """Whether the two are known to be different models.
 
-        Hashes under keys other than `PRECISIONS` rank after those, except that equal hashes of an
-        unmerged adapter settle it.
+        Equal hashes of an unmerged adapter mean the same model. Otherwise the most precise hash
+        that both have decides, where keys other than `PRECISIONS` rank last. If they share no hash,
+        the last components of their names decide.
         """
         own, theirs = self.digest or {}, other.digest or {}
         if ADAPTER in own and own[ADAPTER] == theirs.get(ADAPTER):

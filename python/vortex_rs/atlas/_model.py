@@ -1,4 +1,4 @@
-"""Blocks with their coefficients: all that it takes to predict a row."""
+"""An atlas's blocks with their coefficients, which is everything needed to predict a row."""
 
 import copy
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from vortex_rs.atlas._blocks.base import design_of
 from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 
-# The values in a stretch of residuals.
+# How many values of residuals are computed at a time.
 _CHUNK_VALUES = 1 << 22
 
 
@@ -33,7 +33,7 @@ class Model:
 
     @property
     def uses_tokens(self) -> bool:
-        """Whether it needs each row's token id, or else its log frequency."""
+        """Whether a prediction needs each row's token id, or else its log frequency."""
         return bool(self.blocks.frequency.width or len(self.blocks.token.effect_tokens))
 
     def without_unused(self, batch: Batch) -> Batch:
@@ -49,10 +49,10 @@ class Model:
         return apply(self._predictor_for(design, batch), design, batch.x, rows, sign, out)
 
     def residuals(self, batch: Batch, rows: Selection) -> Iterator[tuple[int, Array, Array]]:
-        """Those of checked rows in float64, a stretch of consecutive rows at a time.
+        """The float64 residuals of rows that have been checked, a chunk of adjacent rows at a time.
 
-        Yields the number of the stretch's first row, which of its rows are among `rows`, and one
-        buffer for all stretches, (1, rows, dims).
+        For each chunk it yields the number of the first row, the indices within the chunk of the
+        selected rows, and a (1, rows, dims) buffer of residuals. Every chunk reuses that buffer.
         """
         design, x, indices = design_of(self.blocks, batch), batch.x, rows.indices
         size = min(len(x.rows), max(1, _CHUNK_VALUES // x.dims))

@@ -19,7 +19,7 @@ from vortex_rs.atlas._rows import Activations, as_sequences
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
-    """What `OlsFit` and `Atlas` have in common. Its arrays are read-only."""
+    """The results that `OlsFit` and `Atlas` have in common. The arrays are read-only."""
 
     coefficients: NDArray[np.float64]
     variance_absorbed: float
@@ -66,8 +66,8 @@ class OlsFit(Fit):
         variance_absorbed: 1 − Σ‖residual‖² / Σ‖x − mean‖². With ridge or without an intercept it
             can be negative.
         per_dim_absorbed: (dims,): the same for each dim, and 0 for a constant one.
-        rank: That of z itself, whatever the ridge.
-        factorization: "llt", "ldlt" or "lblt": the rung that solved the normal equations.
+        rank: The rank of z, whatever the ridge.
+        factorization: "llt", "ldlt" or "lblt": the method that solved the normal equations.
     """
 
     def residual(self, x: Any, z: ArrayLike) -> Any:
@@ -121,7 +121,11 @@ def absorbed(
 def shares(total: Array, left: Array, is_projection: bool) -> tuple[float, Array]:
     """The share of variance that a prediction absorbs: in all, and for each dim.
 
-    A projection that includes the mean cannot add variance, so any excess there is rounding.
+    Args:
+        total: Each dim's sum of squares about its mean.
+        left: Each dim's sum of squared residuals.
+        is_projection: Whether the prediction is a projection that includes the mean. That cannot
+            add variance, so any excess of `left` over `total` is rounding and is dropped.
     """
     if is_projection:
         left = np.minimum(left, total)

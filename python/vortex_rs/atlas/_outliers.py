@@ -1,12 +1,14 @@
 """Outliers: a few rows whose norm is far above the rest, such as sinks in mid-sequence.
 
-Whether a row is one depends on all rows, which a fit knows only at its end. Subtracting outliers
-from finished sums would cost digits, and need the rows again. So suspects are summed apart, in
-*strata*, and the end of the fit decides which strata to keep.
+Whether a row is an outlier depends on the median of all rows, which a fit knows only at its end.
+Subtracting outliers from finished sums would lose precision, and need the rows again. So
+*suspects*, the rows that look like outliers so far, are summed apart from the others. Each set of
+rows with sums of its own is a *stratum*, and the end of the fit decides which strata to keep.
 
-Stratum 0 has the ordinary rows past the possible sinks, and stratum 1 those of position 0 while it
-may still prove to be a sink. Rows that are set aside from either have a higher number of the same
-parity, which also encodes their norm to within a factor of 1.5. That parity is their *population*.
+There are two *populations* of rows: `BODY` (0) is the rows past the possible sinks, and `FIRST` (1)
+is those of position 0 while it may still prove to be a sink. A population's ordinary rows are the
+stratum of the same number. Rows that are set aside get a higher number, in which bit 0 is the
+population, bit 1 marks suspects, and the other bits give the norm to within a factor of 1.5.
 """
 
 import functools
@@ -45,8 +47,10 @@ def checked_max_norm(max_norm: object) -> MaxNorm:
 
 
 def norms_of(x: Activations, rows: Selection) -> Array:
-    """One for each of `rows`. It is NaN for a row that is not finite, which is never an outlier:
-    the pass that reads it has to refuse it.
+    """The norm of each of `rows`.
+
+    A row that is not finite gets NaN, so it never counts as an outlier. The pass that sums the rows
+    then meets it and raises an error.
     """
     norms = np.empty(len(rows))
     _native.norms(as_sequences(x.array), rows.indices, norms, x.threads)
@@ -56,16 +60,18 @@ def norms_of(x: Activations, rows: Selection) -> Array:
 
 @dataclass(frozen=True)
 class OutlierRule:
-    """How a fit deals its rows to strata, and which strata it keeps."""
+    """Decides how a fit splits its rows into strata, and which strata it keeps."""
 
     max_norm: MaxNorm
-    # If None, each batch is judged by the rows so far.
+    # Fixed limits, for a caller that can read its rows twice. If None, the fit is *streaming*: it
+    # compares each batch with the median of the rows so far.
     limits: Limits | None = None
-    # True for a fitter that was pickled before `max_norm` existed, and so kept every row unasked.
+    # True for a fitter from an older release's pickle, which kept every row without being asked to.
+    # It can merge with a fitter of another `max_norm`, if that one has found no suspects.
     is_implicit: bool = False
 
     def merged(self, other: Self, own: Strata, theirs: Strata) -> Self:
-        """The rule of two fitters' rows together."""
+        """The rule for two fitters' rows together. Raises if their rules conflict."""
         if self.max_norm == other.max_norm:
             return self
         for stored, rule, strata in ((self, other, theirs), (other, self, own)):
@@ -85,7 +91,7 @@ class OutlierRule:
         return self.max_norm is not None and self.limits is None
 
     def splitter(self, x: Activations, earlier: Strata, optimistic: bool) -> Split | None:
-        """None if every row is kept."""
+        """The function that splits rows of `x` into strata, or None if every row is kept."""
         return (
             None
             if self.max_norm is None
@@ -95,10 +101,11 @@ class OutlierRule:
     def _split(
         self, x: Activations, earlier: Strata, optimistic: bool, population: int, rows: Selection
     ) -> dict[int, Selection]:
-        """The strata of some rows of one population.
+        """Splits some rows of one population into strata.
 
-        If `optimistic`, and no earlier row was a suspect, it does not read the rows. The pass that
-        sums them takes their norms anyway, and `missed_suspects` checks those.
+        If `optimistic`, and no earlier row was a suspect, this assumes that all rows are ordinary
+        and does not read them. The pass that sums them takes their norms anyway, and
+        `missed_suspects` then checks the assumption.
         """
         if self._is_streaming:
             seen = _norms(earlier, population)
@@ -119,6 +126,7 @@ class OutlierRule:
         }
 
     def _assign_strata(self, norms: Array, seen: Histogram, is_trusted: bool) -> Array:
+        """Each row's stratum number, without the population's bit. `seen` has the earlier norms."""
         own = Histogram.of(norms)
         are_suspects = norms > self._factor * seen.merged(own).median
         if is_trusted:
@@ -128,7 +136,7 @@ class OutlierRule:
         return _stratum_number(np.where(are_apart, norms, own.median), are_suspects)
 
     def missed_suspects(self, earlier: Strata, new: Strata) -> bool:
-        """Whether a optimistic split left a suspect among the ordinary rows of a batch."""
+        """Whether an optimistic split left a suspect among the ordinary rows of a batch."""
 
         def has_suspect(population: int) -> bool:
             median = _norms(earlier, population).merged(_norms(new, population)).median
@@ -139,15 +147,21 @@ class OutlierRule:
         )
 
     def _limits_of(self, strata: Strata) -> Limits:
-        """A row at position 0 has to stand out from the others there too."""
+        """The norm above which a row is a suspect, for each population, judged by these strata.
+
+        A row at position 0 has to stand out both from the body and from the other rows there.
+        """
         medians = [_norms(strata, population).median for population in (BODY, FIRST)]
-        # Where most rows are zero, the others are the data.
+        # If most rows are zero, the non-zero rows are the data and not outliers.
         if self.max_norm == "auto" and medians[BODY] < np.finfo(float).tiny:
             return NO_LIMITS
         return self._factor * medians[BODY], self._factor * max(medians)
 
     def limits_for_second_pass(self, strata: Strata) -> Limits | None:
-        """After a pass that set nothing aside: None if that pass shows that no row is left out."""
+        """After a first pass that set nothing aside, the limits with which to read the rows again.
+
+        It is None if the first pass already shows that no row will be left out.
+        """
         if self.max_norm is None or BODY not in strata:
             return None
         limits = self._limits_of(strata)
@@ -164,13 +178,13 @@ class OutlierRule:
         return limits if may_matter and above[BODY][1].sum() < _FEW_ROWS * whole.count else None
 
     def suspects(self, strata: Strata) -> set[int]:
-        """The strata that lie above the limits of all rows."""
+        """The strata that were set aside, and whose norms are above the limits of all the rows."""
         aside = strata.keys() - {BODY, FIRST}
         limits = self._limits_of(strata) if aside else NO_LIMITS
         return {number for number in aside if strata[number].norms.median > limits[number % 2]}
 
     def find_outliers(self, strata: Strata, suspects: set[int]) -> tuple[set[int], float | None]:
-        """Of the regression's strata: those to leave out, and the atlas's outlier threshold."""
+        """Which of the regression's strata to leave out, and the atlas's outlier threshold."""
         limit = self._limits_of(strata)[BODY]
         if limit == math.inf:
             return set(), None
@@ -187,7 +201,10 @@ class OutlierRule:
         return set(), None
 
     def _refuse_fitted_outliers(self, strata: Strata, suspects: set[int], limit: float) -> None:
-        """A fitter cannot take back outliers that were the usual rows when it met them."""
+        """Raises if enough outliers to spoil the fit were summed with the ordinary rows.
+
+        That happens if they were the usual rows when the fitter met them, and it cannot be undone.
+        """
         ordinary = {n: part for n, part in of_population(strata, BODY).items() if n not in suspects}
         norms, counts = _norms(ordinary, BODY).above(2 * limit)
         if not len(norms):
@@ -204,8 +221,8 @@ class OutlierRule:
 
 
 def _stratum_number(norms: Array, are_suspects: Array | bool) -> Array:
-    """The stratum for rows of the body that are set aside."""
-    # The exponent and the first bit of the fraction.
+    """The stratum number for rows that are set aside, without the population's bit."""
+    # These bits of a float64 are its exponent and the first bit of its fraction.
     bands = np.abs(norms).view(np.int64) >> 51
     return np.asarray(4 * (bands + 1) + 2 * are_suspects)
 
@@ -220,6 +237,6 @@ def _norms(strata: Strata, population: int) -> Histogram:
 
 
 def _pooled(strata: Strata, numbers: Iterable[int]) -> _native.Moments:
-    """The moments of x alone."""
+    """The moments of x alone, over the strata with these numbers."""
     found = (strata[number].moments.without_design() for number in sorted(numbers))
     return functools.reduce(_native.Moments.merged, found)

@@ -15,7 +15,7 @@ from vortex_rs._core.threads import threads_for
 
 # The largest integer up to which float64 is exact.
 MAX_POSITION = 1 << 53
-# The lowest and the highest.
+# The lowest and the highest of some integers.
 Extent = tuple[int, int]
 
 
@@ -24,13 +24,14 @@ def span(a: Extent, b: Extent) -> Extent:
 
 
 class Selection:
-    """Some of the rows of an array whose leading axes have this `shape`, numbered in C order.
+    """A subset of the rows of an array. Rows are numbered in C order over its leading `shape`.
 
-    Its methods flatten a row argument and check it on the selected rows alone.
+    A *row argument*, such as `token_ids`, has one value for each row. The methods that take one
+    flatten it, and check its values on the selected rows alone.
     """
 
     def __init__(self, shape: tuple[int, ...], flags: Array | None) -> None:
-        """`flags` is flat, and None selects every row."""
+        """`flags` has one boolean for each row, flattened. None selects every row."""
         self.shape, self.flags = shape, flags
         self._indices: Array | None = None
 
@@ -38,7 +39,8 @@ class Selection:
     def all(cls, shape: tuple[int, ...]) -> Self:
         return cls(shape, None)
 
-    # In Python 3.11 a `cached_property` takes one lock for all instances, which a fork can strand.
+    # This is not a `cached_property`. In Python 3.11 that takes one lock for all instances, and a
+    # forked child can inherit the lock while it is held.
     @property
     def indices(self) -> Array:
         if self._indices is None:
@@ -150,7 +152,8 @@ class Batch:
     ) -> None:
         self.x = Activations(x)
         rows = self.x.rows
-        # Rows that are not padding, and those of them that are not excluded.
+        # `real` is the rows that are not padding, and `used` is the real rows that are not
+        # excluded.
         self.real = rows if mask is None else rows.where(rows.booleans("mask", mask))
         self.used = self.real
         if exclude is not None:
@@ -173,7 +176,7 @@ class Batch:
         return self.token_ids is not None or self.log_frequency is not None
 
     def without(self, flags: Array) -> Self:
-        """With these flat rows excluded too."""
+        """A copy of the batch that also excludes the rows on which the flat `flags` are True."""
         batch = copy.copy(self)
         batch.used = self.used.where(~flags)
         return batch

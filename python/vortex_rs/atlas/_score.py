@@ -23,7 +23,7 @@ class Squares(NamedTuple):
 
 
 def scored_rows(model: Model, batch: Batch) -> Selection:
-    """Those that are used, without the sinks."""
+    """The rows that a score covers: the batch's used rows, without the sinks."""
     sinks = len(model.blocks.sinks.counts)
     return batch.used.where(batch.require_positions("the sinks") >= sinks) if sinks else batch.used
 
@@ -34,17 +34,22 @@ def squares(
     rows: Selection,
     visit: Callable[[int, Array, Array], None] | None = None,
 ) -> Squares:
-    """There is at least one row. `visit` is shown all that `Model.residuals` yields."""
+    """The sums of squares of `rows`, of which there must be at least one.
+
+    If `visit` is given, it is called with each chunk that `Model.residuals` yields.
+    """
     design, threads = design_of(model.blocks, batch), batch.x.threads
-    # A prediction from columns alone needs no second pass: the moments say what it leaves.
+    # Without token effects, the residual's sum of squares follows from the moments, so the
+    # residuals themselves need not be computed.
     has_tables, residual = any(not lookup.replaces for lookup in design.lookups), None
     x, columns = as_sequences(batch.x.array), Design() if has_tables else design
     moments = _native.accumulate(x, columns, rows.indices, threads)
 
-    def moments_of(stretch: tuple[int, Array, Array]) -> _native.Moments:
+    def moments_of(chunk: tuple[int, Array, Array]) -> _native.Moments:
         if visit is not None:
-            visit(*stretch)
-        return _native.accumulate(stretch[2], Design(), stretch[1], threads)
+            visit(*chunk)
+        _, indices, residuals = chunk
+        return _native.accumulate(residuals, Design(), indices, threads)
 
     if has_tables or visit is not None:
         parts = map(moments_of, model.residuals(batch, rows))

@@ -5,8 +5,8 @@ import numpy as np
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._rows import Batch
 
-# How many sequences are looked at, and how much nearer to an ordinary row than to the sink's mean a
-# first row must be, in squared distance, to count as ordinary.
+# About `_SAMPLE` sequences are checked. A first row counts as ordinary if its squared distance from
+# its sequence's last row is `_NEARER` times smaller than that from the sink's mean.
 _SAMPLE, _NEARER = 16, 4
 
 
@@ -19,7 +19,10 @@ def refuse_single_steps(batch: Batch) -> None:
 
 
 def refuse_missing_sink(batch: Batch, sinks: Sinks, sink_share: float, n_rows: int) -> None:
-    """Sequences whose first row is no sink have probably been cut from longer ones."""
+    """Raises if the fit found a strong sink, but these sequences do not start with one.
+
+    Such sequences have probably been cut from longer ones.
+    """
     if not batch.positions_are_assumed or not sinks.counts[:1].any():
         return
     # The sinks' squared distance from the other rows, in units of those rows' variance, is

@@ -1,4 +1,4 @@
-"""From a fitter's sums to its atlas."""
+"""Solves for the atlas from a fitter's sufficient statistics."""
 
 import functools
 from dataclasses import replace
@@ -76,7 +76,7 @@ def solve(
 def _classify_strata(
     stats: SufficientStats, config: AtlasConfig, rule: OutlierRule
 ) -> tuple[Strata, list[_native.Moments | None], float | None]:
-    """The regression's strata, the rows of each sink position, and the outlier threshold.
+    """Returns the regression's strata, each sink position's moments, and the outlier threshold.
 
     Outliers can hide a sink, or mimic one, so position 0 is judged without them. If it is a sink,
     all of its rows are kept.

@@ -1,4 +1,7 @@
-"""What a fitter remembers of its rows, apart from sums by token: immutable values that merge."""
+"""The sufficient statistics of a fit's rows. They are immutable, and can be merged.
+
+The sums by token are kept apart, in `_groups.py`, because those are updated in place.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,12 +21,14 @@ from vortex_rs.atlas._design import Design
 from vortex_rs.atlas._rows import Batch, Extent, Selection, as_sequences, span
 
 T = TypeVar("T")
-# The strata of ordinary rows: those past the possible sinks, and those of position 0 under "auto",
-# which join them unless it proves to be a sink. `_outliers.py` numbers the other strata.
+# The strata of ordinary rows. `BODY` has the rows past the possible sinks. With
+# `sink_positions="auto"`, `FIRST` has those of position 0, which join the body unless that position
+# proves to be a sink. `_outliers.py` explains strata, and numbers the others.
 BODY, FIRST = 0, 1
 
 
 def combine(a: T | None, b: T | None, merge: Callable[[T, T], T]) -> T | None:
+    """Merges two values, either of which may be missing."""
     return b if a is None else a if b is None else merge(a, b)
 
 
@@ -46,7 +51,7 @@ class Layout:
 
     @property
     def columns(self) -> dict[str, range]:
-        """Those of each block, not counting the intercept."""
+        """Each block's range of design columns, not counting the intercept."""
         found, start = {}, 0
         for name, width in self.widths.items():
             found[name], start = range(start, start + width), start + width
@@ -67,11 +72,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class Stratum:
-    """Rows that a regression can use, with the columns that these rows alone define."""
+    """The sums of one set of rows, and the blocks of columns that those rows alone define."""
 
     blocks: dict[str, Columns]
     moments: _native.Moments
-    # Empty if the fit keeps every row.
+    # The rows' norms. It is empty if the fit keeps every row.
     norms: _native.Histogram
 
     @classmethod
@@ -112,19 +117,21 @@ class Stratum:
 
 
 Strata = dict[int, Stratum]
-# Deals the rows of `BODY` or `FIRST` to strata.
+# Splits the rows of `BODY` or `FIRST` into strata.
 Split = Callable[[int, Selection], dict[int, Selection]]
 
 
 def of_population(strata: Strata, population: int) -> Strata:
-    """`BODY` or `FIRST`, and the strata that were set aside from it, in order."""
+    """The stratum `BODY` or `FIRST` and those that were set aside from it, in order of number."""
     return {number: strata[number] for number in sorted(strata) if number % 2 == population}
 
 
 @dataclass(frozen=True)
 class SufficientStats:
+    """Everything that a fitter remembers of its rows, apart from the sums by token."""
+
     layout: Layout
-    # The positions of real rows, excluded ones too.
+    # The range of positions in all rows but padding, so excluded rows count.
     seen: Extent | None
     strata: Strata
     # With a fixed number of sinks: the moments of x alone at each of their positions.
@@ -139,7 +146,10 @@ class SufficientStats:
         tokens: TokenSums | None,
         split: Split | None,
     ) -> Self:
-        """Also fills `tokens`. Without `split`, no row is set aside and no norm is taken."""
+        """Sums one batch, and registers its rows with `tokens`.
+
+        Without `split`, no row is set aside and no norm is taken.
+        """
         seen, body, first, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
             positions, count = batch.require_positions("the fit"), setup.config.sink_positions

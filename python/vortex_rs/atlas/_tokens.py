@@ -19,7 +19,7 @@ def count_tokens(token_ids: Array, rows: Selection) -> Array:
 
 
 def checked_counts(token_counts: ArrayLike) -> Array:
-    """As float64, without zeros at the end."""
+    """Checks the user's token counts, and returns them as float64 without trailing zeros."""
     counts = arrays.numbers("token_counts", token_counts)
     if counts.ndim != 1:
         raise ValueError(f"token_counts has shape {counts.shape}; expected (vocabulary,)")
@@ -57,7 +57,10 @@ class Vocabulary:
         )
 
     def look_up(self, token_ids: Array) -> Array:
-        """Ids past the end get −inf. Negative ones, which only padding has, get anything."""
+        """The log frequency of each id, or −inf for an id past the end of the vocabulary.
+
+        A negative id, which only padding has, gets an arbitrary value.
+        """
         found: Array = self.log_frequency.take(token_ids, mode="clip")
         found[token_ids >= len(self.log_frequency)] = -np.inf
         return found
@@ -67,16 +70,17 @@ class EffectVocabulary:
     """The tokens that get an effect."""
 
     def __init__(self, ids: Array) -> None:
-        """`ids` is ascending."""
+        """`ids` must be in ascending order."""
         self.ids = ids
         self.ids.flags.writeable = False
-        # For each token id: its place among these, or −1. The last entry stands for all later ids.
+        # For each token id: its index in `ids`, or −1 if it has no effect. The last entry stands
+        # for all higher ids.
         self.entries = np.full(ids.max(initial=-1) + 2, -1, np.int64)
         self.entries[ids] = np.arange(len(ids))
 
     @classmethod
     def commonest(cls, counts: Array, how_many: int | str) -> Self:
-        """Ties go to the lower id."""
+        """The `how_many` tokens with the highest counts above 0, or "all". Lower ids win ties."""
         taken = counts > 0
         if not isinstance(how_many, str) and how_many < taken.sum():
             least = np.partition(counts, -how_many)[-how_many]

@@ -1,4 +1,7 @@
-"""The blocks of an atlas. Each file says how one is fitted, applied and stored."""
+"""The blocks of an atlas. A block is one part of the prediction, such as position.
+
+Each file here says how one block is fitted, applied and stored.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +14,7 @@ from vortex_rs.atlas._blocks.tokens import Tokens
 
 
 class Blocks(NamedTuple):
-    """In the order of their columns, and of their fields in a file."""
+    """An atlas's blocks, in the order of their design columns and of their fields in a file."""
 
     position: Position
     frequency: Frequency

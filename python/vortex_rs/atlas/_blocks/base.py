@@ -1,4 +1,4 @@
-"""What the fitter, the atlas and its file ask of a block."""
+"""The interface that every block offers to the fitter, the atlas and the atlas file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from vortex_rs.atlas._tokens import EffectVocabulary, Vocabulary, checked_counts
 
 @dataclass(frozen=True)
 class Setup:
-    """What a fit knows before it has seen a row."""
+    """What a fit knows before it has seen a row: its settings, and tables from the token counts."""
 
     config: AtlasConfig
     vocabulary: Vocabulary | None = None
@@ -43,16 +43,16 @@ class Block(ABC):
 
     @property
     def width(self) -> int:
-        """The number of its design columns."""
+        """The number of the block's design columns."""
         return 0
 
     @abstractmethod
     def check(self, batch: Batch, rows: Selection) -> None:
-        """Raises unless it can predict these rows."""
+        """Raises unless the block can predict these rows."""
 
     @abstractmethod
     def describe(self, design: Design, batch: Batch) -> None:
-        """Adds its terms to `design`."""
+        """Adds the block's terms to `design`."""
 
     @abstractmethod
     def stored(self) -> Stored: ...
@@ -70,35 +70,39 @@ def design_of(blocks: Iterable[Block], batch: Batch) -> Design:
 
 
 class Columns(Block):
-    """A block of design columns. Any rows define one, and two merge as their rows do."""
+    """A block that consists of design columns.
 
-    # What an error calls these columns.
+    The columns may depend on the rows, as standardised frequency does. So each set of rows defines
+    a block, and when two sets are merged, their blocks are merged too.
+    """
+
+    # The name of these columns in error messages.
     label: ClassVar[str]
-    # Whether a row's token id, where it has one, decides them.
+    # Whether the columns are a function of the token id, when rows come with ids.
     follows_token: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
     def width_for(cls, batch: Batch, config: AtlasConfig) -> int:
-        """Raises if the batch lacks what `config` needs."""
+        """The number of columns for this batch. Raises if the batch lacks what `config` needs."""
 
     @classmethod
     @abstractmethod
     def of(cls, batch: Batch, rows: Selection, setup: Setup) -> Self:
-        """The block of these rows, of which there is at least one."""
+        """The block that these rows define. There must be at least one row."""
 
     def merged(self, other: Self, share: float) -> Self:
-        """The block of both sets of rows, of which `other` holds this `share`."""
+        """The block of both sets of rows. `share` is the fraction of the rows that `other` has."""
         return self
 
     def with_setup(self, setup: Setup) -> Self:
-        """The block with this setup's tables in place of its own."""
+        """A copy of the block that uses the vocabulary's tables from `setup`."""
         return self
 
     def converted(self, moments: _native.Moments, first: int, new: Self) -> _native.Moments:
-        """`moments` with this block's columns, which start at `first`, changed into `new`'s."""
+        """Re-expresses `moments` in the columns of `new`. This block's columns start at `first`."""
         return moments
 
     def by_token(self, ids: Array) -> list[Array | None]:
-        """For each column: its values for these tokens if the block `follows_token`, else None."""
+        """Each column's values for these token ids, or None for a column that ids do not decide."""
         return [None] * self.width

@@ -21,7 +21,8 @@ class Frequency(Columns):
     label = "frequency columns (from token_ids or log_frequency)"
     follows_token = True
 
-    # That of the config. The block is off all the same if it has no spread.
+    # The config's `token_frequency_degree`. Whatever its value, the block is off if `spread` is
+    # None.
     degree: int
     spread: FrequencyStats | None = None
     vocabulary: Vocabulary | None = None

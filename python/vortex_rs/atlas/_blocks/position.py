@@ -16,10 +16,12 @@ class Position(Columns):
     label = "Fourier columns"
 
     angles: tuple[float, ...]
-    # The lowest and highest position of the regression's rows, and of any real row.
+    # The range of positions in the regression's rows (`fitted`), and in all rows but padding
+    # (`seen`).
     fitted: Extent
     seen: Extent = (0, 0)
-    # Within `fitted`. An atlas keeps only those in which it has no usable prediction.
+    # The runs of positions within `fitted` that had no rows. A finished atlas keeps only the gaps
+    # in which its prediction is unusable.
     gaps: Gaps = ()
 
     @property

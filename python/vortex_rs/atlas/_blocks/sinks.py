@@ -1,4 +1,4 @@
-"""A table of the means that replace the regression at the first positions."""
+"""Sinks: the first positions of a sequence, which are predicted by their own means alone."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,13 +13,14 @@ from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._rows import Batch, Selection
 
-# Under "auto", position 0 is a sink when its mean squared distance is this many times the rest's.
+# With `sink_positions="auto"`, position 0 is a sink if its rows' mean squared distance from the
+# other rows' mean is over this many times that of the other rows.
 SINK_RATIO = 25.0
 
 
 @dataclass(frozen=True, eq=False)
 class Sinks(Block):
-    # (sink_positions, dims), and how many rows made each mean.
+    # The means are (sink_positions, dims). The counts say how many rows made each mean.
     means: Array
     counts: Array
 

@@ -18,7 +18,7 @@ from vortex_rs.atlas._rows import Batch, Selection, as_sequences
 from vortex_rs.atlas._tokens import EffectVocabulary
 
 _NEEDS_IDS = "token_ids is missing, and token_effects needs it"
-# The most values in a small batch.
+# A batch with at most this many values counts as small. See `TokenSums`.
 _SMALL = 1 << 23
 
 
@@ -66,12 +66,13 @@ class Tokens(Block):
 
 
 class TokenSums:
-    """Adds one batch to the sums of the tokens that get an effect, once the batch has proved good.
+    """Adds one batch to the fitter's sums by token, but only once the whole batch has proved valid.
 
-    A large batch is summed apart during the fit's own pass. A small one is still in cache after
-    that pass, and goes straight into the fitter's sums.
+    A large batch is summed into temporary sums during the fit's pass over it. A small batch is
+    still in cache after that pass, so it is read again and added straight to the fitter's sums.
 
-    Each stratum of rows has a layer of groups of its own, so that the fit can leave it out.
+    The sums have one group for each token with an effect. Each stratum of rows has its own *layer*
+    of such groups, so that the fit can leave a stratum out.
     """
 
     def __init__(self, batch: Batch, setup: Setup, columns: int) -> None:
@@ -88,7 +89,10 @@ class TokenSums:
         self._sums: _native.GroupSums | None = None
 
     def include(self, rows: Selection, blocks: dict[str, Columns], layer: int) -> Groups | None:
-        """Gives what the fit's pass over these rows has to do for them."""
+        """Registers the rows of one stratum, whose number is `layer`.
+
+        Returns the sums that the fit's pass over these rows must fill, or None for a small batch.
+        """
         if layer:
             own = self._groups[rows.indices]
             self._groups[rows.indices] = np.where(own < 0, own, own + layer * self._layer_size)
@@ -104,7 +108,10 @@ class TokenSums:
         return Groups(self._sums, design_of(summed, self._batch), self._groups)
 
     def add_to(self, sums: _native.GroupSums | None) -> _native.GroupSums | None:
-        """Adds every row or none. Gives `sums`, or new ones in place of None."""
+        """Adds the batch to `sums` and returns them, or returns new sums if `sums` is None.
+
+        If it fails, no row has been added.
+        """
         x = self._batch.x
         if self._pending_rows:
             sums, rows = sums or self._new_sums(self._blocks), np.concatenate(self._pending_rows)
@@ -120,13 +127,14 @@ class TokenSums:
 
 @dataclass
 class Problem:
-    """A joint fit, as the extension reads it."""
+    """The inputs of the joint fit of columns and token effects, as the extension reads them."""
 
     moments: _native.Moments
     sums: _native.GroupSums
-    # The layers of the sums that are among the moments' rows.
+    # The layers of `sums` whose rows are in `moments`, which are the strata that the fit keeps.
     layers: list[int]
-    # For each column: its value for each token, or None if the sums have it.
+    # For each design column: its value for each token, or None if it varies within a token, in
+    # which case `sums` holds its totals.
     constants: list[Array | None]
     fourier: int
     ridge: float

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-# What models call the argument and the result that carry their past.
+# The names that models use for their cache, as an argument and in their output.
 NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 # The attribute in which a cache carries its `_Note`, so that a copy of the cache has it too.
 _NOTE = "_vortex_rs_note"
@@ -15,23 +15,25 @@ _TRACKER_IDS = itertools.count()
 
 
 class _Note(NamedTuple):
+    """What a `CacheTracker` records on a cache: its own number, and the rows and padding so far."""
+
     tracker: int
     rows: int
     padding: Tensor
 
 
 class CacheTracker:
-    """Notes on each cache what it does not record itself.
+    """Counts a cache's rows and padding, by noting on the cache what it does not record itself.
 
-    A recurrent model gets no mask after its first call, though its cache counts the padding, and
-    RWKV's state counts nothing.
+    A recurrent model gets no mask after its first call, although its cache's length includes the
+    padding. RWKV's state does not even record its length.
     """
 
     def __init__(self) -> None:
         self._number = next(_TRACKER_IDS)
 
     def rows(self, cache: Any) -> int | None:
-        """The rows of each sequence so far, padding included. None is unknown."""
+        """The number of rows in each cached sequence, padding included, or None if unknown."""
         if cache is None:
             return 0
         if isinstance(cache, Cache):
@@ -42,11 +44,11 @@ class CacheTracker:
         if hasattr(cache, "seqlen_offset"):
             return int(cache.seqlen_offset)
         note = _note_on(cache)
-        # After an earlier `splice`, the model may have added to the state unseen.
+        # A note from an earlier `splice` may be stale, since the model may have run in between.
         return note.rows if note and note.tracker == self._number else None
 
     def padding(self, cache: Any, batch: int) -> Tensor:
-        """(batch, 1): how many of those rows were padding."""
+        """(batch, 1): how many of each sequence's cached rows were padding."""
         note = _note_on(cache)
         if note is None or not note.padding.any():
             return torch.zeros(batch, 1, dtype=torch.long)
@@ -69,7 +71,7 @@ def _note_on(cache: Any) -> _Note | None:
 
 
 def _carrier(cache: Any) -> Any:
-    """A list of tensors takes no attributes, but its first tensor does."""
+    """The object that holds a cache's note. A list has no attributes, so its first tensor does."""
     return cache[0] if isinstance(cache, list | tuple) and cache else cache
 
 

@@ -25,17 +25,18 @@ class Call:
     token_ids: Tensor | None
     positions: Tensor
     real: Tensor
-    # The rows of each sequence, and (batch, 1) its padding, in this call and those before it.
+    # Totals over this call and the cached ones before it: the number of rows in each sequence, and
+    # how many of them are padding, as (batch, 1).
     rows: int
     padding: Tensor
     is_read: bool = False
 
 
 class CallTracker:
-    """Follows the calls of a text model, and of the models around it.
+    """Uses hooks to track the calls of a text model, and of the models that contain it.
 
-    A model with a vision tower gives its text model embeddings and masks of its own making. So the
-    outermost call with the same rows is the one to read.
+    A model with a vision tower builds new embeddings and masks for its text model. So the token ids
+    and the mask are read from the outermost call that has the same batch and length.
     """
 
     def __init__(self, root: nn.Module, text: nn.Module) -> None:
@@ -59,20 +60,25 @@ class CallTracker:
             yield
 
     def current(self) -> Call:
-        """This thread's call in progress. A call that nobody reads ends in an error."""
+        """Returns this thread's call in progress, and marks it as read.
+
+        If a call ends unread, the model skipped the spliced layer, which is an error.
+        """
         if (call := self._calls.get(threading.get_ident())) is None:
             raise ValueError("splice needs input_ids or inputs_embeds, and the call has neither")
         call.is_read = True
         return call
 
     def _track(self, model: nn.Module, hooks: ExitStack) -> None:
-        # The hooks' own first argument would not do: under `DataParallel` it is a replica.
+        # The model is identified here and not by the hooks' first argument, which under
+        # `DataParallel` is a replica.
         depth, names = self._models.index(model), list(inspect.signature(model.forward).parameters)
 
         def named(args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
             given = dict(zip(names, args, strict=False)) | kwargs
-            # The hook of `accelerate` moves the mask and other arguments into a tuple in the mask's
-            # place. They are read before that, and again after any hooks of the user's.
+            # `accelerate` replaces the mask with a tuple of the mask and other arguments. So
+            # `first` reads the arguments before that happens, and `last` reads them again after the
+            # user's hooks.
             if isinstance(given.get("attention_mask"), tuple):
                 del given["attention_mask"]
             return given
@@ -113,7 +119,7 @@ class CallTracker:
         if ids is None:
             ids = self._embedded.ids_of(own["inputs_embeds"])
         if _has(own, "cu_seq_lens_q") and getattr(mask, "ndim", None) != 2:
-            # Continuous batching has no padding, and its keys are in no order that a mask shows.
+            # Continuous batching has no padding, and its mask does not show the order of its keys.
             mask = None
 
         cache = _cache(own)
@@ -164,6 +170,7 @@ def _shape(given: Arguments) -> tuple[int, int] | None:
 
 
 def _past_without_count(cache: Any, mask: Any, length: int, positions: Tensor | None) -> int:
+    """Infers the length of a cache that does not record it, from the mask or the positions."""
     if isinstance(mask, Tensor) and mask.shape[-1] > length:
         return mask.shape[-1] - length
     if positions is None:

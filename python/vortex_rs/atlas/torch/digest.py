@@ -29,7 +29,7 @@ Place = tuple[str, ...]
 
 
 class _Unreadable(Exception):
-    """The values that the model computes with are not at hand."""
+    """The weights that the model computes with cannot be read."""
 
 
 def digest(model: Any) -> Digest:
@@ -63,7 +63,7 @@ def _samples(model: nn.Module, *, merge: bool) -> list[tuple[Place, Tensor]]:
 
 
 def _signs(samples: list[tuple[Place, Tensor]]) -> str:
-    """The sign bit survives even where a value is rounded to zero."""
+    """A hash of the signs alone. A sign bit survives even where a value is rounded to zero."""
     return _hash([(place, values.signbit()) for place, values in samples])
 
 
@@ -136,7 +136,7 @@ def _check_readable(weight: Tensor) -> None:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """All of a small weight, or one value from each of `_SAMPLE_SIZE` equal stretches."""
+    """All of a small weight, or one value from each of a large one's `_SAMPLE_SIZE` parts."""
     _check_readable(weight)
     count = weight.numel()
     if count > _SAMPLE_SIZE:
@@ -151,8 +151,10 @@ def _sample(weight: Tensor) -> Tensor:
 
 
 def _precisions(samples: list[Tensor]) -> list[str]:
-    """Rounding twice can differ from rounding once, so values that were already rounded to one
-    half precision say nothing of the other, nor of float32.
+    """The precisions at which these samples can be hashed.
+
+    Rounding twice can differ from rounding once. So values that were already rounded to one half
+    precision cannot give the hash for the other, or for float32.
     """
     dtypes = {values.dtype for values in samples}
     halves = [name for name in ("bfloat16", "float16") if _DTYPES[name] in dtypes]
@@ -162,14 +164,14 @@ def _precisions(samples: list[Tensor]) -> list[str]:
     # Initial zeros and ones are exact in any precision.
     values = values[(values != 0) & (values != 1)]
     for name in ("bfloat16", "float16"):
-        # Most and not all, since a model in half precision may keep a few weights in float32.
+        # A majority is enough, since a model in half precision may keep a few weights in float32.
         if 2 * (values.to(_DTYPES[name]) == values).sum() > len(values):
             return [name]
     return list(_DTYPES)
 
 
 def _hash(samples: list[tuple[Place, Tensor]]) -> str:
-    """Neither the order of the weights matters, nor how many modules share one."""
+    """The hash depends neither on the order of the weights, nor on how many modules share one."""
     hashes = {
         hashlib.sha256(".".join(place).encode() + b":" + values.numpy().tobytes()).digest()
         for place, values in samples

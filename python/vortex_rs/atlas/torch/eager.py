@@ -7,9 +7,9 @@ import torch
 
 
 class _ForceEager:
-    """Code that was compiled earlier would skip new hooks, and leave the layer as it is.
+    """A context in which compiled models run eagerly. Compiled code would skip new hooks.
 
-    torch's switch is one for the process, so the last block to end sets it back.
+    torch has one such switch for the whole process, so the last context to end resets it.
     """
 
     def __init__(self) -> None:

@@ -37,7 +37,10 @@ class EmbeddingTracker:
             yield
 
     def ids_of(self, embeddings: Tensor) -> Tensor | None:
-        """None unless every row is the embedding of its id, or stands in a placeholder's place."""
+        """The ids of this thread's latest lookup, if that lookup gave `embeddings`, or else None.
+
+        Rows of a placeholder id may differ, since the model replaces them with image features.
+        """
         if (latest := self._latest.get(threading.get_ident())) is None:
             return None
         # Beam search repeats each prompt.

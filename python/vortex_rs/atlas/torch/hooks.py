@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 Change = Callable[[Tensor], Tensor]
-# A "result" is the first field of a whole model's output, which its `hidden_states` may repeat.
+# Where activations are taken: a module's input, its output, or the "result". That is the first
+# field of a whole model's output, which the output's `hidden_states` may repeat.
 Side = Literal["input", "output", "result"]
 
 
@@ -53,7 +54,7 @@ def hooked(model: nn.Module, site: Site, change: Change) -> Iterator[None]:
 
 
 def register(module: nn.Module, side: Side, change: Change) -> RemovableHandle:
-    """The activations are the first argument or result. Any other call is left alone."""
+    """Hooks `change` onto a module's first argument or first result, if that is a tensor."""
 
     def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], Tensor):
@@ -87,5 +88,5 @@ def register(module: nn.Module, side: Side, change: Change) -> RemovableHandle:
 
     if side == "input":
         return module.register_forward_pre_hook(on_input, with_kwargs=True)
-    # First in line, so that transformers' own hooks record the changed values.
+    # This hook runs first, so that transformers' own hooks record the changed values.
     return module.register_forward_hook(on_output if side == "output" else on_result, prepend=True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-# With a static cache, `generate` makes one mask for each kind of layer. These are the kinds whose
-# masks mark real tokens, and those whose masks count them.
+# With a static cache, `generate` makes one mask for each kind of layer. The masks of `_MARKING`
+# layers flag the real tokens, and those of `_COUNTING` layers hold a running count of them.
 _MARKING = ("full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv")
 _COUNTING = ("indexed_attention", "compression")
 # An additive mask hides a key with a number like -1e4 or -inf. Any bias is far smaller.
@@ -16,7 +16,7 @@ _HIDDEN = -1e3
 
 
 class Padding(NamedTuple):
-    """What a mask says of one call."""
+    """The padding of one call, as its attention mask describes it."""
 
     # (batch, length): False on padding.
     real: Tensor
@@ -27,7 +27,7 @@ class Padding(NamedTuple):
 
 
 def read_mask(mask: Any, batch: int, length: int, past: int) -> Padding:
-    """`past` is the number of rows in the cache, padding included."""
+    """Reads any kind of mask. `past` is the number of rows in the cache, padding included."""
     if isinstance(mask, Mapping):
         masks = {kind: each for kind, each in mask.items() if each is not None}
         kind = next((kind for kind in (*_COUNTING, *_MARKING) if kind in masks), None)
@@ -57,7 +57,7 @@ def read_mask(mask: Any, batch: int, length: int, past: int) -> Padding:
 
 
 def _from_pairs(mask: Tensor, batch: int, length: int, past: int) -> Padding:
-    """From (batch, queries, keys), where a real row may attend to itself."""
+    """Reads a (batch, queries, keys) mask. A row is real if it may attend to itself."""
     mask = mask.expand(batch, length, -1)
     # A sliding window has dropped the oldest keys.
     start = min(past, mask.shape[-1] - length)

@@ -17,7 +17,7 @@ from vortex_rs.atlas.torch import terms
 
 
 class Nuisance(nn.Module):
-    """What `Atlas.transform` subtracts, from lookup tables. See `Atlas.to_torch`."""
+    """The prediction that `Atlas.transform` subtracts. `Atlas.to_torch` makes this module."""
 
     like: Tensor
 
@@ -30,7 +30,7 @@ class Nuisance(nn.Module):
         self.gaps = position.gaps
         self.n_covariates = model.blocks.covariates.width
         self.refuses_frequency = not model.uses_tokens and bool(model.blocks.frequency.degree)
-        # Only its dtype and device matter: they are the result's.
+        # An empty buffer that follows `to`. The result takes its dtype and device.
         self.register_buffer("like", torch.empty(0, dtype=torch.float32), persistent=False)
 
         design, start = design_of(model.blocks, batch), position.width
@@ -127,7 +127,10 @@ class Nuisance(nn.Module):
 
 
 def _no_rows(model: Model) -> Batch:
-    """An empty batch with the arguments that the model takes, from which it describes its terms."""
+    """An empty batch with the row arguments that the model takes.
+
+    Blocks describe their terms only for a batch, and this one lets them do so without data.
+    """
     frequency, columns = model.blocks.frequency, model.blocks.covariates.width
     has_ids = frequency.vocabulary is not None or not frequency.width
     return Batch(

@@ -1,4 +1,4 @@
-"""Refuses to splice an atlas into another model or layer than the one that it was fitted on."""
+"""Refuses to splice an atlas into a model or layer that it was not fitted on."""
 
 import re
 from typing import Any
@@ -10,7 +10,8 @@ from vortex_rs.atlas.torch.hooks import Site
 from vortex_rs.atlas.torch.text_model import unwrapped
 
 _WAY_OUT = "Pass check_origin=False if that is intended"
-# SAELens's name for a place in a block, and its names for the residual stream before and after.
+# The form of SAELens's hook names. A hook on the residual stream before a block has passed 0 more
+# blocks than the block's number, and a hook after the block has passed 1 more.
 _IN_BLOCK = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
 _BLOCKS_PASSED = {"hook_resid_pre": 0, "hook_in": 0, "hook_resid_post": 1, "hook_out": 1}
 

@@ -20,12 +20,12 @@ def first_position(root: nn.Module, text: nn.Module) -> int:
 
 
 def positions_of(given: Mapping[str, Any], padding: Padding, before: Tensor, first: int) -> Tensor:
-    """(batch, length), with 0 on padding.
+    """The position of each row of a call, as (batch, length), with 0 on padding.
 
     Args:
         given: The call's arguments.
-        before: (batch, 1), each sequence's real tokens in the cache.
-        first: What `first_position` gives.
+        before: (batch, 1): the number of each sequence's real tokens in the cache.
+        first: The result of `first_position`.
     """
     real, ids = padding.real, given.get("position_ids")
     positions: Tensor = before + real.cumsum(1) - 1
@@ -48,7 +48,10 @@ def positions_of(given: Mapping[str, Any], padding: Padding, before: Tensor, fir
 
 
 def _refuse_packing(given: Mapping[str, Any], padding: Padding) -> None:
-    """Some models start each packed document at position 0, and others ignore its boundaries."""
+    """Raises if a call without `position_ids` packs several documents into one sequence.
+
+    Positions would be ambiguous: some models restart each document at 0, and others do not.
+    """
     starts, documents = given.get("cu_seq_lens_q"), given.get("seq_idx")
     marks = {
         "cu_seq_lens_q": starts is not None and len(starts) > len(padding.real) + 1,

@@ -23,6 +23,8 @@ _STATES = ("conv1d_state", "recurrent_states")
 
 
 class Observation(NamedTuple):
+    """A tensor that a hook saw at a site."""
+
     site: Site
     tensor: Tensor
     # The tensor's values at that moment, since a later step may change it in place.
@@ -71,7 +73,11 @@ def probe(model: Any) -> tuple[tuple[Tensor, ...], list[Observation]]:
 
 
 def outer_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Leaves out those inside a block, which gradient checkpointing runs again in backward."""
+    """The named modules, without those inside a transformer block.
+
+    Gradient checkpointing runs a block's modules again in the backward pass, so they make bad
+    sites.
+    """
     for name, child in module.named_children():
         yield prefix + name, child
         if not isinstance(child, GradientCheckpointingLayer):
@@ -80,7 +86,7 @@ def outer_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 
 @contextmanager
 def _temporary_eval_mode(model: Any) -> Iterator[None]:
-    """Turns off dropout and skipped layers, and afterwards undoes what a call leaves behind."""
+    """Turns off dropout and layer dropping, and afterwards restores what a call has changed."""
     kept = [
         (module, name, vars(module)[name])
         for module in model.modules()

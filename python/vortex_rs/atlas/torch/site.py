@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     is_padded: bool
 
 
-# Each model's layers, with the structure that it had when they were found.
+# A cache of each model's layers, with the `_structure` that the model had when they were found.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Layer | None]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -39,14 +39,14 @@ _FOUND: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Layer | None]]] = (
 
 @dataclass(frozen=True)
 class Stack:
-    """A text model, and where its hidden states are. None marks one that no hook can reach."""
+    """A text model, and the site of each of its hidden states, or None if no hook can reach it."""
 
     owner: Any
     layers: list[Layer | None]
 
     @classmethod
     def of(cls, model: object) -> "Stack":
-        """Looks through wrappers, as of adapters. Like `harvest`, it takes a model's encoder."""
+        """Finds the layers of the text model inside `model`, which may be wrapped, as by peft."""
         owner = text_model(model)
         structure, known = _structure(owner), _FOUND.get(owner)
         if known is None or known[0] != structure:
@@ -71,7 +71,7 @@ class Stack:
 
 
 def _structure(model: Any) -> Any:
-    """What the sites depend on. It changes if blocks are removed, or the config is edited."""
+    """The modules and settings that the sites depend on, to show when cached sites are stale."""
     settings = vars(model.config) if hasattr(model, "config") else {}
     return (
         [(name, type(module)) for name, module in outer_modules(model)],
@@ -103,6 +103,7 @@ def _find_layers(model: Any) -> list[Layer | None]:
 
 
 def _holds(observation: Observation, state: Any) -> bool:
+    """Whether the observed tensor equals this hidden state on the probe's tokens."""
     values = observation.values
     if not isinstance(state, Tensor) or values.ndim != 3 or state.ndim != 3:
         return False
@@ -115,9 +116,10 @@ def _holds(observation: Observation, state: Any) -> bool:
 def _blocks(
     model: nn.Module, observations: list[Observation], states: tuple[Tensor, ...]
 ) -> set[str]:
-    """The members of lists of modules that carry the whole residual stream.
+    """The names of the model's blocks: members of module lists that carry the residual stream.
 
-    XLM lists its attention modules apart, and the residual stream goes round them.
+    Being in a list is not enough. XLM lists its attention modules apart, and the residual stream
+    bypasses them.
     """
     found = set()
     for each in observations:
@@ -132,7 +134,8 @@ def _blocks(
 def _best_site(matches: list[Observation], blocks: set[str], state: Tensor) -> Observation | None:
     """Chooses the site from which a change reaches everything that reads the state."""
     if at_blocks := [each for each in matches if each.site.module in blocks]:
-        # A block that changes nothing makes two states equal, so the very same tensor comes first.
+        # A block that changes nothing makes two states equal, so prefer the identical tensor
+        # object.
         return min(
             at_blocks, key=lambda each: (each.tensor is not state, each.site.side == "input")
         )

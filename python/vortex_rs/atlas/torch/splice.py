@@ -29,7 +29,7 @@ def splice(
     beyond: str,
     check_origin: bool,
 ) -> AbstractContextManager[None]:
-    """Checks everything at once, and changes the model only when the block is entered."""
+    """Checks the arguments now, and returns a context that adds the hooks when it is entered."""
     if not callable(edit):
         raise TypeError(f"edit is a {type(edit).__name__}; expected a function or a module")
     frequency = atlas.blocks.frequency
@@ -103,7 +103,8 @@ class _Splice:
             raise ValueError(
                 f"edit returned shape {tuple(edited.shape)}; expected {tuple(clean.shape)}"
             )
-        # This is `edited + nuisance`, but the identity gives back the very bits of `h`.
+        # This equals `edited + nuisance`, in an order that returns `h` bit for bit if nothing
+        # changed.
         return h.index_put(where, (rows + (edited.to(wide) - clean.to(wide))).to(h.dtype))
 
     def _keep_mask(self, h: Tensor, call: Call) -> Tensor:

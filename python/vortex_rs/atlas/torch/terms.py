@@ -25,8 +25,10 @@ def required(rows: Rows, name: str) -> Tensor:
 
 
 class _Float64Tables(nn.Module):
-    """Its tables stay float64 when the module changes dtype, because their terms can be huge and
-    cancel: those of a timestamp and the intercept do. Apple's GPUs have only float32.
+    """A module whose tables stay float64 when it is cast to another dtype.
+
+    The regression's terms can be huge and cancel, as those of a timestamp and the intercept do. On
+    Apple's GPUs, which lack float64, the tables become float32.
     """
 
     def __init__(self, **tables: Array) -> None:
@@ -77,7 +79,7 @@ class Waves(_Float64Tables):
 
 
 class Powers(_Float64Tables):
-    """Of `log_frequency` or, without it, of that of `token_ids`."""
+    """Powers of `log_frequency`, or else of the log frequency of `token_ids`."""
 
     values: Tensor
     slopes: Tensor
@@ -100,6 +102,8 @@ class Powers(_Float64Tables):
 
 
 class Given(_Float64Tables):
+    """The terms of the user's covariates."""
+
     slopes: Tensor
 
     def __init__(self, name: str, slopes: Array) -> None:
@@ -111,6 +115,8 @@ class Given(_Float64Tables):
 
 
 class Lookup(nn.Module):
+    """A table of token effects, which are added, or of sink means, which replace the prediction."""
+
     entries: Tensor
     table: Tensor
 

@@ -18,7 +18,7 @@ def unwrapped(model: object) -> Any:
 def text_model(model: object) -> Any:
     """The innermost model that holds the token embeddings, so it has no head or vision tower.
 
-    Like `harvest`, it takes the encoder of an encoder and a decoder.
+    For an encoder-decoder model, that is the encoder.
     """
     root = unwrapped(model)
     found = root.get_encoder() if root.config.is_encoder_decoder else root
