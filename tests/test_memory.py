@@ -206,7 +206,7 @@ def test_any_layout_gives_the_same_bits_or_an_error(name, route):
                 found = operator(x, "rust")
             else:
                 found = operator.op(*("rust", False)[: 1 + (name == "scan")], *x)
-        return (found, getattr(x, operator.state)) if "step" in name else found
+        return (found, getattr(x, operator.states[0])) if "step" in name else found
 
     @settings(max_examples=150)
     @given(st.data())
@@ -216,7 +216,7 @@ def test_any_layout_gives_the_same_bits_or_an_error(name, route):
             st.lists(st.sampled_from(tensors_among(plain)), unique=True, max_size=3)
         ):
             strided[key], plain[key] = view, values = data.draw(layouts(plain[key]))
-            is_written = key == getattr(operator, "state", None)
+            is_written = key in getattr(operator, "states", ())
             if values is None or (is_written and memory.overlaps_itself(view.shape, view.stride())):
                 refusals.append(key)
         if refusals:

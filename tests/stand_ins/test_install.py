@@ -189,11 +189,12 @@ import sys, torch, vortex_rs.mamba
 vortex_rs.mamba.install()
 from transformers.integrations import hub_kernels
 from tests.stand_ins.test_install import results
-from vortex_rs.torch._ops.framework.base import Base
+from vortex_rs.torch._ops.framework.operator import Operator
+from vortex_rs.torch._ops.framework.step import StepOperator
 
 # Any kernels that transformers finds, it now uses here as it would on a GPU.
 hub_kernels._PACKAGE_SUPPORTED_DEVICES.clear()
-for kind in Base.__subclasses__():
+for kind in (Operator, StepOperator):
     del kind.__call__
 for family, want in torch.load(sys.argv[1]).items():
     torch.testing.assert_close(results(family), want)

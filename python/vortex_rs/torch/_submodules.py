@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.prune import BasePruningMethod
 
-from vortex_rs.torch._ops import CONV, ConvInputs, has_hooks, real_resets, unmasked
-from vortex_rs.torch._ops.conv.inputs import ConvResults
+from vortex_rs.torch._ops import CONV, ConvInputs, ConvResults, has_hooks, real_resets, unmasked
 
 
 def is_plain(module: Any, kind: type[nn.Module]) -> bool:

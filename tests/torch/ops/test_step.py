@@ -43,9 +43,11 @@ def dtypes_of_x_and_state(backend):
 
 def assert_same_bits(operator, x, backend, through_sequences):
     """`through_sequences` is the definition of the step, run on the backend's sequence kernels."""
-    want = through_sequences(x._replace(**{operator.state: getattr(x, operator.state).clone()}))
+    want = through_sequences(
+        x._replace(**{operator.states[0]: getattr(x, operator.states[0]).clone()})
+    )
     y = operator(x, backend.name)
-    for pair in zip((y, getattr(x, operator.state)), want, strict=True):
+    for pair in zip((y, getattr(x, operator.states[0])), want, strict=True):
         if backend.device == "cuda":
             # A card adds up in an order that depends on the layout that its compiler chose.
             assert_near(*pair)
@@ -118,10 +120,10 @@ def test_sequences_that_share_a_slot_all_start_from_its_old_state(operator, draw
     vx.set_num_threads(3)
     shape = (8, 2, 4096)
     x = draw(shape, slots=2) | {indices: torch.tensor([1, 0, 1, 1, -1, 0, 1, 1])}
-    apart = x | {operator.state: x[operator.state][x[indices]], indices: None}
+    apart = x | {operator.states[0]: x[operator.states[0]][x[indices]], indices: None}
     y, want = (operator(operator.inputs.type(**each)) for each in (x, apart))
     assert torch.equal(y[x[indices] >= 0], want[x[indices] >= 0])
-    assert torch.equal(x[operator.state], apart[operator.state][[5, 7]])
+    assert torch.equal(x[operator.states[0]], apart[operator.states[0]][[5, 7]])
 
 
 @each_step
@@ -129,7 +131,7 @@ def test_sequences_that_share_a_slot_all_start_from_its_old_state(operator, draw
 def test_on_a_gpu_sequences_that_share_a_slot_give_nan(kernel, operator, draw, indices):
     given = draw((5, 2, 6), slots=3) | {indices: torch.tensor([1, -1, 2, 1, -1])}
     x = operator.inputs.type(**kernel.put(given))
-    state = getattr(x, operator.state)
+    state = getattr(x, operator.states[0])
     before = state.clone()
     y = operator(x, kernel.name)
     assert y.isnan().flatten(1).all(1).tolist() == [True, False, False, True, False]
@@ -158,37 +160,37 @@ def test_the_update_functions_refuse_a_repeated_index(compiled):
 @each_step
 def test_an_index_past_the_pool_changes_nothing(kernel, operator, draw, indices):
     x = operator.inputs.type(**kernel.put(draw() | {indices: torch.tensor([3, -1, 4])}))
-    before = getattr(x, operator.state).clone()
+    before = getattr(x, operator.states[0]).clone()
     if kernel.device == "cpu":
         with pytest.raises(ValueError, match=f"{indices} reaches 4, but there are 3 states"):
             operator(x, kernel.name)
     else:
         assert operator(x, kernel.name)[::2].isnan().all()
-    assert torch.equal(getattr(x, operator.state), before)
+    assert torch.equal(getattr(x, operator.states[0]), before)
 
 
 @each_step
 def test_an_expanded_state_is_refused(kernel, operator, draw, indices):
     x = kernel.put(draw())
-    x[operator.state] = x[operator.state][:1].expand_as(x[operator.state])
-    with pytest.raises(ValueError, match=f"{operator.state} has elements that share memory"):
+    x[operator.states[0]] = x[operator.states[0]][:1].expand_as(x[operator.states[0]])
+    with pytest.raises(ValueError, match=f"{operator.states[0]} has elements that share memory"):
         operator(operator.inputs.type(**x), kernel.name)
 
 
 @each_step
 def test_a_state_that_stores_minus_its_values(operator, draw, indices):
     x = draw()
-    view = torch.complex(x[operator.state], -x[operator.state]).conj().imag
-    y = operator(operator.inputs.type(**x | {operator.state: view}))
+    view = torch.complex(x[operator.states[0]], -x[operator.states[0]]).conj().imag
+    y = operator(operator.inputs.type(**x | {operator.states[0]: view}))
     assert_near(y, operator(operator.inputs.type(**x)))
-    assert_near(view, x[operator.state])
+    assert_near(view, x[operator.states[0]])
 
 
 @each_step
 def test_autograd_notices_that_a_saved_state_changed(kernel, operator, draw, indices):
     x = kernel.put(draw())
     with torch.enable_grad():
-        loss = (x[operator.state] * kernel.put(torch.ones(1)).requires_grad_()).sum()
+        loss = (x[operator.states[0]] * kernel.put(torch.ones(1)).requires_grad_()).sum()
     operator(operator.inputs.type(**x), kernel.name)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

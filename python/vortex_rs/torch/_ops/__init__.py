@@ -6,7 +6,7 @@ Callers check their users' arguments first, so that errors use the users' own na
 """
 
 from vortex_rs.torch._ops import released
-from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvStepInputs
+from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvResults, ConvStepInputs
 from vortex_rs.torch._ops.framework.checks import (
     check_integers,
     check_tensors,
@@ -37,6 +37,7 @@ __all__ = [
     "SSD",
     "SSD_STEP",
     "ConvInputs",
+    "ConvResults",
     "ConvStepInputs",
     "NormInputs",
     "ScanInputs",

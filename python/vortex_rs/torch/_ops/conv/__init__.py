@@ -10,7 +10,7 @@ from vortex_rs.torch._ops.conv.inputs import (
 from vortex_rs.torch._ops.framework.operator import Operator
 from vortex_rs.torch._ops.framework.step import StepOperator
 
-__all__ = ["CONV", "CONV_STEP", "ConvInputs", "ConvStepInputs"]
+__all__ = ["CONV", "CONV_STEP", "ConvInputs", "ConvResults", "ConvStepInputs"]
 
 _KERNELS = ("rust", "triton")
 
@@ -22,6 +22,7 @@ CONV = Operator[ConvInputs, ConvResults](
     check=inputs.check,
     plain={"reference": reference.conv},
     kernels=_KERNELS,
+    vmap_folds=("batch", "dim"),
 )
 CONV_STEP = StepOperator(
     "conv_step",

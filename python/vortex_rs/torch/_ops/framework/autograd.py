@@ -1,26 +1,25 @@
-"""First derivatives of an operator, from its two torch operators.
+"""First derivatives of an operator, from its pair of torch operators.
 
-`register_autograd` reaches exported and compiled programs, but `torch.func` refuses what it makes.
-So the same steps are also a pair of `autograd.Function`s, which calls under `torch.func` take.
+A formula given to `register_autograd` also reaches exported and compiled programs, but `torch.func`
+rejects it. So the same formula is also an `autograd.Function`, for calls under `torch.func`.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from vortex_rs.torch._ops.framework import modes
+from vortex_rs.torch._ops.framework.library import as_tuple
+from vortex_rs.torch._ops.framework.pair import OperatorPair
 
-if TYPE_CHECKING:
-    from vortex_rs.torch._ops.framework.operator import Operator
 
-
-def register(operator: "Operator[Any, Any]") -> Any:
-    """Gives the function for `torch.func`, which takes the backend and the inputs."""
+def register(operator: OperatorPair[Any, Any]) -> Any:
+    """Registers the formula, and returns the `autograd.Function` of `(backend, *inputs)`."""
     leading = len(operator.leading("", None))
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         backend, keep, _, x = operator.parse(inputs)
         _save(operator, ctx, backend, keep, x, output)
 
@@ -39,7 +38,7 @@ def register(operator: "Operator[Any, Any]") -> Any:
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            """Nothing is needed."""
+            """Saves nothing, because `backward` only raises."""
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
@@ -64,12 +63,12 @@ def register(operator: "Operator[Any, Any]") -> Any:
 
 
 def _save(
-    operator: "Operator[Any, Any]",
+    operator: OperatorPair[Any, Any],
     ctx: Any,
     backend: str,
     keep: bool,
     x: tuple[Any, ...],
-    output: tuple[Tensor, ...],
+    output: Any,
 ) -> None:
     count = len(operator.inputs.tensors)
     ctx.backend, ctx.keep, ctx.options = backend, keep, x[count:]
@@ -81,10 +80,10 @@ def _save(
 
 
 def _differentiate(
-    operator: "Operator[Any, Any]",
+    operator: OperatorPair[Any, Any],
     ctx: Any,
     grads: tuple[Tensor | None, ...],
-    grad_op: Callable[..., tuple[Tensor, ...]],
+    grad_op: Callable[..., Any],
 ) -> tuple[Tensor | None, ...]:
     """One gradient for each input, with None for those that are absent or not floats."""
     checkpoints, *tensors = ctx.saved_tensors
@@ -92,12 +91,14 @@ def _differentiate(
     if checkpoints is not None and not ctx.keep:
         # The call was traced without gradients, and is now being trained.
         checkpoints = operator.op(ctx.backend, True, *x)[-1]
-    grad_y, *others = grads[: len(operator.results.tensors)]
+    first, *others = grads[: len(operator.results.tensors)]
     if modes.may_have_tangents([grad for grad in grads if grad is not None]):
         _refuse_second_derivative(ctx)
-    if grad_y is None:
-        grad_y = x[0].new_zeros(()).expand_as(x[0])
-    found = grad_op(*operator.leading(ctx.backend, checkpoints), grad_y, *others, *x)
+    if first is None:
+        # The first result was not used, but the backward operator requires its gradient.
+        like = operator.allocate(x)[0]
+        first = like.new_zeros(()).expand_as(like)
+    found = as_tuple(grad_op(*operator.leading(ctx.backend, checkpoints), first, *others, *x))
     by_name = dict(zip((field.name for field in operator.inputs.floats), found, strict=True))
     return tuple(None if getattr(x, name) is None else by_name.get(name) for name in x._fields)
 

@@ -1,14 +1,16 @@
-"""Reads an operator's inputs or results off their one declaration, a `NamedTuple`:
+"""Parses the declaration of an operator's inputs or results, which is a `NamedTuple`:
 
     class Inputs(NamedTuple):
         x: Annotated[Tensor, "batch length dim"]
         mask: Annotated[Tensor | None, "batch length", BOOLS] = None
         silu: bool = False
 
-Tensors come first. They hold floats unless other dtypes are given. Axes of one name have one size.
+Tensors come first, and hold floats unless a set of dtypes is given. Axes with the same name must
+have the same size. The other fields are options: bool, int, float or str.
 """
 
 import typing
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +43,13 @@ class Fields:
                 self.options[name] = hint
         self.floats = [field for field in self.tensors if field.dtypes is FLOATS]
 
-    def schema(self, written: str | None = None) -> str:
-        """As arguments of a torch operator, which changes the one named `written`."""
+    def schema(self, written: tuple[str, ...] = ()) -> str:
+        """As the parameters of a torch operator that updates the `written` tensors in place."""
+        aliases = {
+            name: f"({letter}!)" for name, letter in zip(written, ascii_lowercase, strict=False)
+        }
         tensors = (
-            f"Tensor{'(a!)' * (field.name == written)}{'?' * field.is_optional} {field.name}"
+            f"Tensor{aliases.get(field.name, '')}{'?' * field.is_optional} {field.name}"
             for field in self.tensors
         )
         options = (f"{kind.__name__} {name}" for name, kind in self.options.items())
@@ -56,7 +61,7 @@ class Fields:
     def check(
         self, values: tuple[Any, ...], sizes: dict[str, int], device: torch.device, prefix: str = ""
     ) -> None:
-        """Holds real tensors to the declaration, and adds their axes to `sizes`."""
+        """Checks real tensors against the declaration, and adds the sizes of their axes to `sizes`."""
         for field, tensor in zip(self.tensors, values, strict=False):
             if tensor is None:
                 continue

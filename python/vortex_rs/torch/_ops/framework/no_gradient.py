@@ -1,33 +1,33 @@
-"""Makes a backward pass fail at a result that has no gradient, where it would stop in silence."""
+"""Makes a backward pass raise at a result that has no gradient, instead of silently stopping."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops.framework.base import define
+from vortex_rs.torch._ops.framework.library import define
 
 
 def without_gradient(y: Tensor, inputs: tuple[Any, ...], message: str) -> Tensor:
-    """`y`, which was computed from `inputs` with gradients off. Its backward raises `message`."""
+    """Returns `y`, computed from `inputs` with gradients off, with a backward that raises."""
     if not torch.is_grad_enabled():
         return y
-    followed = [each for each in inputs if isinstance(each, Tensor) and each.requires_grad]
-    found: Tensor = _Refusal.apply(y, message, *followed) if followed else y
+    tracked = [each for each in inputs if isinstance(each, Tensor) and each.requires_grad]
+    found: Tensor = _RaiseInBackward.apply(y, message, *tracked) if tracked else y
     return found
 
 
-def _refuse(is_real: bool, gradient: Tensor, message: str) -> Tensor:
+def _raise(is_real: bool, gradient: Tensor, message: str) -> tuple[Tensor]:
     if is_real:
         raise RuntimeError(message)
-    return gradient.new_empty(())
+    return (gradient.new_empty(()),)
 
 
-# The compiler traces a backward pass that may never run, so the error comes from an operator.
-_REFUSE = define("no_gradient", "(Tensor gradient, str message) -> Tensor", _refuse)
+# The compiler traces the backward pass even if it never runs. An operator raises only when it runs.
+_RAISE = define("no_gradient", "Tensor gradient, str message", 1, _raise)
 
 
-class _Refusal(torch.autograd.Function):
+class _RaiseInBackward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -40,5 +40,5 @@ class _Refusal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        never = _REFUSE(gradient, ctx.message)
-        return None, None, *(never.expand(shape) for shape in ctx.shapes)
+        unreached = _RAISE(gradient, ctx.message)
+        return None, None, *(unreached.expand(shape) for shape in ctx.shapes)

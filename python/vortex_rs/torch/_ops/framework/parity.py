@@ -40,9 +40,9 @@ class Subject(NamedTuple):
             x = operator.inputs.type(*required, **rest)
             if not isinstance(operator, StepOperator):
                 return operator(x, backend)
-            state = getattr(x, operator.state).clone()
+            states = {name: getattr(x, name).clone() for name in operator.states}
             with torch.no_grad():
-                return operator(x._replace(**{operator.state: state}), backend), state
+                return operator(x._replace(**states), backend), *states.values()
 
         return cls(operator, function, cases)
 

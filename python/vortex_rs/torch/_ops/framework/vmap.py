@@ -1,23 +1,25 @@
-"""An operator under `torch.vmap`. Where it can, it runs all the samples in one call.
+"""The `torch.vmap` rules of an operator. Where they can, they run all the samples in one call.
 
-Samples can be laid side by side as more sequences, or as more channels or heads in groups of their
-own. Either works if all that differs between samples, going in or coming out, has such an axis.
+They do so by *folding* the samples into an axis along which the operator's work is independent: as
+more sequences, say, or as more channels in groups of their own. A fold is the set of axes that grow
+together, such as the channels and their groups, and each operator declares its folds. One can be
+used if every tensor that differs between samples, going in or coming out, has one of its axes. If
+none can, each sample gets a call of its own.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from vortex_rs.torch._ops.framework.operator import Operator
+from vortex_rs.torch._ops.framework.library import as_returned, as_tuple
+from vortex_rs.torch._ops.framework.pair import OperatorPair
 
 Axes = tuple[str, ...]
-_FOLDS = (("batch",), ("dim", "B_groups", "C_groups"), ("heads", "groups"))
 
 
-class _Value(NamedTuple):
+class _Argument(NamedTuple):
     """An argument. If `varies`, it is a tensor with samples on an axis ahead of its own `axes`."""
 
     given: Any
@@ -35,17 +37,19 @@ class _Value(NamedTuple):
         return each.movedim(0, axis).flatten(axis, axis + 1)
 
 
-def register(operator: "Operator[Any, Any]") -> None:
-    torch.library.register_vmap(operator.op, functools.partial(_forward, operator))
-    torch.library.register_vmap(operator.grad_op, functools.partial(_backward, operator))
+def register(operator: OperatorPair[Any, Any], folds: list[Axes]) -> None:
+    torch.library.register_vmap(operator.op, functools.partial(_forward, operator, folds))
+    torch.library.register_vmap(operator.grad_op, functools.partial(_backward, operator, folds))
 
 
-def _forward(operator: "Operator[Any, Any]", info: Any, in_dims: Any, *arguments: Any) -> Any:
+def _forward(
+    operator: OperatorPair[Any, Any], folds: list[Axes], info: Any, in_dims: Any, *arguments: Any
+) -> Any:
     backend, keep, _, x = operator.parse(arguments)
-    inputs = _values(x, operator.parse(in_dims)[3], [f.axes for f in operator.inputs.tensors])
+    inputs = _arguments(x, operator.parse(in_dims)[3], [f.axes for f in operator.inputs.tensors])
 
     def call(*values: Any) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = operator.op(*operator.leading(backend, keep), *values)
+        outputs = as_tuple(operator.op(*operator.leading(backend, keep), *values))
         if not keep:
             return outputs[: len(operator.results.tensors)]
         return *outputs[:-1], operator.unflatten(
@@ -53,17 +57,21 @@ def _forward(operator: "Operator[Any, Any]", info: Any, in_dims: Any, *arguments
         )
 
     axes = [field.axes for field in operator.results.tensors]
-    found = _map(call, inputs, axes + [operator.checkpoint_axes] * bool(keep), info.batch_size)
+    found = _map(
+        call, folds, inputs, axes + [operator.checkpoint_axes] * bool(keep), info.batch_size
+    )
     if operator.checkpoint_axes:
         found.append(found.pop().flatten(1) if keep else found[0].new_empty(info.batch_size, 0))
-    return tuple(found), (0,) * len(found)
+    return as_returned(tuple(found)), as_returned((0,) * len(found))
 
 
-def _backward(operator: "Operator[Any, Any]", info: Any, in_dims: Any, *arguments: Any) -> Any:
+def _backward(
+    operator: OperatorPair[Any, Any], folds: list[Axes], info: Any, in_dims: Any, *arguments: Any
+) -> Any:
     backend, checkpoints, grads, x = operator.parse(arguments)
     _, checkpoints_dim, grad_dims, dims = operator.parse(in_dims)
-    inputs = _values(x, dims, [field.axes for field in operator.inputs.tensors])
-    saved = _values([checkpoints], [checkpoints_dim], [operator.checkpoint_axes])[0]
+    inputs = _arguments(x, dims, [field.axes for field in operator.inputs.tensors])
+    saved = _arguments([checkpoints], [checkpoints_dim], [operator.checkpoint_axes])[0]
     if checkpoints is not None:
         first = operator.inputs.type(*(value.sample(0) for value in inputs))
         saved = saved._replace(given=operator.unflatten(saved.given, backend, first))
@@ -72,24 +80,24 @@ def _backward(operator: "Operator[Any, Any]", info: Any, in_dims: Any, *argument
 
     def call(checkpoints: Tensor | None, *values: Any) -> tuple[Tensor, ...]:
         flat = None if checkpoints is None else checkpoints.flatten()
-        outputs = operator.grad_op(*operator.leading(backend, flat), *values)
+        outputs = as_tuple(operator.grad_op(*operator.leading(backend, flat), *values))
         return tuple(each for field, each in zip(floats, outputs, strict=True) if field in given)
 
-    grad_values = _values(grads, grad_dims, [field.axes for field in operator.results.tensors])
+    grad_values = _arguments(grads, grad_dims, [field.axes for field in operator.results.tensors])
     found = iter(
-        _map(call, [saved, *grad_values, *inputs], [f.axes for f in given], info.batch_size)
+        _map(call, folds, [saved, *grad_values, *inputs], [f.axes for f in given], info.batch_size)
     )
     gradients = (
         next(found) if field in given else inputs[0].given.new_empty(info.batch_size, 0)
         for field in floats
     )
-    return tuple(gradients), (0,) * len(floats)
+    return as_returned(tuple(gradients)), as_returned((0,) * len(floats))
 
 
-def _values(given: Any, dims: Any, axes: list[Axes]) -> list[_Value]:
-    """Those past the end of `axes` are options."""
+def _arguments(given: Any, dims: Any, axes: list[Axes]) -> list[_Argument]:
+    """Moves each tensor's samples to its first axis. Values past the end of `axes` are options."""
     return [
-        _Value(
+        _Argument(
             value if dim is None else value.movedim(dim, 0),
             axes[i] if i < len(axes) else (),
             dim is not None,
@@ -98,10 +106,12 @@ def _values(given: Any, dims: Any, axes: list[Axes]) -> list[_Value]:
     ]
 
 
-def _map(call: Any, values: list[_Value], result_axes: list[Axes], samples: int) -> list[Tensor]:
+def _map(
+    call: Any, folds: list[Axes], values: list[_Argument], result_axes: list[Axes], samples: int
+) -> list[Tensor]:
     """The results of `call` for each sample, on a new first axis."""
     differing = [value.axes for value in values if value.varies] + result_axes
-    for fold in _FOLDS:
+    for fold in folds:
         if all(_find(fold, axes) is not None for axes in differing):
             results = call(*(value.folded(fold, samples) for value in values))
             return [

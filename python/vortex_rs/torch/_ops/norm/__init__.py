@@ -14,4 +14,5 @@ NORM = Operator[NormInputs, NormResults](
     check=inputs.check,
     plain={"reference": reference.norm},
     kernels=("rust",),
+    vmap_folds=("batch", "groups"),
 )

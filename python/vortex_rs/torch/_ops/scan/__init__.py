@@ -22,6 +22,7 @@ _scan = functools.partial(
     check=inputs.check,
     kernels=_KERNELS,
     checkpoint_axes="batch checkpoints n dim",
+    vmap_folds=("batch", "dim B_groups C_groups"),
 )
 
 SCAN = _scan("scan", allocate=inputs.allocate, plain={"reference": reference.scan})

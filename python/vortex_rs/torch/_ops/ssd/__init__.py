@@ -16,6 +16,7 @@ SSD = Operator[SsdInputs, SsdResults](
     plain={"reference": reference.scan, "chunked": chunked.scan},
     kernels=("rust",),
     checkpoint_axes="batch checkpoints heads n head_dim",
+    vmap_folds=("batch", "heads groups"),
 )
 SSD_STEP = StepOperator(
     "ssd_step",
