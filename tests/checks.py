@@ -1,11 +1,21 @@
-import torch
+"""Assertions and helpers that the tests of tensors share."""
 
-from vortex_rs.torch._ops.framework.parity import LIMITS, compare, relative_error, subjects
+import torch
+from torch.utils._pytree import tree_leaves
+
+from vortex_rs.torch._ops.framework.parity import LIMITS, compare, relative_error
+from vortex_rs.torch._parity import specs
 
 
 def assert_near(got, want, limit=None):
     assert got.shape == want.shape
     assert relative_error(got, want) <= (limit or LIMITS[got.dtype])
+
+
+def assert_all_near(got, want):
+    """For nested tuples, lists and dictionaries of tensors."""
+    for pair in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        assert_near(*pair)
 
 
 def assert_parity(backend, arguments, **options):
@@ -17,7 +27,7 @@ def assert_ssd_parity(backend, arguments, scan=None, **options):
 
 
 def _assert_within_limits(operator, *args, **options):
-    errors = compare(subjects()[operator], *args, **options)
+    errors = compare(specs()[operator], *args, **options)
     assert {name: pair for name, pair in errors.items() if pair[0] > pair[1]} == {}
 
 

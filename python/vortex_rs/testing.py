@@ -1,6 +1,5 @@
 """Checks a backend, or your own scan, against the definition in float64."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,7 @@ from vortex_rs._core.extras import needs
 with needs("torch"):
     import torch
 
-    from vortex_rs.torch import _backends
-    from vortex_rs.torch._ops.framework import parity
+    from vortex_rs.torch import _parity
 
 __all__ = ["ParityReport", "check_parity"]
 
@@ -22,8 +20,8 @@ class ParityReport:
 
     Attributes:
         errors: `errors[case][tensor]` is max|error| / max|reference| in the worst channel, or for
-            `ssd_scan` the worst head. For the gradients of A, B, C, D and the bias it is taken
-            over the whole tensor.
+            `ssd_scan` the worst head. A tensor that lacks a batch axis or a channel axis, such as
+            the gradient of A or B, is measured as a whole.
         limits: The largest errors that pass, arranged like `errors`.
         exceptions: The message for each case that raised, or broke a rule such as a result's dtype.
     """
@@ -66,47 +64,24 @@ def check_parity(
     device: torch.device | str | None = None,
     gradients: bool = True,
 ) -> ParityReport:
-    """Compares y, the final state and every gradient with the reference, on seeded cases.
+    """Compares every result and every gradient with the reference, on seeded cases.
 
     The cases have 2 sequences of 131 steps, or near that. They cover every option, groups, strides,
     float16 and bfloat16.
 
     Args:
-        scan: A backend's name, or a callable with the operator's signature that returns
-            `(y, final_state)`. It is not passed `backend`.
-        operator: "selective_scan" or "ssd_scan".
+        scan: A backend's name, or a callable with the operator's arguments and results. It is
+            not passed `backend`.
+        operator: The name of a function in `vortex_rs.torch`: "selective_scan" or "ssd_scan".
         device: Where to put the inputs: by default a backend's own device, else the CPU.
         gradients: False for a scan with no backward pass.
 
     Raises:
         ValueError: If the named backend cannot run here.
     """
-    if operator not in ("selective_scan", "ssd_scan"):
-        raise ValueError(f"operator is {operator!r}; expected 'selective_scan' or 'ssd_scan'")
-    return _check(parity.subjects()[operator], scan, device, gradients)
-
-
-def _check(
-    subject: parity.Subject,
-    scan: str | Callable[..., Any],
-    device: torch.device | str | None = None,
-    gradients: bool = True,
-) -> ParityReport:
-    if isinstance(scan, str):
-        device = device or _backends.device_for(scan)
-        _backends.check_name(scan, subject.operator.backends)
-        _backends.require(scan, torch.device(device).type, torch.float32)
-        scan = functools.partial(subject.function, backend=scan)
-    elif not callable(scan):
+    specs = {name: spec for name, spec in _parity.specs().items() if spec.public_function}
+    if operator not in list(specs):
+        raise ValueError(f"operator is {operator!r}; expected {' or '.join(map(repr, specs))}")
+    if not isinstance(scan, str) and not callable(scan):
         raise TypeError(f"scan is a {type(scan).__name__}; expected a backend's name or a callable")
-    report = ParityReport({}, {}, {})
-    for case, arguments in subject.cases():
-        try:
-            found = parity.compare(subject, scan, arguments, device or "cpu", gradients)
-        # Someone's kernel can fail in any way, and other cases may pass.
-        except Exception as error:
-            report.exceptions[case] = f"{type(error).__name__}: {error}"
-        else:
-            report.errors[case] = {tensor: pair[0] for tensor, pair in found.items()}
-            report.limits[case] = {tensor: pair[1] for tensor, pair in found.items()}
-    return report
+    return ParityReport(*_parity.measure(specs[operator], scan, device, gradients))

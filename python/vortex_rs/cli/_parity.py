@@ -14,22 +14,19 @@ from vortex_rs.cli._progress import progress
 @json_option
 def parity(as_json: bool) -> None:
     """Check each available backend's operators against float64. Exits with 1 on a failure."""
-    from vortex_rs import testing
-    from vortex_rs.torch import _backends
-    from vortex_rs.torch._ops.framework.parity import subjects
+    from vortex_rs.testing import ParityReport
+    from vortex_rs.torch import _backends, _parity
 
     unavailable_reasons = _backends.unavailable_reasons()
     work = [
-        (backend, name, subject)
-        for name, subject in subjects().items()
-        for backend in subject.operator.backends
+        (backend, name, spec)
+        for name, spec in _parity.specs().items()
+        for backend in spec.operator.backends
         if unavailable_reasons[backend] is None
     ]
-    reports: dict[str, dict[str, testing.ParityReport]] = {
-        backend: {} for backend in unavailable_reasons
-    }
-    for backend, name, subject in progress(work, len(work), "Checking"):
-        reports[backend][name] = testing._check(subject, backend)
+    reports: dict[str, dict[str, ParityReport]] = {backend: {} for backend in unavailable_reasons}
+    for backend, name, spec in progress(work, len(work), "Checking"):
+        reports[backend][name] = ParityReport(*_parity.measure(spec, backend))
     passed = all(all(each.values()) for each in reports.values())
     if as_json:
         backends = {

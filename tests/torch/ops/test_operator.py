@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.checks import assert_near, assert_parity, leaves
 from vortex_rs.torch import SSMState, VortexSSM, _ops, selective_scan
-from vortex_rs.torch._ops.framework.parity import with_padding
+from vortex_rs.torch._ops.framework.cases import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 
 
@@ -111,7 +111,7 @@ def test_no_more_than_u_is_kept_for_backward(kernel, n, length):
 def test_gradients_where_checkpoints_are_several_chunks_apart(kernel, n, length):
     arguments, generator = draw((2, length, 19), n), torch.Generator().manual_seed(0)
     reset, mask = torch.rand(2, 2, length, generator=generator)
-    arguments = with_padding(arguments, mask < 0.9) | {"reset": reset < 0.004}
+    arguments = with_padding(_ops.SCAN, arguments, mask=mask < 0.9) | {"reset": reset < 0.004}
     assert_parity(kernel, arguments)
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import vortex_rs as vx
 from vortex_rs.cli import main
 from vortex_rs.testing import check_parity
-from vortex_rs.torch import _backends, selective_scan, ssd_scan
+from vortex_rs.torch import _backends, _parity, selective_scan, ssd_scan
 from vortex_rs.torch._ops.framework import parity
 from vortex_rs.torch._ops.scan import rust
 
@@ -150,8 +150,8 @@ WRONG_SSD = {
 @pytest.mark.parametrize("name", WRONG_SSD)
 def test_wrong_ssd_scans_fail(name):
     scan, case = WRONG_SSD[name]
-    subject = parity.subjects()["ssd_scan"]
-    errors = parity.compare(subject, scan, dict(subject.cases())[case])
+    spec = _parity.specs()["ssd_scan"]
+    errors = parity.compare(spec, scan, dict(spec.cases())[case])
     assert any(error > limit for error, limit in errors.values())
 
 

@@ -12,7 +12,8 @@ import vortex_rs as vx
 from tests.backends import rust_variants
 from tests.checks import assert_near, assert_parity, leaves, results_and_gradients, scatter
 from vortex_rs.testing import check_parity
-from vortex_rs.torch._ops.framework.parity import with_padding
+from vortex_rs.torch._ops import SCAN
+from vortex_rs.torch._ops.framework.cases import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 
 
@@ -97,7 +98,7 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
         for name, dtype in zip(list(arguments)[:9], dtypes, strict=False):
             arguments[name] = arguments[name].to(dtype)
         if "mask" not in absent:
-            arguments = with_padding(arguments, chance[0] < 0.8)
+            arguments = with_padding(SCAN, arguments, mask=chance[0] < 0.8)
         arguments["reset"] = chance[1] < 0.05
         arguments = {name: value for name, value in arguments.items() if name not in absent}
 
@@ -105,9 +106,9 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
             kwargs = {k: scatter(x, random) if torch.is_tensor(x) else x for k, x in kwargs.items()}
             return variant.scan(*(scatter(x, random) for x in args), **kwargs)
 
-        subject = type(variant)(variant.name, variant.device)
-        subject.scan = strided
-        assert_parity(subject, arguments | {"scale_input": n % 2 == 0}, by_channel=False)
+        scattering = type(variant)(variant.name, variant.device)
+        scattering.scan = strided
+        assert_parity(scattering, arguments | {"scale_input": n % 2 == 0}, by_channel=False)
 
     check()
 

@@ -19,7 +19,8 @@ from tests.checks import (
 from vortex_rs.testing import check_parity
 from vortex_rs.torch import selective_scan, ssd_scan
 from vortex_rs.torch._ops import SSD
-from vortex_rs.torch._ops.framework.parity import LIMITS, relative_error, with_padding
+from vortex_rs.torch._ops.framework.cases import with_padding
+from vortex_rs.torch._ops.framework.parity import LIMITS, relative_error
 from vortex_rs.torch._ops.ssd.cases import draw
 
 each_variant, each_backend = variants_of(SSD), backends_of(SSD)
@@ -121,7 +122,7 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
             is_too_narrow = (name, dtype) == ("A", torch.float16)
             arguments[name] = arguments[name].to(torch.bfloat16 if is_too_narrow else dtype)
         if "mask" not in absent:
-            arguments = with_padding(arguments, chance[0] < 0.8)
+            arguments = with_padding(SSD, arguments, mask=chance[0] < 0.8)
         arguments["reset"] = chance[1] < 0.05
         arguments = {name: value for name, value in arguments.items() if name not in absent}
 
@@ -139,7 +140,7 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
 def test_many_states_and_long_gaps(variant, n, length):
     steps = torch.arange(length).expand(2, -1)
     mask = (steps < torch.tensor([[30], [0]])) | (steps >= torch.tensor([[length - 9], [66]]))
-    assert_ssd_parity(variant, with_padding(draw((2, length, 3, 9), n), mask))
+    assert_ssd_parity(variant, with_padding(SSD, draw((2, length, 3, 9), n), mask=mask))
 
 
 @pytest.mark.parametrize("backend", ["rust", "chunked"], indirect=True)

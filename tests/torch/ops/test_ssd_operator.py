@@ -6,8 +6,7 @@ from torch import func
 
 from tests.checks import assert_near, leaves, results_and_gradients
 from vortex_rs import _native, testing
-from vortex_rs.torch import _ops, ssd_scan, use_backend
-from vortex_rs.torch._ops.framework import parity
+from vortex_rs.torch import _ops, _parity, ssd_scan, use_backend
 from vortex_rs.torch._ops.norm import cases as norm_cases
 from vortex_rs.torch._ops.ssd.cases import draw
 
@@ -135,7 +134,7 @@ def test_no_more_than_x_is_kept_for_backward(n, length):
 @on_rust
 @pytest.mark.parametrize("name", ["ssd_step", "norm"])
 def test_the_step_and_the_norm_on_each_instruction_set(variant, name):
-    assert testing._check(parity.subjects()[name], "rust").failures == []
+    assert testing.ParityReport(*_parity.measure(_parity.specs()[name], "rust")).failures == []
 
 
 @on_rust

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import vortex_rs as vx
 from tests.checks import assert_near
 from vortex_rs import mamba, testing
+from vortex_rs.torch import _parity
 from vortex_rs.torch._ops import CONV, CONV_STEP, SCAN, SCAN_STEP, ConvStepInputs, ScanStepInputs
 from vortex_rs.torch._ops.conv import cases as conv_cases
 from vortex_rs.torch._ops.conv import reference as conv_reference
-from vortex_rs.torch._ops.framework import parity
 from vortex_rs.torch._ops.scan import cases as scan_cases
 from vortex_rs.torch._ops.scan import reference as scan_reference
 
@@ -57,7 +57,7 @@ def assert_same_bits(operator, x, backend, through_sequences):
 
 @pytest.mark.parametrize("name", ["scan_step", "ssd_step", "conv", "conv_step"])
 def test_parity(kernel, name):
-    assert testing._check(parity.subjects()[name], kernel.name).failures == []
+    assert testing.ParityReport(*_parity.measure(_parity.specs()[name], kernel.name)).failures == []
 
 
 @each_kernel

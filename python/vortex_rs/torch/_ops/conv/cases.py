@@ -1,11 +1,20 @@
-"""Inputs on which a wrong convolution shows."""
+"""Inputs on which a wrong convolution gives a visibly wrong result."""
 
 from collections.abc import Iterator
 
 import torch
 
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP
-from vortex_rs.torch._ops.framework.parity import SHAPE, Arguments, Subject, flags, reversed_axes
+from vortex_rs.torch._ops.framework.cases import (
+    SHAPE,
+    Arguments,
+    ParitySpec,
+    example_indices,
+    example_masks,
+    reset_and_mask,
+    reversed_axes,
+    with_padding,
+)
 
 
 def draw(
@@ -32,10 +41,9 @@ def draw_step(
 
 
 def cases() -> Iterator[tuple[str, Arguments]]:
-    full, (reset, mask) = draw(), flags()
-    padded = full["x"].masked_fill(~mask[..., None], torch.nan)
+    full, (reset, mask) = draw(), reset_and_mask()
     yield "bare", {"x": full["x"], "weight": full["weight"]}
-    yield "all options", full | {"x": padded, "reset": reset, "mask": mask}
+    yield "all options", with_padding(CONV, full, mask=mask) | {"reset": reset}
     yield "strides", reversed_axes(draw(width=3))
     yield "bfloat16", draw(dtype=torch.bfloat16)
 
@@ -48,4 +56,34 @@ def step_cases() -> Iterator[tuple[str, Arguments]]:
     yield "ring", draw_step(kept=5) | {"cache_seqlens": starts}
 
 
-SUBJECTS = {"conv": Subject.of(CONV, cases), "conv_step": Subject.of(CONV_STEP, step_cases)}
+def example(batch: int = 2, length: int = 3, dim: int = 4) -> Arguments:
+    return draw((batch, length, dim)) | example_masks(batch, length)
+
+
+def step_example(batch: int = 3, slots: int = 5, dim: int = 3) -> Arguments:
+    return draw_step((batch, 2, dim), slots) | {
+        "cache_seqlens": torch.full((batch,), 6, device="cpu"),
+        "conv_state_indices": example_indices(batch, slots),
+    }
+
+
+SPECS = {
+    "conv": ParitySpec(
+        operator=CONV,
+        cases=cases,
+        example=example,
+        large={"length": 531, "dim": 300},
+        batch_axis="batch",
+        channel_axis="dim",
+        time_axis="length",
+    ),
+    "conv_step": ParitySpec(
+        operator=CONV_STEP,
+        cases=step_cases,
+        example=step_example,
+        large={"dim": 4096},
+        batch_axis="batch",
+        channel_axis="dim",
+        slot_indices="conv_state_indices",
+    ),
+}

@@ -52,7 +52,7 @@ class Base(Generic[Inputs, Results]):
         return _import(f"{self.package}.{backend}")
 
     def check(self, x: Inputs, grad_results: tuple[Any, ...] = ()) -> None:
-        """Checks a call through `torch.ops`, which may have skipped the public function's checks."""
+        """Checks a call through `torch.ops`, which skips the public function's checks."""
         sizes: dict[str, int] = {}
         self.inputs.check(x, sizes, x[0].device)
         self.results.check(grad_results, sizes, x[0].device, prefix="grad_")

@@ -61,7 +61,7 @@ class Fields:
     def check(
         self, values: tuple[Any, ...], sizes: dict[str, int], device: torch.device, prefix: str = ""
     ) -> None:
-        """Checks real tensors against the declaration, and adds the sizes of their axes to `sizes`."""
+        """Checks real tensors against the declaration, and records their axes in `sizes`."""
         for field, tensor in zip(self.tensors, values, strict=False):
             if tensor is None:
                 continue

@@ -1,89 +1,20 @@
 """Runs an operator beside its float64 reference, and measures the difference."""
 
 import functools
-import importlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vortex_rs._core import arrays
-from vortex_rs.torch._ops import OPERATORS
 from vortex_rs.torch._ops.framework.base import Base
+from vortex_rs.torch._ops.framework.cases import Arguments, ParitySpec
 from vortex_rs.torch._ops.framework.checks import state_dtype
-from vortex_rs.torch._ops.framework.step import StepOperator
-
-Arguments = dict[str, Any]
-Cases = Callable[[], Iterator[tuple[str, Arguments]]]
 
 LIMITS = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-# Neither a whole number of chunks nor of vectors.
-SHAPE = (2, 131, 19)
-
-
-class Subject(NamedTuple):
-    """What to check. Each operator's folder has a module `cases`, with these in `SUBJECTS`."""
-
-    operator: Base[Any, Any]
-    # Takes the required tensors in order, then the rest and `backend` by name. Gives the results.
-    function: Callable[..., Any]
-    cases: Cases
-
-    @classmethod
-    def of(cls, operator: Any, cases: Cases) -> "Subject":
-        """For an operator with no public function of that form."""
-
-        def function(*required: Tensor, backend: str, **rest: Any) -> Any:
-            x = operator.inputs.type(*required, **rest)
-            if not isinstance(operator, StepOperator):
-                return operator(x, backend)
-            states = {name: getattr(x, name).clone() for name in operator.states}
-            with torch.no_grad():
-                return operator(x._replace(**states), backend), *states.values()
-
-        return cls(operator, function, cases)
-
-    @property
-    def has_gradients(self) -> bool:
-        return not isinstance(self.operator, StepOperator)
-
-
-def subjects() -> dict[str, Subject]:
-    modules = (importlib.import_module(f"{operator.package}.cases") for operator in OPERATORS)
-    return {name: subject for module in modules for name, subject in module.SUBJECTS.items()}
-
-
-def flags() -> tuple[Tensor, Tensor]:
-    """A reset and a mask for `SHAPE`, with changes at the ends of chunks and within them."""
-    reset = torch.zeros(SHAPE[:2], dtype=torch.bool, device="cpu")
-    mask = ~reset
-    reset[0, [37, 64, 100]], reset[1, [0, 70, 71, 127]] = True, True
-    mask[0, :5], mask[0, 60:67], mask[1, 90], mask[1, 120:] = False, False, False, False
-    return reset, mask
-
-
-def with_padding(arguments: Arguments, mask: Tensor) -> Arguments:
-    """Adds the mask, and puts NaN in every series of a scan wherever it is false."""
-    names = arguments.keys() & {"u", "x", "delta", "dt", "z", "B", "C"}
-    series = {name: arguments[name].clone() for name in names}
-    for tensor in series.values():
-        tensor[~mask] = torch.nan
-    return arguments | series | {"mask": mask}
-
-
-def reversed_axes(arguments: Arguments) -> Arguments:
-    """The same values, with the first axis of each tensor adjacent in memory."""
-
-    def flip(tensor: Tensor) -> Tensor:
-        return tensor.permute(*range(tensor.ndim)[::-1])
-
-    return {
-        name: flip(flip(value).contiguous()) if isinstance(value, Tensor) else value
-        for name, value in arguments.items()
-    }
 
 
 def relative_error(got: Tensor, want: Tensor, channel_axis: int | None = None) -> float:
@@ -99,15 +30,19 @@ def relative_error(got: Tensor, want: Tensor, channel_axis: int | None = None) -
 
 
 def compare(
-    subject: Subject,
+    spec: ParitySpec,
     function: Callable[..., Any],
     arguments: Arguments,
     device: torch.device | str = "cpu",
     gradients: bool = True,
     by_channel: bool = True,
 ) -> dict[str, tuple[float, float]]:
-    """The error and the limit for each result and gradient of `function`."""
-    operator, generator = subject.operator, torch.Generator().manual_seed(1)
+    """The error, and the largest error that passes, for each result and gradient of `function`.
+
+    `function` takes the required tensors in their declared order and the other arguments by name,
+    and returns all the declared results.
+    """
+    operator, generator = spec.operator, torch.Generator().manual_seed(1)
     declared = operator.inputs.type._fields
     x = operator.inputs.type(**{name: arguments[name] for name in arguments if name in declared})
     weights = {
@@ -115,22 +50,20 @@ def compare(
         for name, result in operator.allocate(x)._asdict().items()
     }
     evaluate = functools.partial(
-        _evaluate, operator, arguments, weights, gradients and subject.has_gradients
+        _evaluate, operator, arguments, weights, gradients and spec.has_gradients
     )
     got = evaluate(function, lambda each: each.to(device, copy=True))
     want = evaluate(
-        functools.partial(subject.function, backend="reference"),
+        functools.partial(spec.run, backend="reference"),
         lambda each: each.double() if _is_float(each) else each,
     )
     axes = {field.name: field.axes for field in operator.results.tensors}
     axes |= {f"grad {field.name}": field.axes for field in operator.inputs.floats}
     errors = {}
     for name, tensor in got.items():
-        # The gradient of a parameter is a sum, and is measured as a whole.
-        channels = "dim" if "dim" in axes[name] else "heads"
-        has_channels = by_channel and {"batch", channels} <= set(axes[name])
-        axis = axes[name].index(channels) if has_channels else None
-        # Arithmetic follows the first input, so a wider one beside it has float32 accuracy.
+        has_channels = by_channel and {spec.batch_axis, spec.channel_axis} <= set(axes[name])
+        axis = axes[name].index(spec.channel_axis) if has_channels else None
+        # The first input decides the precision, so a float64 tensor may have float32's accuracy.
         limit = max(LIMITS[tensor.dtype], LIMITS[state_dtype(x[0])])
         errors[name] = relative_error(tensor, want[name], axis), limit
     return errors
@@ -149,7 +82,7 @@ def _evaluate(
     function: Callable[..., Any],
     convert: Callable[[Tensor], Tensor],
 ) -> dict[str, Tensor]:
-    """The results, and the gradients of their sum with `weights`, which are shaped like them."""
+    """The results, and the gradients of their sum weighted by `weights`, which has their shapes."""
     given = {
         name: convert(value).detach() if isinstance(value, Tensor) else value
         for name, value in arguments.items()
@@ -178,5 +111,5 @@ def _evaluate(
         results |= {f"grad {name}": grad for name, grad in zip(floats, grads, strict=True)}
     for name, tensor in floats.items():
         if not torch.allclose(tensor, convert(arguments[name]), 0, 0, equal_nan=True):
-            raise ValueError(f"the scan changed its input {name}")
+            raise ValueError(f"the call changed its input {name}")
     return results

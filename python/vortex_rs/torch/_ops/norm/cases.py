@@ -1,10 +1,17 @@
-"""Inputs on which a wrong norm shows. Rows differ in size, and eps matters to the small ones."""
+"""Inputs on which a wrong norm gives a visibly wrong result.
+
+The rows differ in magnitude, so that `eps` matters to the small ones.
+"""
 
 from collections.abc import Iterator
 
 import torch
 
-from vortex_rs.torch._ops.framework.parity import Arguments, Subject, reversed_axes
+from vortex_rs.torch._ops.framework.cases import (
+    Arguments,
+    ParitySpec,
+    reversed_axes,
+)
 from vortex_rs.torch._ops.norm import NORM
 
 
@@ -26,4 +33,16 @@ def cases() -> Iterator[tuple[str, Arguments]]:
     yield "bfloat16", draw(dtype=torch.bfloat16)
 
 
-SUBJECTS = {"norm": Subject.of(NORM, cases)}
+def example(batch: int = 3, groups: int = 2, size: int = 5) -> Arguments:
+    return draw((batch, groups, size))
+
+
+SPECS = {
+    "norm": ParitySpec(
+        operator=NORM,
+        cases=cases,
+        example=example,
+        large={"batch": 531, "size": 300},
+        batch_axis="batch",
+    )
+}

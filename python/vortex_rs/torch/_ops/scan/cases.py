@@ -1,4 +1,4 @@
-"""Inputs on which a wrong scan shows.
+"""Inputs on which a wrong scan gives a visibly wrong result.
 
 At a layer's initial weights the scan contributes so little that deleting it passes a usual
 tolerance. Here every term is of order 1, and half-lives run from under a step to the whole length.
@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import softplus
 
-from vortex_rs.torch import selective_scan
-from vortex_rs.torch._ops.framework.parity import (
+from vortex_rs.torch._ops.framework.cases import (
     SHAPE,
     Arguments,
-    Subject,
-    flags,
+    ParitySpec,
+    example_indices,
+    example_masks,
+    reset_and_mask,
     reversed_axes,
     with_padding,
 )
@@ -28,7 +29,9 @@ def draw(
     dtype: torch.dtype = torch.float32,
     seed: int = 0,
 ) -> Arguments:
-    """Every argument but the flags. Series are in `dtype`; the rest are float32 or wider."""
+    """Every argument but `reset` and `mask`. Per-step inputs are in `dtype`, and the others are in
+    float32 or wider.
+    """
     generator, (batch, length, dim) = torch.Generator().manual_seed(seed), shape
     wide = torch.promote_types(dtype, torch.float32)
 
@@ -48,13 +51,13 @@ def draw(
 
 
 def cases() -> Iterator[tuple[str, Arguments]]:
-    full, (reset, mask) = draw(), flags()
+    full, (reset, mask) = draw(), reset_and_mask()
     bare = {name: full[name] for name in ("u", "A", "B", "C")}
     yield "bare", bare | {"delta": softplus(full["delta"])}
     yield "all options", full
     yield "unscaled input", full | {"scale_input": False}
     yield "reset", full | {"reset": reset}
-    yield "mask and reset", with_padding(full, mask) | {"reset": reset}
+    yield "mask and reset", with_padding(SCAN, full, mask=mask) | {"reset": reset}
     yield "groups", draw((2, 67, 18), n=5, groups=3)
     yield "strides", reversed_axes(full)
     yield "float16", draw(dtype=torch.float16)
@@ -88,7 +91,7 @@ def draw_step(
 
 
 def step_cases() -> Iterator[tuple[str, Arguments]]:
-    # A channel has one y for each sequence. With many, no channel's are all near 0.
+    # A channel's error is relative to its largest y. With many sequences, that is never near 0.
     many = (9, 2, 19)
     full, indices = draw_step(many, slots=9), torch.arange(9, device="cpu").flip(0) * 2 - 1
     bare = {name: full[name] for name in ("x", "state", "A", "B", "C")}
@@ -100,7 +103,32 @@ def step_cases() -> Iterator[tuple[str, Arguments]]:
     )
 
 
-SUBJECTS = {
-    "selective_scan": Subject(SCAN, selective_scan, cases),
-    "scan_step": Subject.of(SCAN_STEP, step_cases),
+def example(batch: int = 2, length: int = 3, dim: int = 4, n: int = 2) -> Arguments:
+    return draw((batch, length, dim), n, groups=2) | example_masks(batch, length)
+
+
+def step_example(batch: int = 3, slots: int = 5, dim: int = 3, n: int = 2) -> Arguments:
+    indices = example_indices(batch, slots)
+    return draw_step((batch, 2, dim), n, slots=slots) | {"state_batch_indices": indices}
+
+
+SPECS = {
+    "selective_scan": ParitySpec(
+        operator=SCAN,
+        cases=cases,
+        example=example,
+        large={"length": 131, "dim": 300, "n": 16},
+        batch_axis="batch",
+        channel_axis="dim",
+        time_axis="length",
+    ),
+    "scan_step": ParitySpec(
+        operator=SCAN_STEP,
+        cases=step_cases,
+        example=step_example,
+        large={"dim": 4096, "n": 16},
+        batch_axis="batch",
+        channel_axis="dim",
+        slot_indices="state_batch_indices",
+    ),
 }

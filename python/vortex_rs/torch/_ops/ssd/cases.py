@@ -1,17 +1,19 @@
-"""Inputs on which a wrong Mamba-2 scan shows. Every term is of order 1, and the heads' half-lives
-run from under a step to the whole length.
+"""Inputs on which a wrong Mamba-2 scan gives a visibly wrong result.
+
+Every term is of order 1, and the heads' half-lives run from under a step to the whole length.
 """
 
 from collections.abc import Iterator
 
 import torch
 
-from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._ops.framework.parity import (
+from vortex_rs.torch._ops.framework.cases import (
     SHAPE,
     Arguments,
-    Subject,
-    flags,
+    ParitySpec,
+    example_indices,
+    example_masks,
+    reset_and_mask,
     reversed_axes,
     with_padding,
 )
@@ -25,8 +27,8 @@ def draw(
     dtype: torch.dtype = torch.float32,
     seed: int = 0,
 ) -> Arguments:
-    """Every argument but the flags and the limit. Series are in `dtype`; the rest are no narrower
-    than float32.
+    """Every argument but `reset`, `mask` and `dt_limit`. Per-step inputs are in `dtype`, and the
+    others are in float32 or wider.
     """
     generator, (batch, length, heads, head_dim) = torch.Generator().manual_seed(seed), shape
     wide = torch.promote_types(dtype, torch.float32)
@@ -49,7 +51,7 @@ def draw(
 
 
 def cases() -> Iterator[tuple[str, Arguments]]:
-    full, (reset, mask) = draw(), flags()
+    full, (reset, mask) = draw(), reset_and_mask()
     # Half of these steps are negative, which the default limit makes 0.
     yield "bare", {name: full[name] for name in ("x", "dt", "A", "B", "C")}
     yield "all options", full
@@ -62,7 +64,7 @@ def cases() -> Iterator[tuple[str, Arguments]]:
     quiet = torch.where(reset[..., None, None], 0, full["x"])
     yield "sudden steps", full | {"dt": sudden, "x": quiet}
     yield "reset", full | {"reset": reset}
-    yield "mask and reset", with_padding(full, mask) | {"reset": reset}
+    yield "mask and reset", with_padding(SSD, full, mask=mask) | {"reset": reset}
     yield "groups", draw((2, 131, 6, 5), n=70, groups=3)
     yield "strides", reversed_axes(full)
     yield "float16", draw(dtype=torch.float16)
@@ -92,7 +94,38 @@ def step_cases() -> Iterator[tuple[str, Arguments]]:
     yield "slots", draw_step(slots=5, dtype=torch.bfloat16) | {"state_batch_indices": indices}
 
 
-SUBJECTS = {
-    "ssd_scan": Subject(SSD, ssd_scan, cases),
-    "ssd_step": Subject.of(SSD_STEP, step_cases),
+def example(
+    batch: int = 2, length: int = 3, heads: int = 4, head_dim: int = 3, n: int = 5
+) -> Arguments:
+    arguments = draw((batch, length, heads, head_dim), n, groups=2)
+    skip = arguments["initial_state"][0, ..., 0].clone()
+    return arguments | {"D": skip} | example_masks(batch, length)
+
+
+def step_example(
+    batch: int = 3, slots: int = 5, heads: int = 2, head_dim: int = 3, n: int = 2
+) -> Arguments:
+    indices = example_indices(batch, slots)
+    return draw_step((batch, heads, head_dim), n, slots=slots) | {"state_batch_indices": indices}
+
+
+SPECS = {
+    "ssd_scan": ParitySpec(
+        operator=SSD,
+        cases=cases,
+        example=example,
+        large={"length": 131, "heads": 10, "head_dim": 40, "n": 70},
+        batch_axis="batch",
+        channel_axis="heads",
+        time_axis="length",
+    ),
+    "ssd_step": ParitySpec(
+        operator=SSD_STEP,
+        cases=step_cases,
+        example=step_example,
+        large={"heads": 32, "head_dim": 64, "n": 64},
+        batch_axis="batch",
+        channel_axis="heads",
+        slot_indices="state_batch_indices",
+    ),
 }
