@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vortex_rs.torch._ops.framework import compile_cache
+
 _uncompiled = functools.cache(torch.compiler.disable)
 
 
@@ -35,6 +37,7 @@ def define(
         return as_returned((_uncompiled(function) if is_loaded else function)(True, *arguments))
 
     def fake(*arguments: Any) -> Any:
+        compile_cache.add_version_to_key()
         return as_returned(function(False, *arguments))
 
     torch.library.impl(full_name, "default", run)

@@ -1,7 +1,8 @@
 """The scan's CPU kernels. They read and write the tensors' own memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vortex_rs import _native
@@ -15,8 +16,15 @@ class _Checkpoints(NamedTuple):
 
 
 def interval_for(n: int) -> int:
-    """Whole chunks, and at least n steps, so that checkpoints never hold more values than y."""
+    """The steps between checkpoints: n rounded up to whole chunks, so that the checkpoints never
+    hold more values than y.
+    """
     return (n + _native.CHUNK - 1) // _native.CHUNK * _native.CHUNK
+
+
+def count_checkpoints(length: int, n: int) -> Any:
+    """One for each interval but the first, which starts from the initial state."""
+    return torch.sym_max(length - 1, 0) // interval_for(n)
 
 
 def _interval(x: ScanInputs) -> int:
@@ -24,12 +32,8 @@ def _interval(x: ScanInputs) -> int:
 
 
 def checkpoint_shape(x: ScanInputs) -> tuple[int, ...]:
-    """A last, partial interval needs no checkpoint. With few states it has one all the same, since
-    compiled programs in torch's cache expect that size.
-    """
-    (batch, length, dim), n, interval = x.u.shape, x.A.shape[1], _interval(x)
-    rounding = interval - 1 if interval == _native.CHUNK else 0
-    return batch, (length + rounding) // interval, n, dim
+    (batch, length, dim), n = x.u.shape, x.A.shape[1]
+    return batch, count_checkpoints(length, n), n, dim
 
 
 def forward(x: ScanInputs, results: ScanResults, checkpoints: Tensor | None) -> None:

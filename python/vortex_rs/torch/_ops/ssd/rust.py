@@ -1,13 +1,10 @@
 """The CPU kernels of Mamba-2's scan. They read and write the tensors' own memory."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from vortex_rs import _native
 from vortex_rs._core.threads import threads_for
-from vortex_rs.torch._ops.scan.rust import interval_for
+from vortex_rs.torch._ops.scan.rust import count_checkpoints, interval_for
 from vortex_rs.torch._ops.ssd.inputs import SsdInputs, SsdResults, SsdStepInputs
 
 
@@ -15,9 +12,9 @@ def _interval(x: SsdInputs) -> int:
     return interval_for(x.B.shape[3])
 
 
-def checkpoint_shape(x: SsdInputs) -> tuple[Any, ...]:
-    batch, length, heads, head_dim = x.x.shape
-    return batch, torch.sym_max(length - 1, 0) // _interval(x), heads, x.B.shape[3], head_dim
+def checkpoint_shape(x: SsdInputs) -> tuple[int, ...]:
+    (batch, length, heads, head_dim), n = x.x.shape, x.B.shape[3]
+    return batch, count_checkpoints(length, n), heads, n, head_dim
 
 
 def forward(x: SsdInputs, results: SsdResults, checkpoints: Tensor | None) -> None:
