@@ -42,13 +42,11 @@ def parity(as_json: bool) -> None:
 
 
 def _describe(unavailable_reason: str | None, reports: dict[str, Any]) -> dict[str, Any]:
-    """The selective scan's report is also at the top, where programs look for it."""
     found: dict[str, Any] = {"available": unavailable_reason is None, "reason": unavailable_reason}
     if unavailable_reason is not None:
         return found
     each = {name: {"passed": x.passed, **dataclasses.asdict(x)} for name, x in reports.items()}
-    summary = {"passed": all(reports.values()), "operators": each}
-    return found | each.get("selective_scan", {}) | summary
+    return found | {"passed": all(reports.values()), "operators": each}
 
 
 def _indented(text: object) -> str:

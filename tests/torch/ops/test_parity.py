@@ -171,8 +171,9 @@ def test_the_command(monkeypatch):
     result = CliRunner().invoke(main, ["parity", "--json"])
     backends = json.loads(result.stdout)["backends"]
     assert (result.exit_code, tuple(backends)) == (0, _backends.NAMES)
-    assert 0 < backends["rust"]["errors"]["bare"]["y"] < 5e-5
+    assert list(backends["rust"]) == ["available", "reason", "passed", "operators"]
     operators = backends["rust"]["operators"]
+    assert 0 < operators["selective_scan"]["errors"]["bare"]["y"] < 5e-5
     assert list(operators) == [
         "selective_scan",
         "scan_step",
