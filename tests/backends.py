@@ -1,4 +1,4 @@
-"""The backends of the shared suite. A new backend is one more entry in `VARIANTS`."""
+"""Fixtures that run a test on each backend. A new backend is one more entry in `VARIANTS`."""
 
 import dataclasses
 
@@ -20,13 +20,16 @@ VARIANTS = {
 }
 
 
-def _names_of_variants(operator):
-    return [name for name, (backend, _) in VARIANTS.items() if backend in operator.backends]
+def variant_names(operator):
+    """Only an operator with checkpoints splits time into segments on a GPU."""
+    names = [name for name, (backend, _) in VARIANTS.items() if backend in operator.backends]
+    has_segments = getattr(operator, "checkpoint_axes", ())
+    return [name for name in names if has_segments or name != "triton-segments"]
 
 
 def variants_of(operator):
     """Points the `variant` fixture at another operator than the selective scan."""
-    return pytest.mark.parametrize("variant", _names_of_variants(operator), indirect=True)
+    return pytest.mark.parametrize("variant", variant_names(operator), indirect=True)
 
 
 rust_variants = pytest.mark.parametrize(
@@ -111,7 +114,7 @@ def _quicker_interpreter():
         yield
 
 
-@pytest.fixture(params=_names_of_variants(SCAN))
+@pytest.fixture(params=variant_names(SCAN))
 def variant(request, monkeypatch):
     """Every code path of every backend: for tests of the numbers."""
     name, environment = VARIANTS[request.param]
