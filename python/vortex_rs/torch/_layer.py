@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes, expect_shape
+from vortex_rs._migrations.layer import layer_state
 from vortex_rs.torch import _backends, _fused_decode
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
@@ -32,9 +33,6 @@ class VortexSSM(nn.Module):
             whichever of the two the checkpoint holds.
         backend: As in `selective_scan`.
     """
-
-    # A layer that was pickled without this attribute had its mode fixed at construction.
-    _follows_checkpoint = False
 
     def __init__(
         self,
@@ -74,6 +72,9 @@ class VortexSSM(nn.Module):
         self.D = nn.Parameter(torch.empty(inner, **where))
         self.out_proj = nn.Linear(inner, d_model, bias=False, **where)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(layer_state(state))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

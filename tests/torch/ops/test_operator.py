@@ -154,32 +154,3 @@ def test_an_export_with_its_state_saves_loads_and_streams(kernel, tmp_path):
         ys.append(y)
     assert isinstance(state, SSMState)
     assert_near(torch.cat(ys, 1), want)
-
-
-def test_the_operators_that_exported_programs_hold():
-    scan = (
-        "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-        "Tensor? delta_bias, Tensor? initial_state, Tensor? reset, Tensor? mask, "
-        "bool delta_softplus, bool scale_input"
-    )
-    conv = (
-        "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? reset, "
-        "Tensor? mask, bool silu"
-    )
-    grads, ops = "Tensor of_y, Tensor? of_state", torch.ops.vortex_rs
-    for name, rest in {
-        "scan": f"bool keep, {scan}) -> (Tensor, Tensor, Tensor)",
-        "scan_backward": f"Tensor checkpoints, {grads}, {scan}) -> Tensor[]",
-        "conv": f"{conv}) -> (Tensor, Tensor)",
-        "conv_backward": f"{grads}, {conv}) -> Tensor[]",
-    }.items():
-        assert str(getattr(ops, name).default._schema) == f"vortex_rs::{name}(str backend, {rest}"
-
-    arguments = draw((2, 70, 4), 3, groups=2) | {"z": None}
-    inputs, x = leaves(arguments), _ops.ScanInputs(**arguments)
-    y, _, checkpoints = ops.scan("rust", True, *x)
-    got = ops.scan_backward("rust", checkpoints, y.detach(), None, *x)
-    want = torch.autograd.grad(y, inputs, y.detach())
-    by_name = dict(zip((k for k in arguments if torch.is_tensor(arguments[k])), want, strict=True))
-    expected = [by_name[name] for name in x._fields if name in by_name]
-    assert len(got) == len(expected) and all(map(torch.equal, got, expected))

@@ -147,17 +147,3 @@ def test_a_bad_row_of_the_norm_spoils_no_other(variant, norm_before_gate):
     )
     for tensor in (y, grad_x, grad_z):
         assert tensor.isnan().any(2).flatten().tolist() == [False, True, False, False]
-
-
-def test_the_operators_that_exported_programs_hold():
-    ssd = (
-        "bool keep, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-        "Tensor? dt_bias, Tensor? initial_state, Tensor? reset, Tensor? mask, bool dt_softplus, "
-        "float dt_min, float dt_max) -> (Tensor, Tensor, Tensor)"
-    )
-    norm = (
-        "Tensor x, Tensor weight, Tensor? z, float eps, bool norm_before_gate) -> (Tensor, Tensor)"
-    )
-    for name, rest in {"ssd": ssd, "norm": norm}.items():
-        schema = getattr(torch.ops.vortex_rs, name).default._schema
-        assert str(schema) == f"vortex_rs::{name}(str backend, {rest}"

@@ -5,7 +5,7 @@
 Callers check their users' arguments first, so that errors use the users' own names and layouts.
 """
 
-from vortex_rs.torch._ops import released
+from vortex_rs._migrations.operators import define_backward_operators
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvResults, ConvStepInputs
 from vortex_rs.torch._ops.framework.checks import (
     check_integers,
@@ -59,7 +59,7 @@ __all__ = [
     "without_gradient",
 ]
 
+# The index, which `vortex-rs parity` and the contract tests go through.
 OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, SSD_STEP, NORM)
 
-released.define_backward(SCAN)
-released.define_backward(CONV)
+define_backward_operators()
