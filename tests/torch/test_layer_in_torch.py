@@ -1,4 +1,4 @@
-"""The kernels among the rest of torch."""
+"""`VortexSSM` under the compiler, export, autocast, checkpointing and `torch.func`."""
 
 import os
 
