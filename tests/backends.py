@@ -37,6 +37,12 @@ rust_variants = pytest.mark.parametrize(
 )
 
 
+needs_eager_fallback = pytest.mark.skipif(
+    torch.__version__.startswith("2.11."),
+    reason="torch 2.11 raises where later releases leave a transform uncompiled",
+)
+
+
 def backends_of(operator):
     return pytest.mark.parametrize("backend", operator.backends, indirect=True)
 

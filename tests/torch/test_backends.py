@@ -47,6 +47,7 @@ def test_use_backend_holds_for_one_thread():
         assert pool.submit(chosen).result() == "rust"
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_follows_use_backend():
     torch.compiler.reset()
     has_kernels = []
@@ -67,6 +68,7 @@ def test_a_gradient_penalty_through_the_stand_ins():
         assert torch.autograd.gradgradcheck(Mixer(), x)
 
 
+@pytest.mark.slow
 def test_an_export_for_other_runtimes_has_only_torchs_operators():
     x = torch.randn(1, 4, 3)
     with use_backend("reference"):

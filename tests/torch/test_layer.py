@@ -1,6 +1,9 @@
+"""The `VortexSSM` layer: its results, states, checkpoints and pickles."""
+
 import copy
 import io
 import pickle
+import pickletools
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune
 
 from tests.checks import assert_near
+from vortex_rs.testing import ParityReport
 from vortex_rs.torch import SSMState, VortexSSM
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -95,6 +99,7 @@ def test_padded_and_packed_give_what_each_gives_alone(backend):
 
 
 @pytest.mark.parametrize("d_state", [16, 32])
+@pytest.mark.slow
 def test_production_size(kernel, d_state):
     layer, x = kernel.layer(4096, d_state), sequences(kernel, 1, 3, 4096)
     with torch.no_grad():
@@ -113,6 +118,18 @@ def test_copies_pickles_and_dtypes(backend):
     narrow, state = layer.to(torch.bfloat16)(x.bfloat16(), return_state=True)
     assert [t.dtype for t in (narrow, *state)] == [torch.bfloat16, torch.float32, torch.bfloat16]
     assert_near(narrow, y, 0.1)
+
+
+def test_pickles_name_only_public_classes():
+    layer = VortexSSM(4)
+    state = layer(torch.ones(1, 2, 4), return_state=True)[1].detach()
+    pickled = pickle.dumps([layer, state, ParityReport({}, {}, {})], protocol=2)
+    names = {name for code, name, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
+    assert {name for name in names if "vortex_rs" in name} == {
+        "vortex_rs.torch VortexSSM",
+        "vortex_rs.torch SSMState",
+        "vortex_rs.testing ParityReport",
+    }
 
 
 def test_hooks_on_the_projections_take_effect(backend):

@@ -1,15 +1,17 @@
 """`VortexSSM` under the compiler, export, autocast, checkpointing and `torch.func`."""
 
-import os
 
 import pytest
 import torch
+from torch import func
 from torch.utils.checkpoint import checkpoint
 
-from tests.checks import assert_near, assert_parity, leaves
-from vortex_rs.torch import SSMState, VortexSSM, _ops, selective_scan
-from vortex_rs.torch._ops.framework.cases import with_padding
+from tests.backends import needs_eager_fallback
+from tests.checks import assert_near
+from vortex_rs.torch import SSMState, VortexSSM, selective_scan
 from vortex_rs.torch._ops.scan.cases import draw
+
+SAMPLES = 3
 
 
 def output_and_gradients(model, layer, x):
@@ -23,19 +25,7 @@ def assert_same_as_eager(model, layer, x):
         assert_near(*pair)
 
 
-@pytest.mark.parametrize("options", [False, True])
-def test_opcheck(kernel, options):
-    x = kernel.put(draw((2, 5, 4), 3, groups=2))
-    leaves(x)
-    flags = kernel.put(torch.arange(10).reshape(2, 5) % 3 > 0)
-    optional = [x["D"], x["z"], x["delta_bias"], x["initial_state"], ~flags, flags]
-    optional = optional if options else [None] * 6
-    required = [x[name] for name in ("u", "delta", "A", "B", "C")]
-    torch.library.opcheck(_ops.SCAN.op, (kernel.name, True, *required, *optional, True, options))
-    taps = kernel.put(torch.ones(4, 4)).requires_grad_()
-    torch.library.opcheck(_ops.CONV.op, (kernel.name, x["u"], taps, *optional[2:], options))
-
-
+@pytest.mark.slow
 def test_one_compilation_serves_every_length(kernel):
     torch.compiler.reset()
     layer = kernel.layer(6, 3)
@@ -46,6 +36,7 @@ def test_one_compilation_serves_every_length(kernel):
         assert_same_as_eager(compiled, layer, kernel.put(torch.randn(2, 70, 6)))
 
 
+@pytest.mark.slow
 def test_the_function_and_step_compile(kernel):
     torch.compiler.reset()
     arguments, layer = kernel.put(draw((2, 5, 4), 3)), kernel.layer(6, 3)
@@ -61,6 +52,7 @@ def test_the_function_and_step_compile(kernel):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.slow
 def test_an_export_runs_and_trains_at_other_lengths(kernel, mode):
     layer, length = kernel.layer(6, 3), torch.export.Dim("length")
     with mode():
@@ -95,53 +87,7 @@ def test_the_meta_device(backend):
     assert (y.shape, state.shape, layer.D.grad.shape) == ((2, 5, 4096), (2, 8192, 16), (8192,))
 
 
-@pytest.mark.parametrize(("n", "length"), [(16, 128), (64, 128), (128, 128), (128, 131)])
-def test_no_more_than_u_is_kept_for_backward(kernel, n, length):
-    arguments, saved = kernel.put(draw((1, length, 8), n)), []
-    inputs = {tensor.data_ptr() for tensor in leaves(arguments)}
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        kernel.scan(**arguments)
-    extra = sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in inputs)
-    assert len(saved) > len(inputs)
-    assert extra <= arguments["u"].nbytes
-
-
-@pytest.mark.parametrize(("n", "length"), [(65, 128), (65, 300), (130, 193), (200, 70)])
-@pytest.mark.parametrize("kernel", ["rust"], indirect=True)
-def test_gradients_where_checkpoints_are_several_chunks_apart(kernel, n, length):
-    arguments, generator = draw((2, length, 19), n), torch.Generator().manual_seed(0)
-    reset, mask = torch.rand(2, 2, length, generator=generator)
-    arguments = with_padding(_ops.SCAN, arguments, mask=mask < 0.9) | {"reset": reset < 0.004}
-    assert_parity(kernel, arguments)
-
-
-def test_devices_must_agree():
-    arguments = draw((1, 4, 2), 2)
-    with pytest.raises(ValueError, match="D is on device meta, but u is on cpu"):
-        selective_scan(**arguments | {"D": arguments["D"].to("meta")})
-
-
-def scan_in_worker(batch):
-    import vortex_rs as vx
-
-    vx.set_num_threads(2)
-    return selective_scan(**batch[0])[1]
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs fork")
-def test_forked_loader_workers():
-    arguments = draw((1, 200, 512))
-    want = scan_in_worker([arguments])
-    loader = torch.utils.data.DataLoader(
-        [arguments] * 2,
-        num_workers=2,
-        collate_fn=scan_in_worker,
-        multiprocessing_context="fork",
-        timeout=60,
-    )
-    assert [torch.equal(state, want) for state in loader] == [True, True]
-
-
+@pytest.mark.slow
 def test_an_export_with_its_state_saves_loads_and_streams(kernel, tmp_path):
     layer, x = kernel.layer(6, 3), kernel.put(torch.randn(2, 12, 6))
     with torch.no_grad():
@@ -154,3 +100,30 @@ def test_an_export_with_its_state_saves_loads_and_streams(kernel, tmp_path):
         ys.append(y)
     assert isinstance(state, SSMState)
     assert_near(torch.cat(ys, 1), want)
+
+
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_fallback])]
+)
+def test_per_sample_gradients_of_a_layer(auto, compiled):
+    torch.compiler.reset()
+    layer, x = auto.layer(4, 2), auto.put(torch.randn(SAMPLES, 5, 4))
+    layer.backend, weights = "auto", {k: p.detach() for k, p in layer.named_parameters()}
+
+    def one(weights, x):
+        return func.functional_call(layer, weights, x[None]).sin().sum()
+
+    each = torch.vmap(func.grad(one), (None, 0))
+    got = (torch.compile(each, backend="aot_eager") if compiled else each)(weights, x)
+    for i in range(SAMPLES):
+        want = torch.autograd.grad(layer(x[i, None]).sin().sum(), list(layer.parameters()))
+        for name, gradient in zip(weights, want, strict=True):
+            assert_near(got[name][i], gradient)
+
+
+@pytest.mark.slow
+def test_vmap_compiles_whole(kernel):
+    torch.compiler.reset()
+    layer, x = kernel.layer(4, 2), kernel.put(torch.randn(SAMPLES, 2, 5, 4))
+    compiled = torch.compile(torch.vmap(lambda x: layer(x)), backend="aot_eager", fullgraph=True)
+    assert_near(compiled(x).flatten(0, 1), layer(x.flatten(0, 1)))

@@ -153,6 +153,7 @@ def test_a_replaced_convolution_is_used_or_refused():
         layer(X)
 
 
+@pytest.mark.slow
 def test_a_hooked_layer_compiles_whole():
     torch.compiler.reset()
     layer, flags = make("VortexSSM")[0], {"mask": INDEX >= 0, "reset": INDEX == 1}

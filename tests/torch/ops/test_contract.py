@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 
 import vortex_rs as vx
-from tests.backends import variant_names
+from tests.backends import needs_eager_fallback, variant_names
 from tests.checks import assert_all_near, leaves, scatter
 from tests.torch.ops.toy.cases import SPECS as TOYS
 from vortex_rs.testing import ParityReport
@@ -30,8 +30,6 @@ LAYOUTS = {
     )
 }
 SAMPLES = 3
-# torch 2.11 raises an error of its own where later releases leave a transform uncompiled.
-FALLS_BACK = not torch.__version__.startswith("2.11.")
 
 
 def each(*conditions, specs=SPECS):
@@ -99,7 +97,7 @@ def evaluate(spec, function, arguments):
     return results + list(torch.autograd.grad(loss(results), inputs, materialize_grads=True))
 
 
-def call_torch_operator(spec, backend, arguments):
+def torch_operator_call(spec, backend, arguments):
     """The registered operator and its arguments."""
     operator = spec.operator
     leading = operator.leading(backend, True) if spec.has_gradients else (backend,)
@@ -113,10 +111,16 @@ def test_every_operator_in_the_index_has_a_spec():
 # Values, layouts and bad input
 
 
+def parity_marks(spec, variant):
+    """A reference that loops over time is slow, so the quick run has it for one variant only."""
+    is_quick = spec.time_axis is None or variant == f"rust-{vx._native.isa()}"
+    return () if is_quick else pytest.mark.slow
+
+
 @pytest.mark.parametrize(
     ("spec", "variant"),
     [
-        pytest.param(spec, variant, id=f"{name}-{variant}")
+        pytest.param(spec, variant, id=f"{name}-{variant}", marks=parity_marks(spec, variant))
         for name, spec in SPECS.items()
         for variant in variant_names(spec.operator)
     ],
@@ -202,7 +206,7 @@ def test_the_torch_operator_names_a_bad_tensor(spec, backend):
             (tensor.to(torch.int8), TypeError, "is torch.int8"),
             (freed, ValueError, "cannot be read"),
         ]:
-            op, values = call_torch_operator(spec, backend.name, arguments | {field.name: bad})
+            op, values = torch_operator_call(spec, backend.name, arguments | {field.name: bad})
             with pytest.raises(error, match=f"^{field.name} {message}"):
                 op(*values)
 
@@ -213,7 +217,7 @@ def test_a_backend_that_is_not_declared_is_refused(name):
     for backend in {"cuda", *_backends.NAMES} - set(spec.operator.backends):
         with pytest.raises(ValueError, match=f"backend is '{backend}'"):
             on(spec, backend)(**spec.example())
-        op, values = call_torch_operator(spec, backend, spec.example())
+        op, values = torch_operator_call(spec, backend, spec.example())
         with pytest.raises(ValueError, match=f"backend is '{backend}'"):
             op(*values)
 
@@ -227,7 +231,7 @@ def test_opcheck(spec, backend):
     arguments = example(spec, backend, 5 if backend.interpreted else past_a_checkpoint(spec))
     if spec.has_gradients:
         leaves(arguments)
-    torch.library.opcheck(*call_torch_operator(spec, backend.name, arguments))
+    torch.library.opcheck(*torch_operator_call(spec, backend.name, arguments))
 
 
 @pytest.mark.slow
@@ -236,15 +240,18 @@ def test_opcheck_without_the_optional_inputs(spec, backend):
     arguments, declared = example(spec, backend), spec.operator.inputs
     required = {f.name: arguments[f.name] for f in declared.tensors if not f.is_optional}
     leaves(required)
-    torch.library.opcheck(*call_torch_operator(spec, backend.name, required))
+    torch.library.opcheck(*torch_operator_call(spec, backend.name, required))
 
 
 def lengths_to_trace(spec, backend):
     """Plain backends loop over time, so their programs are for one length."""
     if is_plain(spec, backend.name):
         return [past_a_checkpoint(spec)]
-    if spec.time_axis is None or backend.interpreted:
-        return [3, 5][: 1 + (spec.time_axis is not None)]
+    if spec.time_axis is None:
+        return [None]
+    # No other axis has the first length, or the compiler would assume that the two are equal.
+    if backend.interpreted:
+        return [7, 9]
     return [9, past_a_checkpoint(spec), past_a_checkpoint(spec, 3)]
 
 
@@ -255,7 +262,6 @@ def test_one_compilation_serves_every_length(spec, backend):
     options = {"dynamic": True} if is_kernel(spec, backend.name) else {"backend": "aot_eager"}
     eager = on(spec, backend.name)
     compiled = torch.compile(lambda **arguments: eager(**arguments), fullgraph=True, **options)
-    # The first length is that of no other axis, or the compiler would assume that they are equal.
     for index, length in enumerate(lengths_to_trace(spec, backend)):
         arguments = example(spec, backend, length)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
@@ -461,7 +467,9 @@ def test_vmap_over_sequences_makes_one_call(spec, backend, monkeypatch):
 
 
 @each(is_kernel, is_differentiable)
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_fallback])]
+)
 def test_second_derivatives_of_kernels_raise_and_say_what_to_do(spec, backend, compiled):
     p = Problem(spec, backend, backend.name)
 
@@ -476,8 +484,6 @@ def test_second_derivatives_of_kernels_raise_and_say_what_to_do(spec, backend, c
         tangent_of_a_gradient,
     ]
     if compiled:
-        if not FALLS_BACK:
-            pytest.skip("this torch cannot leave a transform uncompiled")
         torch.compiler.reset()
         twice = func.grad(lambda weight: func.grad(p.total)(weight).sum())
         seconds = [torch.compile(twice, backend="aot_eager")]

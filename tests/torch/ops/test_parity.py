@@ -1,7 +1,8 @@
-"""The checker has teeth: it rejects scans that are wrong in plausible ways."""
+"""The parity checker rejects scans that are wrong in plausible ways."""
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,13 +84,34 @@ WRONG = {
 }
 
 
+# The case that catches each wrong scan, where that is not "all options".
+CAUGHT_BY = {
+    "groups reversed": "groups",
+    "late reset": "reset",
+    "ignored reset": "reset",
+    "ignored mask": "mask and reset",
+    "always scaled": "unscaled input",
+    "strides ignored": "strides",
+    "float32 y": "float16",
+}
+
+
+def only_case(monkeypatch, name, case):
+    """Leaves the checker with one case of one operator, which saves most of its time."""
+    spec = _parity.specs()[name]
+    cases = [(case, dict(spec.cases())[case])]
+    monkeypatch.setattr(_parity, "specs", lambda: {name: replace(spec, cases=lambda: cases)})
+
+
 @pytest.mark.parametrize("name", WRONG)
-def test_wrong_scans_fail(name):
+def test_wrong_scans_fail(name, monkeypatch):
+    only_case(monkeypatch, "selective_scan", CAUGHT_BY.get(name, "all options"))
     report = check_parity(WRONG[name])
     assert not report.passed
     assert bool(report.exceptions) == (name in ("float32 y", "changes its input"))
 
 
+@pytest.mark.slow
 def test_the_same_wrappers_pass_when_they_change_nothing():
     assert check_parity(changing("A", lambda A: A)).passed
     assert check_parity(in_chunks(8, lambda state: state)).passed
@@ -155,17 +177,20 @@ def test_wrong_ssd_scans_fail(name):
     assert any(error > limit for error, limit in errors.values())
 
 
+@pytest.mark.slow
 def test_the_same_ssd_wrappers_pass_when_they_change_nothing():
     assert check_parity(ssd_with(), operator="ssd_scan").passed
     assert check_parity(ssd_in_halves(lambda state: state), operator="ssd_scan").passed
     assert not check_parity(ssd_with_running_sums, operator="ssd_scan").passed
 
 
+@pytest.mark.slow
 def test_a_scan_without_gradients():
     assert check_parity(vx.selective_scan, gradients=False).passed
     assert "gradients=False" in str(check_parity(vx.selective_scan))
 
 
+@pytest.mark.slow
 def test_the_command(monkeypatch):
     monkeypatch.setattr(_backends, "_INTERPRETED", False)
     result = CliRunner().invoke(main, ["parity", "--json"])
@@ -186,7 +211,15 @@ def test_the_command(monkeypatch):
     assert list(backends["chunked"]["operators"]) == ["ssd_scan"]
     assert all(operator["passed"] and operator["errors"] for operator in operators.values())
     assert all(each["available"] or each["reason"] for each in backends.values())
+
+
+def test_the_command_fails_with_a_wrong_kernel(monkeypatch):
+    only_case(monkeypatch, "selective_scan", "bare")
+    monkeypatch.setattr(_backends, "_INTERPRETED", False)
     monkeypatch.setattr(rust, "forward", lambda x, results, _: results.y.zero_())
     result = CliRunner().invoke(main, ["parity"])
     assert result.exit_code == 1
     assert "bare: y has error 1," in result.stdout
+    report = json.loads(CliRunner().invoke(main, ["parity", "--json"]).stdout)
+    assert not report["passed"] and not report["backends"]["rust"]["passed"]
+    assert report["backends"]["reference"]["passed"]

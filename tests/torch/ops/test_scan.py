@@ -1,6 +1,7 @@
 """The scan's numbers, on every backend."""
 
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -10,9 +11,17 @@ from hypothesis import strategies as st
 
 import vortex_rs as vx
 from tests.backends import rust_variants
-from tests.checks import assert_near, assert_parity, leaves, results_and_gradients, scatter
-from vortex_rs.testing import check_parity
-from vortex_rs.torch._ops import SCAN
+from tests.checks import (
+    assert_all_near,
+    assert_near,
+    assert_parity,
+    leaves,
+    results_and_gradients,
+    scatter,
+)
+from vortex_rs import mamba
+from vortex_rs.torch import selective_scan, use_backend
+from vortex_rs.torch._ops import CONV, SCAN, SCAN_AS_MAMBA
 from vortex_rs.torch._ops.framework.cases import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 
@@ -20,10 +29,6 @@ from vortex_rs.torch._ops.scan.cases import draw
 def ones(length, **changes):
     series = {name: torch.ones(1, length, 1) for name in ("u", "delta", "B", "C")}
     return series | {"A": -torch.ones(1, 1)} | changes
-
-
-def test_parity_cases(variant):
-    assert check_parity(variant.name).failures == []
 
 
 def test_halving(variant):
@@ -150,16 +155,6 @@ def test_float64_is_exact_and_passes_gradcheck(variant):
     assert torch.autograd.gradcheck(scan, leaves(arguments), fast_mode=True)
 
 
-def test_the_same_bits_every_time(backend):
-    # Large enough that the CPU kernels use their threads.
-    arguments = draw((2, 131, 300) if backend.name == "rust" else (2, 20, 40))
-    vx.set_num_threads(1)
-    first = results_and_gradients(backend.scan, arguments)
-    for threads in (1, 2, 5):
-        vx.set_num_threads(threads)
-        assert all(map(torch.equal, first, results_and_gradients(backend.scan, arguments)))
-
-
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -223,3 +218,45 @@ def test_a_rate_of_minus_infinity_forgets_at_once(kernel):
         y, _ = kernel.scan(**arguments | {"A": torch.full((3, 2), rate), "u": u})
         found.append((y, *torch.autograd.grad(y.sum(), u)))
     torch.testing.assert_close(*found)
+
+
+def test_devices_must_agree():
+    arguments = draw((1, 4, 2), 2)
+    with pytest.raises(ValueError, match="D is on device meta, but u is on cpu"):
+        selective_scan(**arguments | {"D": arguments["D"].to("meta")})
+
+
+def scan_in_worker(batch):
+    vx.set_num_threads(2)
+    return selective_scan(**batch[0])[1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_forked_loader_workers():
+    arguments = draw((1, 200, 512))
+    want = scan_in_worker([arguments])
+    loader = torch.utils.data.DataLoader(
+        [arguments] * 2,
+        num_workers=2,
+        collate_fn=scan_in_worker,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert [torch.equal(state, want) for state in loader] == [True, True]
+
+
+def test_per_sample_gradients_in_mambas_layouts(auto, monkeypatch):
+    torch.manual_seed(0)
+    shapes = [(4, 3), (4, 2), (3, 1, 4, 5)]
+    weight, A, x = (auto.put(-torch.rand(shape)) for shape in shapes)
+
+    def one(weight, A, x):
+        u = mamba.causal_conv1d_fn(x, weight, activation="silu")
+        return mamba.selective_scan_fn(u, -x, A, u[:, :2], x[:, 2:], z=x).sin().sum()
+
+    per_sample = torch.vmap(torch.func.grad(one, (0, 1)), (None, None, 0))
+    with use_backend("reference"):
+        want = per_sample(weight, A, x)
+    for operator in (SCAN, SCAN_AS_MAMBA, CONV):
+        monkeypatch.setitem(operator.plain, "reference", None)
+    assert_all_near(per_sample(weight, A, x), want)

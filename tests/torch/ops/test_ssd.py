@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import vortex_rs as vx
 from tests.backends import backends_of, variants_of
 from tests.checks import (
+    assert_all_near,
     assert_near,
     assert_ssd_parity,
     leaves,
@@ -17,7 +17,7 @@ from tests.checks import (
     scatter,
 )
 from vortex_rs.testing import check_parity
-from vortex_rs.torch import selective_scan, ssd_scan
+from vortex_rs.torch import selective_scan, ssd_scan, use_backend
 from vortex_rs.torch._ops import SSD
 from vortex_rs.torch._ops.framework.cases import with_padding
 from vortex_rs.torch._ops.framework.parity import LIMITS, relative_error
@@ -29,11 +29,6 @@ each_variant, each_backend = variants_of(SSD), backends_of(SSD)
 def ones(length, **changes):
     series = {name: torch.ones(1, length, 1, 1) for name in ("x", "B", "C")}
     return series | {"dt": torch.ones(1, length, 1), "A": -torch.ones(1)} | changes
-
-
-@each_variant
-def test_parity_cases(variant):
-    assert check_parity(variant.name, operator="ssd_scan").failures == []
 
 
 def test_the_reference_is_the_selective_scan_with_shared_rates():
@@ -144,6 +139,7 @@ def test_many_states_and_long_gaps(variant, n, length):
 
 
 @pytest.mark.parametrize("backend", ["rust", "chunked"], indirect=True)
+@pytest.mark.slow
 def test_a_hundred_thousand_steps(backend):
     """Steps are all of one size, so that an error in a decay always has the same sign."""
     rates = torch.tensor([-1e-9, -3e-7, -1e-5, -1e-2, -30.0])
@@ -193,17 +189,6 @@ def test_float64_is_exact_and_passes_gradcheck(variant):
 
 
 @each_backend
-def test_the_same_bits_every_time(backend):
-    # Large enough that the CPU kernels use their threads.
-    arguments = draw((2, 131, 10, 40) if backend.name == "rust" else (2, 70, 2, 4), 70)
-    vx.set_num_threads(1)
-    first = results_and_gradients(backend.ssd, arguments)
-    for threads in (1, 2, 5):
-        vx.set_num_threads(threads)
-        assert all(map(torch.equal, first, results_and_gradients(backend.ssd, arguments)))
-
-
-@each_backend
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -237,3 +222,35 @@ def test_a_backend_of_another_operator_is_refused():
         check_parity("chunked")
     with pytest.raises(ValueError, match="operator is 'ssd'"):
         check_parity("rust", operator="ssd")
+
+
+class Limited(torch.nn.Module):
+    def forward(self, tensors):
+        return ssd_scan(**tensors, dt_softplus=True, dt_limit=(0.1, torch.inf))
+
+
+@pytest.mark.parametrize("backend", ["rust", "chunked"], indirect=True)
+@pytest.mark.parametrize(
+    "how", ["vmap", *(pytest.param(how, marks=pytest.mark.slow) for how in ("compile", "export"))]
+)
+def test_dt_limit_and_a_D_for_each_head_can_be_traced(backend, how):
+    """`ssd_scan` converts these two before it calls the operator."""
+    tensors, eager = backend.put(draw((2, 9, 4, 3), 5, groups=2)), Limited()
+    del tensors["dt_softplus"]
+
+    def mapped(x):
+        results = torch.vmap(lambda D: eager(x | {"D": D}))(torch.stack([-x["D"], x["D"]]))
+        return [result[1] for result in results]
+
+    with use_backend(backend.name):
+        if how == "export":
+            traced = torch.export.export(eager, (tensors,)).module()
+        else:
+            traced = (
+                mapped
+                if how == "vmap"
+                else torch.compile(eager, fullgraph=True, backend="aot_eager")
+            )
+        got = results_and_gradients(lambda **x: traced(x), tensors)
+    with use_backend("reference"):
+        assert_all_near(got, results_and_gradients(lambda **x: eager(x), tensors))

@@ -1,4 +1,4 @@
-"""The in-place operators for decoding."""
+"""The decoding steps agree with the sequence kernels, and work through `vortex_rs.mamba`."""
 
 import pytest
 import torch
@@ -7,25 +7,18 @@ from hypothesis import strategies as st
 
 import vortex_rs as vx
 from tests.checks import assert_near
-from vortex_rs import mamba, testing
-from vortex_rs.torch import _parity
+from vortex_rs import mamba
 from vortex_rs.torch._ops import CONV, CONV_STEP, SCAN, SCAN_STEP, ConvStepInputs, ScanStepInputs
 from vortex_rs.torch._ops.conv import cases as conv_cases
 from vortex_rs.torch._ops.conv import reference as conv_reference
 from vortex_rs.torch._ops.scan import cases as scan_cases
 from vortex_rs.torch._ops.scan import reference as scan_reference
 
-# The operator, a function that draws its arguments, and the name of its indices.
-STEPS = {
-    "scan": (SCAN_STEP, scan_cases.draw_step, "state_batch_indices"),
-    "conv": (CONV_STEP, conv_cases.draw_step, "conv_state_indices"),
-}
 each_kernel = pytest.mark.parametrize(
     "variant",
     [*(f"rust-{isa}" for isa in vx._native.available_isas()), "triton-whole"],
     indirect=True,
 )
-each_step = pytest.mark.parametrize(("operator", "draw", "indices"), STEPS.values(), ids=STEPS)
 
 
 @pytest.fixture(autouse=True)
@@ -43,21 +36,15 @@ def dtypes_of_x_and_state(backend):
 
 def assert_same_bits(operator, x, backend, through_sequences):
     """`through_sequences` is the definition of the step, run on the backend's sequence kernels."""
-    want = through_sequences(
-        x._replace(**{operator.states[0]: getattr(x, operator.states[0]).clone()})
-    )
+    (name,) = operator.states
+    want = through_sequences(x._replace(**{name: getattr(x, name).clone()}))
     y = operator(x, backend.name)
-    for pair in zip((y, getattr(x, operator.states[0])), want, strict=True):
+    for pair in zip((y, getattr(x, name)), want, strict=True):
         if backend.device == "cuda":
             # A card adds up in an order that depends on the layout that its compiler chose.
             assert_near(*pair)
         else:
             assert torch.equal(*pair)
-
-
-@pytest.mark.parametrize("name", ["scan_step", "ssd_step", "conv", "conv_step"])
-def test_parity(kernel, name):
-    assert testing.ParityReport(*_parity.measure(_parity.specs()[name], kernel.name)).failures == []
 
 
 @each_kernel
@@ -115,30 +102,7 @@ def test_a_convolution_step_has_the_bits_of_the_convolution(variant, monkeypatch
     check()
 
 
-@each_step
-def test_sequences_that_share_a_slot_all_start_from_its_old_state(operator, draw, indices):
-    vx.set_num_threads(3)
-    shape = (8, 2, 4096)
-    x = draw(shape, slots=2) | {indices: torch.tensor([1, 0, 1, 1, -1, 0, 1, 1])}
-    apart = x | {operator.states[0]: x[operator.states[0]][x[indices]], indices: None}
-    y, want = (operator(operator.inputs.type(**each)) for each in (x, apart))
-    assert torch.equal(y[x[indices] >= 0], want[x[indices] >= 0])
-    assert torch.equal(x[operator.states[0]], apart[operator.states[0]][[5, 7]])
-
-
-@each_step
-@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-def test_on_a_gpu_sequences_that_share_a_slot_give_nan(kernel, operator, draw, indices):
-    given = draw((5, 2, 6), slots=3) | {indices: torch.tensor([1, -1, 2, 1, -1])}
-    x = operator.inputs.type(**kernel.put(given))
-    state = getattr(x, operator.states[0])
-    before = state.clone()
-    y = operator(x, kernel.name)
-    assert y.isnan().flatten(1).all(1).tolist() == [True, False, False, True, False]
-    assert torch.equal(state[:2], before[:2]) and not torch.equal(state[2], before[2])
-
-
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_update_functions_refuse_a_repeated_index(compiled):
     x, weight, state = torch.ones(4, 6), torch.ones(6, 3), torch.zeros(3, 6, 3)
     updates = {
@@ -157,51 +121,6 @@ def test_the_update_functions_refuse_a_repeated_index(compiled):
         assert update(torch.tensor([-1, 2, -1, 0]))[1].all()
 
 
-@each_step
-def test_an_index_past_the_pool_changes_nothing(kernel, operator, draw, indices):
-    x = operator.inputs.type(**kernel.put(draw() | {indices: torch.tensor([3, -1, 4])}))
-    before = getattr(x, operator.states[0]).clone()
-    if kernel.device == "cpu":
-        with pytest.raises(ValueError, match=f"{indices} reaches 4, but there are 3 states"):
-            operator(x, kernel.name)
-    else:
-        assert operator(x, kernel.name)[::2].isnan().all()
-    assert torch.equal(getattr(x, operator.states[0]), before)
-
-
-@each_step
-def test_an_expanded_state_is_refused(kernel, operator, draw, indices):
-    x = kernel.put(draw())
-    x[operator.states[0]] = x[operator.states[0]][:1].expand_as(x[operator.states[0]])
-    with pytest.raises(ValueError, match=f"{operator.states[0]} has elements that share memory"):
-        operator(operator.inputs.type(**x), kernel.name)
-
-
-@each_step
-def test_a_state_that_stores_minus_its_values(operator, draw, indices):
-    x = draw()
-    view = torch.complex(x[operator.states[0]], -x[operator.states[0]]).conj().imag
-    y = operator(operator.inputs.type(**x | {operator.states[0]: view}))
-    assert_near(y, operator(operator.inputs.type(**x)))
-    assert_near(view, x[operator.states[0]])
-
-
-@each_step
-def test_autograd_notices_that_a_saved_state_changed(kernel, operator, draw, indices):
-    x = kernel.put(draw())
-    with torch.enable_grad():
-        loss = (x[operator.states[0]] * kernel.put(torch.ones(1)).requires_grad_()).sum()
-    operator(operator.inputs.type(**x), kernel.name)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-@each_step
-def test_opcheck(kernel, operator, draw, indices):
-    x = operator.inputs.type(**kernel.put(draw(slots=5) | {indices: torch.tensor([4, -1, 0])}))
-    torch.library.opcheck(operator.op, (kernel.name, *x))
-
-
 def decode(state, history, x, A, weight, indices=None):
     u = mamba.causal_conv1d_update(x, history, weight, None, "silu", conv_state_indices=indices)
     return mamba.selective_state_update(
@@ -216,6 +135,7 @@ def decoding_arguments(backend, *samples):
 
 
 @pytest.mark.parametrize("indices", [None, [1, -1]])
+@pytest.mark.slow
 def test_decoding_compiles(auto, indices):
     torch.compiler.reset()
     got, want = decoding_arguments(auto), decoding_arguments(auto)
@@ -258,7 +178,7 @@ def test_each_update_is_one_launch_and_nothing_else(auto, kernel, indices, monke
     assert calls == ["launch", "launch"]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["selective_state_update", "causal_conv1d_update"])
 @torch.enable_grad()
 def test_a_gradient_through_an_update_is_refused(name, compiled):
