@@ -1,8 +1,9 @@
-"""One token through a whole first-generation layer, in a single native call.
+"""Decodes one token through a whole Mamba-1 style layer in a single native call.
 
-At a small batch a layer's weights push Python's and torch's code out of the cache, so that the
-calls between its four products would take about as long as the products. This skips the modules'
-calls, and so is used only where nobody could tell: no gradient, hook, adapter, mode or autocast.
+At a small batch, reading a layer's weights evicts Python's and torch's code from the CPU's cache.
+The Python between the four matrix products would then take about as long as the products. The fused
+call skips the submodules' `forward`, so it is used only when no gradient, hook, adapter, torch mode
+or autocast is active. For the same reason it is not registered as a torch operator.
 """
 
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from vortex_rs.torch import _backends
 from vortex_rs.torch._ops import can_bypass_dispatcher, has_function_mode, is_hooked
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
-# Past this, torch's matrix products are quicker.
+# For a larger batch, torch's matrix products are faster.
 MAX_BATCH = 16
 _PROJECTIONS = ("in_proj", "x_proj", "dt_proj", "out_proj")
 
 
 class LayerOptions(NamedTuple):
+    """The ways in which `VortexSSM` and Mamba differ."""
+
     A_is_log: bool
     scale_input: bool
     silu: bool
@@ -33,7 +36,7 @@ MAMBA = LayerOptions(A_is_log=True, scale_input=True, silu=True)
 class States(NamedTuple):
     history: Tensor
     state: Tensor
-    # Where the new ones go. Without these, the old ones are updated.
+    # Where to write the new states. If these are None, the two above are updated in place.
     new_history: Tensor | None = None
     new_state: Tensor | None = None
 
@@ -63,19 +66,23 @@ class _Inputs(NamedTuple):
 
 
 def is_eligible(x: object, axes: int, backend: str = "auto") -> bool:
-    """A quick first test of `x`, which is to be (batch, d_model) or (batch, 1, d_model)."""
+    """A cheap test of whether `step` is worth trying. `x` should be (batch, d_model) if `axes` is
+    2, and (batch, 1, d_model) if it is 3.
+    """
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
     if x.ndim != axes or x.is_nested or not x.is_cpu or has_function_mode():
         return False
-    is_few = x.shape[0] <= MAX_BATCH and (axes == 2 or x.shape[1] == 1)
-    return is_few and _backends.choose(backend, x) == "rust"
+    is_small = x.shape[0] <= MAX_BATCH and (axes == 2 or x.shape[1] == 1)
+    return is_small and _backends.choose(backend, x) == "rust"
 
 
 def step(
     layer: nn.Module, A: Tensor, options: LayerOptions, x: Tensor, states: States
 ) -> Tensor | None:
-    """The layer's output, or None, with nothing changed, if the layer must take its usual path."""
+    """Returns the layer's output. If the fused call cannot be used, it returns None and changes
+    nothing, and the caller must run the submodules.
+    """
     children: dict[str, Any] = layer._modules
     weights: list[Any] = []
     for name in _PROJECTIONS:
@@ -90,7 +97,7 @@ def step(
     if not can_bypass_dispatcher([each for each in (x, *states, *weights) if each is not None]):
         return None
     in_place = states[:2] if states.new_state is None else ()
-    # Elements of any other might share memory.
+    # The elements of a state that is not contiguous might share memory.
     if not all(each.is_contiguous() for each in in_place):
         return None
     y = x.new_empty(x.shape)

@@ -78,7 +78,7 @@ class VortexSSM(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws every parameter afresh, as after `to_empty`."""
+        """Initialises every parameter again, which is needed after `to_empty`."""
         self.dt_proj.reset_parameters()
         for module in (self.in_proj, self.conv1d, self.x_proj, self.dt_proj, self.out_proj):
             module.weight.normal_(0, 0.02)
@@ -107,7 +107,7 @@ class VortexSSM(nn.Module):
                 f"parametrized, and so cannot be renamed; load the checkpoint first, or make the "
                 f"layer with stable={not self.stable}"
             )
-        # torch would skip the values, and leave the old ones to be read in the new mode.
+        # On a mismatch torch would not copy, and the old values would be read in the new mode.
         expect_shape(f"the checkpoint's {new}", stored, "d_inner d_state", *parameter.shape)
         renamed = {new if name == old else name: each for name, each in self._parameters.items()}
         self._parameters.clear()
@@ -179,7 +179,9 @@ class VortexSSM(nn.Module):
     def _run(
         self, x: Tensor, state: State, reset: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, SSMState]:
-        """A step's projections take (batch, width), for which torch has a quicker path."""
+        """`x` is (batch, length, d_model), or (batch, d_model) for one step. A step's projections
+        are kept two-dimensional, because torch has a faster path for that.
+        """
         scan, history = self._unpack(state, x)
         (*steps, _), n = x.shape, self.d_state
         batch, length = steps[0], steps[1] if len(steps) == 2 else 1
@@ -222,7 +224,7 @@ class VortexSSM(nn.Module):
 
 
 def _fill_rows(parameter: Tensor, row: Tensor) -> None:
-    """After `fully_shard` the parameter is a DTensor, which can be filled only from another."""
+    """After `fully_shard` the parameter is a DTensor, and `copy_` needs a DTensor source."""
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed is not None and isinstance(parameter, distributed.DTensor):
         row = distributed.DTensor.from_local(row, parameter.device_mesh)

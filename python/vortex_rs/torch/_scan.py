@@ -34,7 +34,7 @@ def selective_scan(
         reset: bool (batch, length). True zeroes the state before that step.
         mask: bool (batch, length). False skips the step: the state stays and y is 0.
         backend: "rust" (CPU), "triton" (CUDA), "reference" (plain torch, on any device, and the
-            only one with second derivatives), or "auto": the fastest, or as `use_backend` says.
+            only one with second derivatives), or "auto": the fastest, or `use_backend`'s choice.
 
     Returns:
         y, (batch, length, dim) in the dtype of `u`, and the final state, (batch, dim, n) in

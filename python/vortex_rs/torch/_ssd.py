@@ -42,7 +42,7 @@ def ssd_scan(
         reset: bool (batch, length). True zeroes the state before that step.
         mask: bool (batch, length). False skips the step: the state stays and y is 0.
         backend: "rust" (CPU), "chunked" (matrix products in plain torch, on any device),
-            "reference" (a loop), or "auto": the fastest, or as `use_backend` says.
+            "reference" (a loop), or "auto": the fastest, or `use_backend`'s choice.
 
     Returns:
         y, in the shape and dtype of `x`, and the final state, (batch, heads, head_dim, n) in
@@ -70,7 +70,7 @@ def ssd_scan(
     )
     _check_shapes(inputs)
     if D is not None and D.ndim == 1:
-        # Widened first, so that its gradient is rounded after it is summed.
+        # D is widened before it is expanded, so that its gradient is summed before it is rounded.
         inputs = inputs._replace(D=D.to(state_dtype(x))[:, None].expand(x.shape[2:]))
     y, final_state = SSD(inputs, backend)
     return y, final_state

@@ -20,7 +20,7 @@ class SSMState(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """That of `scan`: (batch, d_inner, d_state)."""
+        """The shape of `scan`: (batch, d_inner, d_state)."""
         return self.scan.shape
 
     def detach(self) -> "SSMState":
@@ -39,6 +39,6 @@ class SSMState(NamedTuple):
 # Pickles name the public module, so that they outlive any move of this file.
 SSMState.__module__ = "vortex_rs.torch"
 torch.serialization.add_safe_globals([SSMState])
-# `torch.export.save` needs a name for it. torch has no public way to give one to a named tuple.
+# `torch.export.save` needs a name for the class, and torch has no public way to register one.
 if _register := getattr(_pytree, "_register_namedtuple", None):
     _register(SSMState, serialized_type_name="vortex_rs.torch.SSMState")

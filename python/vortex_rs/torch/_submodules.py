@@ -1,4 +1,4 @@
-"""A layer's submodules: when a kernel may replace one, and how to call one when it may not.
+"""Decides whether a kernel may replace a layer's submodule, and calls the submodule if not.
 
 The kernels read the weights of `conv1d` and `dt_proj`, and apply the activation themselves. That
 would skip an adapter, a pruning mask or a hook, so a submodule that has one is called instead.
@@ -23,7 +23,9 @@ def is_plain(module: Any, kind: type[nn.Module]) -> bool:
 
 
 def _has_only_device_hook(module: Any) -> bool:
-    """A device map wraps `forward` to move the weights. That is all, once they are in place."""
+    """Whether `forward` is wrapped only by the hook of a `device_map`, which has no effect on the
+    result once the weights are loaded.
+    """
     own = vars(module)
     return (
         type(own.get("_hf_hook")).__name__ == "AlignDevicesHook"
@@ -87,8 +89,8 @@ def _call_module(
     reset: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    """The module knows nothing of states, padding or documents. So it gets one sequence that has
-    the history first, no padding, and enough zeros between documents to keep them apart.
+    """Calls `conv1d` itself, which knows nothing of states, padding or documents. So each sequence
+    is given its history in front, no padding, and enough zeros between documents to separate them.
     """
     if not x.numel():
         return x

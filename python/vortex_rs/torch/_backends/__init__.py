@@ -1,4 +1,4 @@
-"""The backends, and the choice among them. Each operator has its own code for some of them."""
+"""The names of the backends, where each can run, and which of them a call takes."""
 
 import contextlib
 import functools
@@ -95,7 +95,7 @@ def choose(backend: str, tensor: torch.Tensor, offered: tuple[str, ...] = NAMES)
     if (tensor.is_cpu or tensor.is_meta) and "rust" in offered:
         return "rust"
     if tensor.is_cuda and "triton" in offered and tensor.dtype != torch.float64:
-        # A trace can neither warn nor launch.
+        # Code that is being traced can neither warn nor launch the test kernel.
         is_traced = torch.compiler.is_compiling()
         if _why_not_triton() is None if is_traced else _triton_works(tensor.device):
             return "triton"

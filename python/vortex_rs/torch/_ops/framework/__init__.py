@@ -1,1 +1,1 @@
-"""What every operator shares: schema, checks, routing, autograd, vmap and parity."""
+"""What every operator shares: its schema, checks, routing, autograd, vmap and parity checks."""

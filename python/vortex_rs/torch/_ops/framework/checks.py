@@ -11,11 +11,14 @@ INTEGERS = frozenset({torch.int32, torch.int64})
 
 
 def state_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of the arithmetic and of the states, given an operator's first input."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 def check_tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
-    """All must be dense and on the first one's device: `mask` and `reset` bool, the rest floats."""
+    """Checks that all the tensors are dense and on the device of the first. `mask` and `reset` must
+    be bool, and the others floats.
+    """
     first, device = next(iter(required)), None
     for name, tensor in (required | optional).items():
         if tensor is None and name in optional:

@@ -1,6 +1,7 @@
-"""What else in torch is watching a call. Every private name of torch's on a call's path is here.
+"""Detects the torch features that must see a call: autograd, tracers, modes, transforms and hooks.
 
-A release of torch may drop one. The answer is then the cautious one: something may be watching.
+This file holds every private name of torch's that an eager call uses. If a release of torch drops
+one, the functions give the cautious answer, and calls take a slower path that is still correct.
 """
 
 import torch
@@ -32,7 +33,7 @@ def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
 
 
 def has_function_mode() -> bool:
-    """Whether autocast or a function mode would change or notice a call such as `linear`."""
+    """Whether a torch function mode or autocast would intercept a call such as `linear`."""
     is_enabled = getattr(torch._C, "_is_torch_function_mode_enabled", None)
     return is_enabled is None or is_enabled() or torch.is_autocast_enabled("cpu")
 
@@ -61,7 +62,10 @@ def is_hooked(module: torch.nn.Module) -> bool:
 
 
 def may_have_tangents(tensors: list[Tensor]) -> bool:
-    """torch drops a tangent that enters a custom operator, which reads as a derivative of 0."""
+    """Whether forward-mode differentiation may be tracking any of the tensors.
+
+    torch drops a tangent that enters a custom operator, which would give a derivative of 0.
+    """
     if getattr(forward_ad, "_current_level", 0) < 0:
         return False
     # A tangent under another transform's wrapper cannot be seen.
@@ -71,7 +75,7 @@ def may_have_tangents(tensors: list[Tensor]) -> bool:
 
 
 def is_transformed(tensors: list[Tensor]) -> bool:
-    """Whether `torch.func` has wrapped any of them."""
+    """Whether `torch.func` has wrapped any of the tensors."""
     is_active = getattr(torch._C, "_are_functorch_transforms_active", None)
     if torch.compiler.is_compiling():
         return is_active is not None and is_active()
@@ -81,9 +85,9 @@ def is_transformed(tensors: list[Tensor]) -> bool:
 
 
 def is_differentiated_by_transform(tensors: list[Tensor]) -> bool:
-    """Whether `torch.func.grad` or one of its kin is following any of them."""
+    """Whether a reverse-mode transform, such as `torch.func.grad`, tracks any of the tensors."""
     # The compiler would trace an `autograd.Function` into one whose second derivative is silently
-    # 0. Given the bare operator, it gives up on the transform, which then runs uncompiled.
+    # 0. Given the torch operator instead, it leaves the whole transform uncompiled.
     if torch.compiler.is_compiling() or not is_transformed(tensors):
         return False
     for tensor in tensors:

@@ -1,11 +1,11 @@
-"""States that are updated in place, perhaps in some slots of a larger pool."""
+"""States that are updated in place. A *slot* is one sequence's row in a pool of states."""
 
 import torch
 from torch import Tensor
 
 
 def count_slots(pool: Tensor, name: str, indices: Tensor | None) -> int:
-    """Refuses an index past them, except on a GPU, where that would wait for the device."""
+    """Also raises for an index past the pool, except on a GPU, where that would synchronise."""
     slots = pool.shape[0]
     if indices is not None and indices.is_cpu and (indices >= slots).any():
         raise ValueError(f"{name} reaches {int(indices.max())}, but there are {slots} states")
@@ -29,7 +29,7 @@ class Slots:
         if self._indices is None or self.real is None:
             self._pool.copy_(states)
         elif len(states):
-            # Dropping the padding would wait for the device, so it repeats a real row's write.
+            # Filtering out padding would synchronise, so padded rows repeat a real row's write.
             rows = torch.arange(len(states), device=states.device)
             rows = torch.where(self.real, rows, self.real.int().argmax())
             states = torch.where(self.real.any(), states[rows].to(self._pool), self._pool[:1])

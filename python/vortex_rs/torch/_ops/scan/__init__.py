@@ -26,7 +26,7 @@ _scan = functools.partial(
 )
 
 SCAN = _scan("scan", allocate=inputs.allocate, plain={"reference": reference.scan})
-# The same, with y laid out as mamba_ssm's is. The kernels write it so, and need no copy.
+# The same scan, but the kernels write y directly in mamba_ssm's layout, which saves a copy.
 SCAN_AS_MAMBA = _scan(
     "scan_as_mamba", allocate=inputs.allocate_as_mamba, plain={"reference": reference.scan_as_mamba}
 )

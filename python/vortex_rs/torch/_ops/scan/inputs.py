@@ -69,14 +69,16 @@ def allocate_as_mamba(x: ScanInputs) -> ScanResults:
 
 
 def in_mamba_layout(y: Tensor, x: ScanInputs) -> Tensor:
-    """A copy into an empty tensor of that layout would be simpler, but `vmap` refuses it."""
+    """Gives y the strides that mamba_ssm would. Copying y into `_empty_as_mamba` would be simpler,
+    but `vmap` does not allow that.
+    """
     strides = _empty_as_mamba(x).stride()
     order = sorted(range(3), key=lambda axis: -strides[axis])
     return y.permute(order).contiguous().permute([order.index(axis) for axis in range(3)])
 
 
 def _empty_as_mamba(x: ScanInputs) -> Tensor:
-    """mamba_ssm's y has the layout of z, or else of delta, once time is contiguous in that."""
+    """mamba_ssm makes z (or without z, delta) time-contiguous, and gives y the same layout."""
     like = (x.delta if x.z is None else x.z).mT
     layout = torch.preserve_format if like.stride(-1) == 1 else torch.contiguous_format
     return torch.empty_like(like, dtype=x.u.dtype, memory_format=layout).mT

@@ -75,8 +75,10 @@ def _in_chunks(series: Tensor) -> Tensor:
 
 
 def _within_chunks(weights: Tensor, drive: Tensor, reaches: Tensor) -> Tensor:
-    """A weight of 0 would not keep a NaN from earlier steps or other documents. So a drive that is
-    not finite is left out, and then spoils just the steps that it reaches.
+    """Each step's weighted sum of the drives (dt · x) of its chunk.
+
+    0 · NaN is NaN, so a weight of 0 would let a NaN into earlier steps and other documents. A drive
+    that is not finite is therefore left out, and only the steps that it reaches are set to NaN.
     """
     is_bad = ~drive.isfinite()
     y = torch.einsum("bcghts,bcsghp->bctghp", weights, drive.masked_fill(is_bad, 0))

@@ -35,7 +35,7 @@ class SsdResults(NamedTuple):
 
 
 class SsdStepInputs(NamedTuple):
-    """Like mamba_ssm's step, it has no limit on dt."""
+    """As in mamba_ssm's decoding step, dt is not clamped."""
 
     x: Annotated[Tensor, "batch heads head_dim"]
     state: Annotated[Tensor, "slots heads head_dim n"]
@@ -56,7 +56,7 @@ class SsdStepResults(NamedTuple):
 
 
 def as_scan_step(x: SsdStepInputs) -> ScanStepInputs:
-    """The same step, as one of the selective scan."""
+    """Expresses the step as a selective scan's, by expanding each head's parameters."""
     shape = x.state.shape[1:]
     expanded: dict[str, Any] = {
         "dt": x.dt.unsqueeze(2).expand(x.x.shape),

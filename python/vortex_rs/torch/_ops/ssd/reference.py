@@ -56,7 +56,7 @@ def prepare(given: SsdInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, T
 
 
 def finish(y: Tensor, x: Tensor, given: SsdInputs) -> Tensor:
-    """The skip term and the gate."""
+    """Adds the skip term D · x to y, and applies the gate and the mask."""
     if given.D is not None:
         y = y + given.D.to(y.dtype) * x
     if given.z is not None:

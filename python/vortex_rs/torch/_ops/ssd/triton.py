@@ -1,4 +1,4 @@
-"""On CUDA, the decoding step is the selective scan's."""
+"""On CUDA, Mamba-2's decoding step runs the selective scan's kernel."""
 
 from torch import Tensor
 
