@@ -32,9 +32,13 @@ def variants_of(operator):
     return pytest.mark.parametrize("variant", variant_names(operator), indirect=True)
 
 
-rust_variants = pytest.mark.parametrize(
-    "variant", [name for name, (backend, _) in VARIANTS.items() if backend == "rust"], indirect=True
-)
+RUST_VARIANTS = [name for name, (backend, _) in VARIANTS.items() if backend == "rust"]
+rust_variants = pytest.mark.parametrize("variant", RUST_VARIANTS, indirect=True)
+
+
+def slow_unless_default(variant):
+    """Marks that leave a variant out of `make quick`, unless this CPU would choose it."""
+    return () if variant == f"rust-{_native.isa()}" else pytest.mark.slow
 
 
 needs_eager_fallback = pytest.mark.skipif(

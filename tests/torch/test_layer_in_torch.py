@@ -1,6 +1,5 @@
 """`VortexSSM` under the compiler, export, autocast, checkpointing and `torch.func`."""
 
-
 import pytest
 import torch
 from torch import func

@@ -99,13 +99,20 @@ def hook(layer, merged, target):
     return lambda: module.weight.grad, -2
 
 
+def marks_for(name):
+    """Two of transformers' families, one of each generation, are enough for `make quick`."""
+    return () if name in (*LAYERS, "mamba", "mamba2") else pytest.mark.slow
+
+
 TARGETS = [(name, "conv1d") for name in (*LAYERS, *FAMILIES)]
 TARGETS += [(name, "dt_proj") for name in ("VortexSSM", "Mamba", "mamba", "falcon", "jamba")]
 
 
 @pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
 @pytest.mark.parametrize("change", [lora, pruning, hook])
-@pytest.mark.parametrize(("name", "target"), TARGETS)
+@pytest.mark.parametrize(
+    ("name", "target"), [pytest.param(*pair, marks=marks_for(pair[0])) for pair in TARGETS]
+)
 def test_a_change_gives_the_results_and_gradient_of_the_changed_weight(name, target, change):
     layer, config = make(name)
     merged, before = copy.deepcopy(layer), every_way(layer, config)
@@ -118,7 +125,9 @@ def test_a_change_gives_the_results_and_gradient_of_the_changed_weight(name, tar
     assert_near(gradient(), want, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["Mamba", "Mamba2", *FAMILIES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=marks_for(name)) for name in ("Mamba", "Mamba2", *FAMILIES)]
+)
 def test_the_activation_may_be_hooked_or_replaced(name):
     (hooked, config), (replaced, _), (scaled, _) = make(name), make(name), make(name)
     # silu(2x), in three ways.

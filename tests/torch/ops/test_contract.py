@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 
 import vortex_rs as vx
-from tests.backends import needs_eager_fallback, variant_names
+from tests.backends import needs_eager_fallback, slow_unless_default, variant_names
 from tests.checks import assert_all_near, leaves, scatter
 from tests.torch.ops.toy.cases import SPECS as TOYS
 from vortex_rs.testing import ParityReport
@@ -113,8 +113,7 @@ def test_every_operator_in_the_index_has_a_spec():
 
 def parity_marks(spec, variant):
     """A reference that loops over time is slow, so the quick run has it for one variant only."""
-    is_quick = spec.time_axis is None or variant == f"rust-{vx._native.isa()}"
-    return () if is_quick else pytest.mark.slow
+    return slow_unless_default(variant) if spec.time_axis else ()
 
 
 @pytest.mark.parametrize(

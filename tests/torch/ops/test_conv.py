@@ -1,5 +1,6 @@
 """The causal convolution, against torch's own on each document's real steps."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ def by_document(x, weight, bias, state, reset, mask, silu):
     return y, torch.stack(states)
 
 
+@pytest.mark.slow
 def test_results_and_gradients(variant):
     @variant.examples(25)
     @given(

@@ -104,6 +104,7 @@ def only_case(monkeypatch, name, case):
 
 
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.slow
 def test_wrong_scans_fail(name, monkeypatch):
     only_case(monkeypatch, "selective_scan", CAUGHT_BY.get(name, "all options"))
     report = check_parity(WRONG[name])
@@ -170,6 +171,7 @@ WRONG_SSD = {
 
 
 @pytest.mark.parametrize("name", WRONG_SSD)
+@pytest.mark.slow
 def test_wrong_ssd_scans_fail(name):
     scan, case = WRONG_SSD[name]
     spec = _parity.specs()["ssd_scan"]

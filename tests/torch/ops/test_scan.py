@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vortex_rs as vx
-from tests.backends import rust_variants
+from tests.backends import RUST_VARIANTS, slow_unless_default
 from tests.checks import (
     assert_all_near,
     assert_near,
@@ -84,6 +84,7 @@ def test_many_states(backend, n):
     assert_parity(backend, draw((1, 3, 3), n), by_channel=False)
 
 
+@pytest.mark.slow
 def test_any_shape_stride_and_mix_of_dtypes(variant):
     @variant.examples(20)
     @given(
@@ -185,7 +186,11 @@ def test_offsets_past_two_to_the_31(kernel, axis):
         assert_near(*pair)
 
 
-@rust_variants
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=slow_unless_default(name)) for name in RUST_VARIANTS],
+    indirect=True,
+)
 @pytest.mark.parametrize(
     ("shape", "n", "groups", "by_time"),
     [

@@ -95,6 +95,7 @@ def test_a_bad_value_spoils_no_earlier_step_and_no_other_document(variant, name,
 
 
 @each_variant
+@pytest.mark.slow
 def test_any_shape_stride_and_mix_of_dtypes(variant):
     @variant.examples(30)
     @given(
@@ -132,6 +133,7 @@ def test_any_shape_stride_and_mix_of_dtypes(variant):
 
 @each_variant
 @pytest.mark.parametrize(("n", "length"), [(64, 128), (130, 385), (1024, 70)])
+@pytest.mark.slow
 def test_many_states_and_long_gaps(variant, n, length):
     steps = torch.arange(length).expand(2, -1)
     mask = (steps < torch.tensor([[30], [0]])) | (steps >= torch.tensor([[length - 9], [66]]))
