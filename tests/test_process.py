@@ -52,12 +52,14 @@ def test_the_root_exports_accelerate():
     assert vx.accelerate is mamba.accelerate
 
 
+@pytest.mark.slow
 def test_numpy_knows_bfloat16_after_the_import():
     """Programs rely on this to read harvested shards with `safetensors.numpy`."""
     assert run("import numpy, vortex_rs; print(numpy.dtype('bfloat16').itemsize)") == "2"
 
 
 @posix
+@pytest.mark.slow
 def test_a_forked_child_does_not_hang():
     code = """
 import multiprocessing
@@ -70,6 +72,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 @posix
+@pytest.mark.slow
 def test_a_child_forked_during_updates_can_fit():
     code = """
 import os, signal, threading
@@ -99,6 +102,7 @@ print(set(statuses))
 
 
 @posix
+@pytest.mark.slow
 def test_an_interrupted_update_is_taken_whole_or_not_at_all():
     code = """
 import signal
@@ -128,6 +132,7 @@ print(abs(atlas.variance_absorbed - atlas.score(x, ids)) < 1e-9)
     ],
     ids=["numpy", "torch"],
 )
+@pytest.mark.slow
 def test_a_signal_interrupts_a_scan_that_would_take_hours(imports):
     code = """
 import signal
@@ -143,6 +148,7 @@ except KeyboardInterrupt:
 
 
 @linux
+@pytest.mark.slow
 def test_tensors_use_torchs_threads_if_it_lends_enough():
     code = """
 import vortex_rs as vx
@@ -155,6 +161,7 @@ print(scan() == want, own_threads())
 
 
 @linux
+@pytest.mark.slow
 def test_a_torch_that_lends_no_threads():
     code = """
 import ctypes, vortex_rs.torch
@@ -168,6 +175,7 @@ print(got == scan(), own_threads())
 
 @linux
 @pytest.mark.parametrize("before", ["scan()", "x.exp()"])
+@pytest.mark.slow
 def test_a_child_forked_after_torch_used_its_threads(before):
     code = """
 if not (child := os.fork()):
@@ -182,6 +190,7 @@ print(scan())
     assert in_child == in_parent
 
 
+@pytest.mark.slow
 def test_a_short_call_does_not_wait_for_a_long_one():
     code = """
 import os, threading, time

@@ -113,6 +113,7 @@ def test_narrow_dtypes_give_the_float64_answer(sequences, dtype, mean, sd):
 
 
 @given(cuts=st.sets(st.integers(1, 11), max_size=5), order=st.randoms())
+@pytest.mark.slow
 def test_huge_mean_in_uneven_chunks_merged_in_any_order(cuts, order):
     x, ids = corpus()
     x, counts = x + 1e9, np.bincount(ids.ravel())

@@ -163,6 +163,7 @@ def test_which_tokens_get_an_effect(rng):
 
 
 @given(cuts=st.sets(st.integers(1, 11), max_size=5), order=st.randoms(), has_sink=st.booleans())
+@pytest.mark.slow
 def test_a_huge_mean_in_uneven_chunks_merged_in_any_order(cuts, order, has_sink):
     x, ids = with_identity()
     x[:, 0] += 500 * has_sink

@@ -48,6 +48,7 @@ def adapted(model, **options):
         ("t5", ["Seq2SeqLM", "TextEncoding"], {"d_ff": 32, "d_kv": 8}),
     ],
 )
+@pytest.mark.slow
 def test_the_head_does_not_matter(tmp_path, family, heads, sizes):
     base = build(family, transformers.AutoModel, **sizes)
     base.save_pretrained(tmp_path)
@@ -59,6 +60,7 @@ def test_the_head_does_not_matter(tmp_path, family, heads, sizes):
     assert not same(base, build(family, transformers.AutoModel, seed=1, **sizes))
 
 
+@pytest.mark.slow
 def test_wrappers_and_settings_do_not_matter():
     model = build()
     changed = copy.deepcopy(model)

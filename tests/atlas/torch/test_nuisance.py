@@ -88,6 +88,7 @@ def test_positions_beyond_the_fit():
 
 
 @pytest.mark.parametrize("beyond", ["error", "clamp"])
+@pytest.mark.slow
 def test_it_compiles_and_exports(beyond):
     nuisance, file = ATLAS.to_torch(beyond), io.BytesIO()
     length = torch.export.Dim("length", max=1000)

@@ -29,7 +29,15 @@ IDS = torch.randint(3, 50, (64, 16), generator=torch.Generator().manual_seed(0))
 LEFT = torch.arange(7) >= torch.tensor([[0], [3], [6]])
 PROMPTS = {"input_ids": IDS[:3, :7] * LEFT, "attention_mask": LEFT.long()}
 MIXING = torch.randn(16, 16, generator=torch.Generator().manual_seed(1)) / 4
-every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def families(names, quick):
+    """Runs a test for each family, and marks all but the `quick` ones as slow."""
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize("family", cases)
+
+
+every_family = families(FAMILIES, quick=("gpt2", "mamba"))
 
 
 def build(family, device="cpu"):
@@ -167,6 +175,7 @@ def test_an_edit_trains_with_or_without_checkpointing(reentrant):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_edits_in_place_nested_blocks_and_compiled_models():
     model = build("gpt2")
     compiled, first, second = (

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import vortex_rs as vx
-from tests.atlas.torch.test_splice import IDS, LEFT, PROMPTS, SIZES, bend, generated
+from tests.atlas.torch.test_splice import IDS, LEFT, PROMPTS, SIZES, bend, families, generated
 from vortex_rs import mamba
 
 NEAR = {"rtol": 1e-3, "atol": 1e-3}
@@ -87,8 +87,9 @@ def shown_by(atlas, model, layer, *args, **kwargs):
     return rows
 
 
-@pytest.mark.parametrize(
-    "family", ["clip_text_model", "dory", "albert", "longformer", "rwkv", "xlm", "opt"]
+@families(
+    ["clip_text_model", "dory", "albert", "longformer", "rwkv", "xlm", "opt"],
+    quick=("dory", "longformer"),
 )
 def test_every_layer_is_the_one_in_hidden_states(family):
     model = build(family, "")
@@ -188,7 +189,7 @@ def test_a_model_with_a_vision_tower_is_spliced_as_by_hand(family, has_image):
             assert_close(found.logits[1], model(**longer).logits[:, -1], **NEAR)
 
 
-@pytest.mark.parametrize("family", ["nemotron_h", "deepseek_v32", "dory"])
+@families(["nemotron_h", "deepseek_v32", "dory"], quick=("deepseek_v32",))
 def test_any_cache_equals_none(family):
     model = build(family)
     plain = generated(model)
