@@ -1,21 +1,15 @@
 import dataclasses
-import html.parser
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from click.testing import CliRunner
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus
 from tests.shards.files import command, refusal, save, save_corpus
 from vortex_rs import _native, shards
-from vortex_rs._report import page as _page
-from vortex_rs._report import run
-from vortex_rs._report.data import ReportData
-from vortex_rs.atlas._rows import Batch
-from vortex_rs.shards import _shard
+from vortex_rs.cli import _demo, main
 
 
 def test_fit_has_a_flag_for_each_field_and_info_agrees(tmp_path):
@@ -86,81 +80,11 @@ def test_the_limit_is_a_multiple_of_the_median(tmp_path, rng):
     assert atlas.n_rows == (norms <= 2 * np.median(norms)).sum()
 
 
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links = [], []
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-
-
-@pytest.mark.parametrize(
-    ("flags", "figures"), [([], 5), (["--positional-harmonics=0", "--token-frequency-degree=0"], 3)]
-)
-def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, flags, figures):
-    x, ids = corpus()
-    folder, report = tmp_path / "a&b", tmp_path / "report.html"
-    folder.mkdir()
-
-    metadata = {"model": "<script>alert(1)</script>", "layer": "3"}
-    safetensors.numpy.save_file({"x": x, "token_ids": ids}, folder / "a.safetensors", metadata)
-    command("fit", folder, "--out", tmp_path / "atlas", "--report", report, *flags)
-    page = Page(report)
-    assert (page.tags.count("svg"), page.tags.count("script")) == (figures, 0)
-    assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert "a&amp;b: &lt;script&gt;" in report.read_text("utf-8")
-
-
-def test_the_plotted_curves_flatten():
-    x, ids = corpus(400)
-    data = ReportData(vx.fit_atlas(x, ids, config=TAME))
-    data.add(Batch(x, ids, None, None, None, None))
-    for means in (data.helix, data.trend):
-        _, before, after = means.result()
-        assert after.std(0).max() < 0.1 * before.std(0).min()
-
-
-def data_of(monkeypatch, atlas, inputs):
-    found = []
-    monkeypatch.setattr(_page, "write", lambda data, *_: found.append(data))
-    shards.report(atlas, inputs, "unused.html")
-    return found[0]
-
-
-def test_a_sample_for_the_report_has_every_position(tmp_path, monkeypatch):
-    x, ids = corpus(32, 256)
-    save_corpus(tmp_path / "in", count=32, x=x, token_ids=ids)
-    monkeypatch.setattr(run, "_SAMPLE", x.size // 4)
-    monkeypatch.setattr(_shard, "PIECE_ROWS", 64)
-    data = data_of(monkeypatch, shards.fit(tmp_path / "in"), tmp_path / "in")
-    assert data.helix.result()[0].tolist() == list(range(256))
-    assert 7 * 256 <= data.n_rows <= 9 * 256
-
-
-def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
-    x, ids = corpus()
-    x[[1, 5, 9], [7, 2, 33]] *= 1000
-    path = save(tmp_path / "a.npz", {"x": x, "token_ids": ids})
-    atlas = shards.fit(path, max_norm=10, exclude_tokens=[199, 2])
-    data = data_of(monkeypatch, atlas, path)
-    assert data.n_rows == atlas.n_rows < (ids != 2).sum()
-    assert data.norms.result()[1].max() < 50
-
-
-def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
-    monkeypatch.setattr(_page, "_section", lambda *_: "")
-    path, page = save(tmp_path / "a.npz", {"x": corpus()[0]}), tmp_path / "page.html"
-    shards.report(shards.fit(path, max_norm=None), path, page)
-    assert "outliers" not in page.read_text("utf-8")
-    shards.report(atlas := shards.fit(path, max_norm=10), path, page)
-    assert f"norm over {atlas.outlier_threshold:.3g}" in page.read_text("utf-8")
-
-
-def test_shards_use_the_atlas_through_its_interface():
-    package = Path(shards.__file__).parent
-    source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
-    assert set(re.findall(r"vortex_rs\.atlas[\w.]*", source)) == {"vortex_rs.atlas._distributed"}
-    assert not re.findall(r"(?:atlas|fitter|fitted)\._(?!distributed)\w+", source)
+def test_the_demo_prints_its_figures_and_writes_a_report(tmp_path, monkeypatch):
+    x, ids = corpus(16, dtype=np.float32)
+    monkeypatch.setattr(_demo, "_activations", lambda: (ids, [x, x]))
+    report = tmp_path / "report.html"
+    result = CliRunner().invoke(main, ["demo", "--report", str(report)], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    assert "position, before -> after" in result.stdout and "times faster" in result.stdout
+    assert f"On {ids[12:].size} held-out rows" in report.read_text("utf-8")

@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 from click.testing import CliRunner
 
-from vortex_rs._core import arrays as _arrays
+from vortex_rs._core.arrays import BFLOAT16, to_numpy, to_tensor
 from vortex_rs.cli import main
 
 
@@ -22,7 +22,7 @@ def save(path, arrays):
     elif path.suffix == ".npy":
         np.save(path, arrays["x"])
     elif path.suffix == ".pt":
-        torch.save({name: _arrays.to_tensor(array) for name, array in arrays.items()}, path)
+        torch.save({name: to_tensor(array) for name, array in arrays.items()}, path)
     else:
         table = pyarrow.table({name: _lists(array) for name, array in arrays.items()})
         with pyarrow.ipc.new_stream(path, table.schema) as writer:
@@ -41,7 +41,7 @@ def load(path):
     if path.suffix == ".safetensors":
         return safetensors.numpy.load_file(path)
     if path.suffix == ".pt":
-        return {name: _arrays.to_numpy(name, x) for name, x in torch.load(path).items()}
+        return {name: to_numpy(name, x) for name, x in torch.load(path).items()}
     if path.suffix == ".arrow":
         table, found = pyarrow.ipc.open_stream(path.read_bytes()).read_all(), {}
         for name in table.column_names:
@@ -51,7 +51,7 @@ def load(path):
             found[name] = leaves.to_numpy().reshape(shape)
         return found
     found = dict(np.load(path)) if path.suffix == ".npz" else {"x": np.load(path)}
-    return {k: x.view(_arrays.BFLOAT16) if x.dtype == "V2" else x for k, x in found.items()}
+    return {k: x.view(BFLOAT16) if x.dtype == "V2" else x for k, x in found.items()}
 
 
 def save_corpus(folder, suffix=".safetensors", count=3, **arrays):

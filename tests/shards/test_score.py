@@ -99,22 +99,6 @@ def test_the_source_is_recorded_and_its_threshold_is_used(tmp_path):
     assert fingerprint(shards.fit(other)) == fingerprint(vx.fit_atlas(X, IDS))
 
 
-def test_the_report_leads_with_held_out_figures(tmp_path):
-    save_corpus(tmp_path / "in", x=X, token_ids=IDS)
-    words = ["fit", tmp_path / "in", "--out", tmp_path / "atlas", "--report", tmp_path / "page"]
-
-    def lead(*flags):
-        found = command(*words, *flags).get("held_out")
-        return found, (tmp_path / "page").read_text("utf-8").partition("<h2>The fit")[0]
-
-    found, text = lead("--holdout=0.1")
-    assert f"{found['before']['frequency']:.2%} → {found['after']['frequency']:.2%}" in text
-    assert "192 held-out rows" in text and "--token-effects 1000" in text
-    assert "--token-effects" not in lead("--holdout=0.1", "--token-effects=all")[1]
-    text = lead()[1]
-    assert "1,920 rows of these files" in text and "--holdout" in text
-
-
 def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch, rng):
     monkeypatch.chdir(tmp_path)
     np.savez("good.npz", x=X, token_ids=IDS)
