@@ -17,13 +17,17 @@ _BASE_WEIGHTS = ("model.safetensors*", "pytorch_model.bin*")
 
 class Adapter(NamedTuple):
     name: str
-    # The model that it adapts.
+    # The name of the base model.
     base: str
     base_revision: str | None
 
     @classmethod
     def find(cls, name: str) -> "Adapter | None":
-        """Base weights in the same folder take the place of the model that the adapter names."""
+        """The adapter in this folder or repository, if it has one.
+
+        If base weights are in the same folder, they are used in place of the model that the adapter
+        names.
+        """
         if (path := find_adapter_config_file(name)) is None:
             return None
         if importlib.util.find_spec("peft") is None:
@@ -48,11 +52,14 @@ class Adapter(NamedTuple):
         return found is not None
 
     def apply(self, model: Any) -> dict[str, Tensor]:
-        """Adapts a model with no head in place. Gives the new weights that the adapter lacks."""
+        """Adapts a model that has no head, in place.
+
+        Returns any weights that peft added to the model but that the adapter's file lacks.
+        """
         import peft
 
         config = peft.PeftConfig.from_pretrained(self.name)
-        # These work only in the forward pass of peft's wrapper, which adds tokens or arguments.
+        # These kinds work only in the forward pass of peft's wrapper, which changes the input.
         if (
             config.is_prompt_learning
             or config.peft_type in ("XLORA", "POLY")
@@ -68,7 +75,7 @@ class Adapter(NamedTuple):
             name.startswith(inner) for name in weights
         ):
             target = _Headless(model)
-        # The rest belong to a head.
+        # Weights outside the model's own submodules belong to a head, and are dropped.
         parts = tuple(f"{_PREFIX}{name}" for name, _ in target.named_children())
         weights = {
             name: value

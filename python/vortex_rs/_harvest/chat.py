@@ -1,4 +1,4 @@
-"""Tokenises a chat through the tokenizer's template, which must use all that the chat has."""
+"""Tokenises a chat with the tokenizer's template, and refuses a template that drops part of it."""
 
 import datetime
 import re
@@ -29,7 +29,11 @@ def chat_tokens(tokenizer: Any, chat: Chat) -> list[int]:
 
 
 def _ignored(tokenizer: Any, chat: Chat) -> str | None:
-    """A template skips what it does not know. It shows in a change that leaves the text alone."""
+    """Names a part of the chat that the template leaves out, or returns None.
+
+    Templates silently skip what they do not know. So each part is changed in turn: if the rendered
+    text stays the same, the template ignored that part.
+    """
     text = _apply(tokenizer, chat)
 
     def with_message(index: int, message: dict[str, Any]) -> Chat:

@@ -16,8 +16,8 @@ from vortex_rs._harvest.adapter import Adapter
 
 # What `torch.compile` and `DataParallel` put in the names of a checkpoint's weights.
 _WRAPPERS = {r"^_orig_mod\.": "", r"^module\.": "", r"\._orig_mod\.": "."}
-# transformers applies an adapter that it finds beside the weights, and then reports only on the
-# adapter's weights. This makes it look where there is none.
+# transformers applies an adapter that it finds beside the weights, and then reports only the
+# adapter's missing weights. Pointing it at a subfolder that does not exist prevents that.
 _NO_ADAPTER = {"subfolder": ".vortex-rs-no-adapter"}
 BY_HAND = "save its activations yourself, and give those files to fit"
 
@@ -69,7 +69,11 @@ def load(name: str, context: int, dtype: str) -> Checkpoint:
 
 @contextmanager
 def _loading(name: str, base: str | None = None) -> Iterator[None]:
-    """Also hides transformers' table of missing and unused weights, which are checked here."""
+    """Turns a failure to load into a one-line error.
+
+    It also hides transformers' table of missing and unused weights, since the harvest checks those
+    itself.
+    """
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -92,7 +96,11 @@ def _loading(name: str, base: str | None = None) -> Iterator[None]:
 
 
 def _max_positions(config: Any, context: int) -> int | None:
-    """RoBERTa and its kin number positions from after the pad token's id, and so have fewer."""
+    """The longest input that the model takes, if its config has a limit.
+
+    Models like RoBERTa number positions from after the pad token's id, and so take fewer tokens
+    than `max_position_embeddings`.
+    """
     text = config.get_text_config()
     limit: int | None = getattr(text, "max_position_embeddings", None)
     if limit is None or context < limit - (getattr(text, "pad_token_id", None) or 1):
@@ -107,7 +115,7 @@ def _max_positions(config: Any, context: int) -> int | None:
 
 
 def _missing(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
-    """Sinusoidal positions are computed and not learned, so Marian, for one, does not save them."""
+    """The missing weights, except sinusoidal positions, which models like Marian compute."""
     return {
         name: value
         for name, value in model.state_dict(keep_vars=True).items()
@@ -117,7 +125,12 @@ def _missing(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
 
 
 def _fill_with_nan(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
-    """Missing weights have random or default values. NaN shows whether a layer needs them."""
+    """Fills missing weights with NaN, which shows in any layer that needs them. Returns their
+    names.
+
+    transformers would leave them with random or default values, and the activations would look
+    plausible.
+    """
     own = {*used.parameters(), *used.buffers()}
     lost = {name: x for name, x in missing.items() if x in own and x.is_floating_point()}
     for value in lost.values():
@@ -126,7 +139,10 @@ def _fill_with_nan(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
 
 
 def weights_hash(model: Any) -> str:
-    """A hash of the config and a sample of each weight. Stored shards depend on every detail."""
+    """A hash of the config and of a sample of each weight.
+
+    Shards store this hash, and resuming compares it, so no detail of it may change.
+    """
     settings = json.loads(model.config.to_json_string())
     kept = {key: value for key, value in settings.items() if key != "transformers_version"}
     digest = hashlib.sha256(json.dumps(kept).encode())

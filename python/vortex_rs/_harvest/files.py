@@ -16,7 +16,8 @@ _SUFFIXES = {
     "arrow": (".arrow", ".feather"),
 }
 FORMATS = tuple(_SUFFIXES)
-# Files that describe a corpus. Among text files, one with a suffix of text is a document too.
+# Files that describe a corpus, and are skipped. In a folder of text files alone, one that has a
+# text suffix, such as README.md, counts as a document.
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation)(\.(txt|md|rst|cff))?|dataset_infos?\.json",
     re.IGNORECASE,

@@ -18,12 +18,13 @@ with needs("hf"):
     from vortex_rs._harvest import checkpoint
     from vortex_rs.atlas.torch.interface import Stack, digest
 
-# The tokens whose rows are compared to see if padding changes them. A prime ends no whole block.
+# How many tokens' rows are compared to see if padding changes them. It is prime so that it is not a
+# multiple of any block size that a model may use.
 _TRIAL_TOKENS = 7
 
 
 class _StopForward(Exception):
-    """Ends a forward pass."""
+    """Raised by a hook to end the forward pass once every wanted layer has been captured."""
 
 
 class Network:
@@ -75,7 +76,7 @@ class Network:
         else:
             with self._capturing(self._stack, stop=True) as states, suppress(_StopForward):
                 self._call(ids, mask)
-        # Longformer and its kin pad their input to whole blocks.
+        # Models like Longformer pad their input to whole blocks.
         return {layer: states[layer][:, : ids.shape[1]] for layer in self._layers}
 
     def _states_without_padding(self, ids: Array, lengths: Array) -> dict[int, Tensor]:
@@ -93,7 +94,7 @@ class Network:
     def _call(self, ids: Any, mask: Any, **options: Any) -> Any:
         ids = torch.as_tensor(ids).long().to(self._model.device)
         mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(ids)
-        # After one short window, BigBird would keep to full attention.
+        # BigBird switches to full attention for a short window, and would not switch back.
         if hasattr(self._model, "set_attention_type"):
             self._model.set_attention_type(self._model.config.attention_type)
         try:
@@ -127,10 +128,13 @@ class Network:
             yield seen
 
     def _trial_run(self, whole: Any, ids: Tensor) -> dict[int, int]:
-        """Runs one window through the whole model, to see if hooks find its `hidden_states`."""
+        """Runs one window through the whole model, and returns each wanted layer's width.
+
+        If hooks capture exactly the model's `hidden_states`, later batches use them to stop early.
+        """
         seen: dict[int, Tensor] = {}
         with ExitStack() as hooks:
-            # A model of any build can still be run whole.
+            # If the hooks cannot be placed, the model can still be run to its end.
             with suppress(Exception):
                 stack = Stack.of(whole)
                 seen = hooks.enter_context(self._capturing(stack, stop=False))
@@ -151,7 +155,11 @@ class Network:
         return {layer: states[layer].shape[-1] for layer in self._layers}
 
     def _check_missing_weights(self, ids: Tensor) -> None:
-        """A weight that only chooses, as among experts, passes on no NaN. Other values show it."""
+        """Raises if a wanted layer depends on a weight that the checkpoint lacks.
+
+        Missing weights are NaN, but a weight that only selects, as among experts, passes no NaN on.
+        So this also runs the model with random values in their place, and compares.
+        """
         if not self._missing:
             return
         states, generator = self._states(ids), torch.Generator().manual_seed(0)
@@ -171,7 +179,7 @@ class Network:
 
         Only then is padding sure to change nothing, whatever the model does with a mask.
         """
-        # Such a model changes its rotary frequencies with the length, by too little to see in a
+        # LongRoPE changes its rotary frequencies with the length, but by too little to detect in a
         # few tokens at half precision.
         if "longrope" in str(getattr(self._model.config.get_text_config(), "rope_parameters", "")):
             return False
@@ -213,7 +221,11 @@ def _n_tokens(model: Any) -> int:
 
 
 def rope_base(config: Any, layer: int) -> float | None:
-    """Some models have one for each type of layer. This takes that of the block before `layer`."""
+    """The model's rotary base, if it has one.
+
+    Some models have a base for each type of block. Then this is the base of the block before
+    `layer`.
+    """
     parameters = getattr(config, "rope_parameters", None) or {}
     if "rope_theta" not in parameters and (types := getattr(config, "layer_types", None)):
         parameters = parameters.get(types[min(max(layer, 1), len(types)) - 1]) or {}

@@ -1,8 +1,8 @@
-"""The folder that a harvest fills, and how a later run finds its place in it.
+"""The folder that a harvest fills, and how an interrupted harvest resumes in it.
 
-Each shard's metadata has the settings that made it. A later run tokenises the texts again, and
-keeps the shards whose settings and tokens are its own. From before the first shard is written until
-after the last, each layer's folder also has a hidden marker, which adds the rest of the command.
+Each shard's metadata holds the settings that made it. A later run tokenises the texts again, and
+keeps the shards whose settings and tokens match. While the harvest is unfinished, each layer's
+folder also has a hidden marker file, which holds the settings and the command's other arguments.
 """
 
 import json
@@ -39,7 +39,7 @@ class Output:
     def __init__(
         self, root: Path, layers: list[int], settings: Settings, marker_settings: Settings
     ) -> None:
-        """`settings` go into the shards, and the `rest` of the command only into the markers."""
+        """`settings` go into the shards and the markers; `marker_settings` into markers only."""
         self._root, self._marker_settings = root, marker_settings
         self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
         self.settings = {n: settings | {"layer": str(n)} for n in layers}
@@ -79,7 +79,11 @@ class Output:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """A fault before the first shard leaves nothing, so that a corrected command is taken."""
+        """Locks the folder during the harvest, and removes the markers when it ends.
+
+        An error before the first shard leaves nothing behind, so that a corrected command is not
+        refused as a different harvest.
+        """
         with locked(self._root, "harvest"):
             self.check()
             for folder in self._folders.values():
@@ -96,7 +100,7 @@ class Output:
             self._unmark()
 
     def missing(self, index: int, rows: dict[str, Array]) -> list[int]:
-        """The layers that lack this shard. Raises unless the others have these very tokens."""
+        """The layers that lack shard `index`. Raises if an existing shard has other tokens."""
         for path in filter(Path.exists, self.paths(index).values()):
             with reading(path):
                 file = open_file(path)
@@ -142,7 +146,7 @@ class Output:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """Atlases may be saved among them."""
+    """The activation files in a folder, without any atlas that was saved there."""
     files = visible_files(folder, FORMATS) if folder.is_dir() else []
     return [path for path in files if SHARD_FILE.fullmatch(path.name) or not _is_atlas(path)]
 
@@ -168,7 +172,7 @@ def _compare(folder: Path, found: Settings, own: Settings) -> None:
 
 
 def _agrees(name: str, found: Settings, own: Settings) -> bool:
-    """Where both have a digest, it decides which model this is, and names do not."""
+    """Whether the setting `name` matches. For the model, digests decide if both sides have one."""
     has_digests = "digest" in found and "digest" in own
     if name == "model":
         # Until the model is loaded, its digest is unknown, so the names cannot yet be judged.

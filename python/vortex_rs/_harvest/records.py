@@ -39,7 +39,7 @@ class Chat(NamedTuple):
 
 
 def fields(columns: tuple[str, ...]) -> set[str]:
-    """All that `records` may read of a row."""
+    """The names of all the fields that `records` may read from a row."""
     beside_ids = ("attention_mask", "position_ids", "seq_lengths", *_UNUSABLE_WITH_IDS)
     return {
         *columns,
@@ -80,7 +80,10 @@ def records(
 
 
 def _holds_json(column: str, value: str, *, is_chosen: bool) -> bool:
-    """CSV has only strings. A column `messages` that the user chose may also be ordinary text."""
+    """Whether a string should be parsed as JSON, which is how CSV holds a chat or token ids.
+
+    A column `messages` that the user chose with `--column` may also be ordinary text.
+    """
     if column == "messages":
         return not is_chosen or value.lstrip("[ \n").startswith("{")
     return column.endswith("input_ids")
@@ -133,7 +136,7 @@ def _token_ids(row: Row, column: str, place: str) -> Iterator[TokenIds]:
     prefix, ids = _prefix(column), numbers(column) or []
     for name in _UNUSABLE_WITH_IDS:
         if name == "token_type_ids":
-            # Zeros are what the model assumes.
+            # The model assumes zeros, so only other values would be lost.
             is_given = any(numbers(prefix + name) or ())
         else:
             is_given = not _is_empty(row.get(prefix + name))
@@ -195,7 +198,7 @@ def _chat(row: Row, column: str, place: str) -> Chat:
 
 
 def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
-    """Gives the content as one string, which is all that most chat templates take."""
+    """Joins a message's content into one string, which is all that most chat templates take."""
     content = message.get("content")
     if isinstance(content, list):
         if not all(

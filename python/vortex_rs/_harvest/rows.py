@@ -12,8 +12,9 @@ from vortex_rs._harvest.decoding import check_encoding
 from vortex_rs._harvest.records import Row, fields
 from vortex_rs.shards._interface import ShardError, arrow
 
-# How many records may lack the column before it counts as wrong, and the rows read at a time.
-_MAX_ROWS_WITHOUT_COLUMN, _ROWS_PER_READ = 1000, 64
+# If this many rows at the start of a file lack the column, the column's name is taken to be wrong.
+_MAX_ROWS_WITHOUT_COLUMN = 1000
+_ROWS_PER_READ = 64
 # The characters that a cell may have. Without a limit, an unclosed quote would hold the whole file.
 _LONGEST_CELL = 1 << 28
 
@@ -21,8 +22,12 @@ Rows = Iterator[tuple[int, Row]]
 
 
 def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Rows:
-    """A row may lack the column, unless it seems to hold its document under another name."""
-    # The fields of the rows that have the column, and those of the other rows.
+    """Yields the objects of a JSON Lines file.
+
+    A row may lack the column, unless it has content in a field that no row with the column has.
+    That field probably holds the row's document, which would be lost.
+    """
+    # The fields of the rows that have the column, and the fields of the other rows.
     known_fields: set[str] = set()
     other_fields: dict[str, None] = {}
     # The first line on which each field has content, among rows that lack the column.
@@ -158,7 +163,10 @@ class _TableRow(Mapping[str, Any]):
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the fields of all in its column, which a template would print."""
+    """Drops null fields, which a chat template would print.
+
+    Arrow gives every object in a column all the fields that any of them has, and fills in nulls.
+    """
     if isinstance(value, dict):
         return {name: _without_nulls(each) for name, each in value.items() if each is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):

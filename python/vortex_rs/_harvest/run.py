@@ -1,4 +1,4 @@
-"""The harvest, from texts to shards."""
+"""`harvest`: checks the arguments, then runs the model batch by batch and writes the shards."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vortex_rs._harvest.network import Network
 
 DTYPES = ("float32", "bfloat16", "float16")
-# A shard ends with the batch that takes it past either.
+# A shard ends with the batch that takes it past either limit.
 _SHARD_BYTES, _SHARD_TOKENS = 1 << 28, 1 << 20
 
 
@@ -33,7 +33,7 @@ class _Shard(NamedTuple):
     number: int
     ids: Array
     mask: Array
-    # Those that do not have it yet.
+    # The layers whose folders do not have this shard yet.
     layers: list[int]
 
 
@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
     shard: _Shard
     windows: slice
-    # Its real tokens, those before it, and an estimate of those in the whole harvest.
+    # Counts of real tokens: in this batch, before it, and (an estimate) in the whole harvest.
     tokens: int
     tokens_before: int
     expected: int | None
@@ -64,10 +64,11 @@ def harvest(
     pack: bool = False,
     max_tokens: int | None = None,
 ) -> list[Path]:
-    """Writes safetensors shards with `activations`, (sequences, context, dims), and `token_ids` and
-    `attention_mask`, (sequences, context). Gives their paths, layer after layer.
+    """Runs a model over texts, and saves its activations as safetensors shards.
 
-    Calling it again finishes an interrupted run. A different call on that folder is refused.
+    A shard holds `activations`, (sequences, context, dims), and `token_ids` and `attention_mask`,
+    (sequences, context). Returns the shards' paths, layer after layer. The same call finishes an
+    interrupted run. A call with other arguments on the same folder is refused.
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder. An adapter in it is applied.
@@ -76,12 +77,15 @@ def harvest(
             the tokenizer's special tokens. A record's last window is padded.
         out: The folder for the shards. Several layers each get a folder `layer-N` in it.
         layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
-            embedding output and N that of block N. In Mamba models, 0 is the first block's.
-        context: The tokens in a window.
-        dtype: That of the model and the shards: "float32", "bfloat16" or "float16".
+            embedding's output and N is block N's. In Mamba models, 0 is the first block's output.
+        context: The number of tokens in a window, which is what the model sees at once.
+        batch_size: The number of windows in each forward pass.
+        dtype: The dtype of the model and the shards: "float32", "bfloat16" or "float16".
+        device: Where the model runs, such as "cuda".
+        progress: As in `fit`. Its items are the batches.
         column: The column that has the text, chat or token ids. By default, a row gives the first
             of `text`, `messages` and `input_ids` that is not empty.
-        format: That of all the files, whatever their names: "text", "jsonl", "csv", "tsv",
+        format: The format of all the files, whatever their names: "text", "jsonl", "csv", "tsv",
             "parquet" or "arrow".
         pack: Joins all records with the tokenizer's end token, and cuts that into windows.
         max_tokens: Stops at this many real tokens, special ones included.
@@ -150,7 +154,10 @@ def _model_name(model: str) -> str:
 
 
 def _name(path: Path) -> str:
-    """Without its folder, so that a run can go on after a move. A pipe's name can change."""
+    """A text's name without its folder, so that a harvest can resume after its texts move.
+
+    A pipe's name can change from run to run, so it is not recorded.
+    """
     return path.resolve().name if path.is_dir() else path.name if path.is_file() else "a pipe"
 
 
@@ -170,7 +177,11 @@ class _Job:
         self.n_shards = 0
 
     def steps(self, texts: Texts, chunker: Chunker, budget: int | None) -> Generator[Step]:
-        """A shard is tokenised before any of it is run, since its header needs its size."""
+        """Yields the batches of the shards that are still missing.
+
+        A whole shard is tokenised before its first batch runs, since the file's header needs its
+        size.
+        """
         windows, done, size = chunker.windows(texts), 0, self._batch_size
         while shard := self._next_shard(windows):
             self.n_shards += 1

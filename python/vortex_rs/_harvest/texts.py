@@ -15,7 +15,7 @@ from vortex_rs.shards._interface import ShardError, reading
 
 # The characters that are read and tokenised at a time.
 BLOCK = 1 << 16
-# How JSON with an object in it starts.
+# The start of a JSON object, or of an array of objects.
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 # The text of one record, in blocks.
@@ -34,7 +34,8 @@ class Texts:
         self._finished = 0
         self._offset: Callable[[], float] = float
         self._n_empty, self._first_empty = 0, ""
-        # A column that was chosen in vain would mean that markup is being read as text.
+        # If the user chose a column but a file is read as plain text, the file's format was
+        # probably misjudged, and its markup would be harvested.
         self._is_column_needed = column not in (None, "text") and all(
             (format or format_of(path)) in (None, "text") for path in files
         )
@@ -45,7 +46,7 @@ class Texts:
 
     @property
     def warning(self) -> str | None:
-        """On the records so far that were empty."""
+        """The warning about the empty records so far, if there were any."""
         if not self._n_empty:
             return None
         return f"empty records were left out: {self._n_empty:,}, the first at {self._first_empty}"
@@ -107,7 +108,7 @@ class Texts:
             raise ShardError(f"{error}{note}") from None
 
     def _format_by_start(self, start: str, *, is_named_text: bool) -> str:
-        """A pipe has no suffix, and records are often saved as .txt."""
+        """Guesses the format from the text: a pipe has no suffix, and records are often in .txt."""
         if _JSON.match(start):
             return "jsonl"
         header, _, body = start.lstrip("\n").partition("\n")

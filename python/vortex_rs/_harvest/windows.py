@@ -10,8 +10,8 @@ from vortex_rs._harvest.records import Chat, TokenIds
 from vortex_rs._harvest.texts import Record, Text
 from vortex_rs.shards._interface import ShardError
 
-# The characters at the end of a block that are tokenised again with the next, and the number of
-# tokens in them that have to come out the same.
+# How many characters at the end of a block are tokenised again with the next block, and how many
+# consecutive tokens among them must agree. See `Chunker._tokens`.
 _OVERLAP, _AGREEMENT = 1 << 10, 16
 
 
@@ -24,6 +24,8 @@ class _Stream(NamedTuple):
 
 
 class Chunker:
+    """Cuts records into windows of at most `context` tokens, special tokens included."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -52,7 +54,7 @@ class Chunker:
         self.n_tokenised = 0
 
     def windows(self, records: Iterable[Record]) -> Iterator[list[int]]:
-        """Reads no record that the windows given so far do not need."""
+        """Yields windows lazily, and reads a record only when a window needs it."""
         streams: Iterator[_Stream] = map(self._stream, records)
         if self._pack and (first := next(streams, None)):
             streams = iter([first._replace(ids=self._joined(itertools.chain([first], streams)))])
@@ -71,7 +73,7 @@ class Chunker:
                     return
 
     def _stream(self, record: Record) -> _Stream:
-        """Takes off the special tokens that the record has already, so that none is doubled."""
+        """Tokenises a record, and strips the special tokens that each window will get anyway."""
         before, after = self._before, self._after
         chunks: Iterable[list[int]]
         if isinstance(record, Chat | TokenIds):
@@ -90,7 +92,7 @@ class Chunker:
         return _Stream(before, itertools.dropwhile(before.__contains__, ids), after)
 
     def _joined(self, streams: Iterable[_Stream]) -> Iterator[int]:
-        """Puts one end token between records, counting any that they start or end with."""
+        """Puts exactly one end token between records, counting any that they already have there."""
         last = None
         for _, ids, _ in streams:
             if (first := next(ids, None)) is None:
@@ -113,8 +115,8 @@ class Chunker:
                 )
         if record.is_masked:
             return ids
-        # With no mask, padding shows only by its token. The end token often serves as padding, so
-        # of a run of those, one is kept.
+        # With no mask, padding is recognised by its token id. The end token often serves as the
+        # pad token too, so one token of a run of end tokens is kept.
         for _ in ("start", "end"):
             if ids and ids[0] in (tokenizer.pad_token_id, self._end):
                 run = _common_prefix_length(ids, ids[:1] * len(ids))
@@ -123,12 +125,12 @@ class Chunker:
         return ids
 
     def _tokens(self, record: Text) -> Iterator[list[int]]:
-        """The tokens of the whole text, from a block at a time.
+        """Yields the tokens of the whole text, while tokenising only a block at a time.
 
-        A cut anywhere can change the tokens beside it. So the end of one block is tokenised three
-        times: with what precedes it, alone, and with what follows. The tokens switch from one
-        block's to the next's in the middle of a stretch where all agree. If there is none, as in
-        an endless word, the block grows.
+        Cutting a text can change the tokens beside the cut. So the end of each block is tokenised
+        three times: with what precedes it, alone, and with what follows. The output switches from
+        one block's tokens to the next block's in the middle of a stretch where all three agree. If
+        there is no such stretch, as in a very long word, the block grows.
         """
         text, done = next(record, ""), 0
         ids = self._encode(text)

@@ -1,4 +1,4 @@
-"""Draws a data as one HTML page, with its figures inline and nothing fetched."""
+"""Draws the report as one HTML page, with inline figures and no external resources."""
 
 import html
 import io
@@ -18,7 +18,7 @@ with needs("report"):
     import matplotlib
     from matplotlib.figure import Figure
 
-# Every release has started its reports with this, which is how they are told from other pages.
+# A file that starts with this is a report, and may be replaced. So this text must never change.
 _START = (
     '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Nuisance atlas</title>'
 )

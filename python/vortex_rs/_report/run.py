@@ -1,4 +1,4 @@
-"""The report on a corpus."""
+"""Samples the rows of a corpus, and writes the report on them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -25,9 +25,9 @@ from vortex_rs.shards._interface import (
 
 # About how many values the plots are drawn from, and how many shards are opened for them.
 _SAMPLE, _SHARDS = 1 << 28, 32
-# The flat rows that are taken or left together.
+# Flat rows have no sequences, so they are sampled in groups of this many.
 _FLAT_ROWS_PER_GROUP = 64
-# Its multiples are spread evenly, and fall in with no period that a corpus may have.
+# Multiples of the golden ratio, modulo 1, are spread evenly and match no period in a corpus.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -44,8 +44,9 @@ def report(
 ) -> None:
     """Writes one self-contained HTML page on what the atlas finds in these files, and removes.
 
-    It leads with `atlas.held_out`. Without that, those figures come from about 1 GB of whole
-    sequences, as the plots of rows always do. The kinds of row that the fit left out are left out.
+    The page starts with the figures of `atlas.held_out`. If the atlas has none, the figures come
+    from a sample of about 1 GB of whole sequences, which the plots always use. Outliers and
+    excluded tokens are left out as in the fit.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
@@ -91,7 +92,10 @@ def check_report_path(out: StrPath) -> None:
 
 
 def _sampled(shard: Shard, before: int, share: float) -> Iterator[Piece]:
-    """This share of the sequences, which are numbered on from `before`. Number 0 is among them."""
+    """Yields about `share` of the shard's sequences. `before` counts those of earlier shards.
+
+    The corpus's first sequence is always taken, so the sample is never empty.
+    """
     layout = shard.layout
     for piece in shard.pieces(limit=1 << 25):
         rows = piece.row_numbers[:: math.prod(piece.shape[1:])]

@@ -49,15 +49,19 @@ def _max_norm(_: click.Context, __: click.Parameter, text: str) -> float | str |
 
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
-        click.option("--key", metavar="NAME", help="The activations, among several float arrays."),
-        click.option("--token-ids", type=FILE, help="The ids of all the inputs' rows, in order."),
+        click.option(
+            "--key", metavar="NAME", help="The array of activations, if a file has several."
+        ),
+        click.option(
+            "--token-ids", type=FILE, help="A file with the token ids of all inputs, in order."
+        ),
         click.option(
             "--row-array",
             "row_arrays",
             multiple=True,
             metavar="NAME=ROLE",
             callback=_roles,
-            help=f"What an array is, where its name does not tell: {', '.join(ROLES)}.",
+            help=f"The role of an array whose name does not show it: {', '.join(ROLES)}.",
         ),
         click.option(
             "--check-origin/--no-check-origin",
@@ -78,7 +82,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command(context_settings={"show_default": True})
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
 @click.option("--out", type=FILE, required=True, help="Where to save the atlas.")
-@click.option("--report", type=FILE, help="Also write an HTML page on what it found.")
+@click.option("--report", type=FILE, help="Also write an HTML report on the fit to this file.")
 @click.option(
     "--positional-harmonics",
     default=_DEFAULTS.positional_harmonics,
@@ -94,12 +98,12 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     default=_DEFAULTS.token_frequency_degree,
     help="The highest power of log token frequency; 0 for none.",
 )
-@click.option("--ridge", default=_DEFAULTS.ridge, help="Added to the diagonal of Z'Z.")
+@click.option("--ridge", default=_DEFAULTS.ridge, help="The regression's L2 penalty.")
 @click.option(
     "--sink-positions",
     default=_DEFAULTS.sink_positions,
     metavar="N|auto",
-    help="Leading positions that get their own mean.",
+    help="How many leading positions are attention sinks, each of which gets its own mean.",
 )
 @click.option(
     "--token-effects",
@@ -110,7 +114,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--token-shrinkage",
     default=_DEFAULTS.token_shrinkage,
-    help="The ridge on those vectors; above 0.",
+    help="The L2 penalty on the vectors of --token-effects; above 0.",
 )
 @click.option(
     "--max-norm",
@@ -131,7 +135,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     multiple=True,
     metavar="ID,...",
     callback=lambda _, __, lists: [click.INT(id_) for each in lists for id_ in each.split(",")],
-    help="Leave these tokens' rows out of the fit. They keep their positions.",
+    help="Leave these tokens' rows out of the fit. Other rows keep their positions.",
 )
 @_corpus_options
 def fit(
@@ -144,8 +148,8 @@ def fit(
     """Fit an atlas to files of activations, and save it.
 
     Each INPUT is a file or a folder: safetensors, .npy, .npz, .pt, or a SAELens cache. A file's one
-    float array is the activations. Its token_ids, attention_mask, lengths, positions, exclude,
-    log_frequency and covariates are used too, also under their usual other names.
+    float array holds the activations. Its arrays token_ids, attention_mask, lengths, positions,
+    exclude, log_frequency and covariates are used too, also under common synonyms.
     """
     reading = {name: options[name] for name in ("key", "token_ids", "row_arrays")}
     outputs = [out] if report is None else [out, report]
@@ -190,8 +194,8 @@ def _check_writable(outputs: list[Path]) -> None:
 def apply(as_json: bool, **options: Any) -> None:
     """Write a cleaned copy of each file, in its own format and dtype.
 
-    ATLAS comes from `fit`, and each INPUT is as it is there. After an interruption, the same
-    command finishes the job without redoing finished files.
+    ATLAS is a file that `fit` saved. Each INPUT is a file or a folder, as for `fit`. After an
+    interruption, the same command finishes the job without redoing finished files.
     """
     result = shards.apply(**options, progress=progress)
     if as_json:
@@ -208,8 +212,8 @@ def apply(as_json: bool, **options: Any) -> None:
 def score(atlas: Path, as_json: bool, **options: Any) -> None:
     """Measure how much position and frequency the files hold, before and after cleaning.
 
-    ATLAS comes from `fit`, and each INPUT is as it is there. Each figure is a share of the files'
-    variance. Files that the fit has seen flatter the atlas.
+    ATLAS is a file that `fit` saved. Each INPUT is a file or a folder, as for `fit`. Each figure is
+    a share of the files' variance. Files that the fit has seen give optimistic figures.
     """
     loaded = Atlas.load(atlas)
     fields = evaluation_fields(loaded, shards.score(loaded, **options, progress=progress))

@@ -1,4 +1,4 @@
-"""`vortex-rs demo`: both jobs, on a real model's activations."""
+"""`vortex-rs demo`: runs the atlas and the scan on a real model's activations."""
 
 import textwrap
 import time
@@ -75,7 +75,10 @@ def _activations() -> tuple[Array, list[Array]]:
 
 
 def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str, dict[str, str]]]:
-    """The default atlas of the windows before `split`, and the figures under each heading."""
+    """Fits a default atlas to the windows before `split`, and evaluates it on the rest.
+
+    Returns the atlas, and the table's cells by heading and label.
+    """
     seen, unseen = (x[:split], ids[:split]), (x[split:], ids[split:])
     seconds, atlas = _timed(lambda: vx.fit_atlas(*seen))
     tokens = vx.fit_atlas(*seen, config=vx.AtlasConfig(token_effects=EFFECTS))

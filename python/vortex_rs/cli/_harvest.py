@@ -19,20 +19,27 @@ from vortex_rs.cli._progress import token_progress
     required=True,
     multiple=True,
     help="An index into hidden_states. In most models 0 is the embedding's output; in Mamba "
-    "models it is the first block's. Repeat it to fill OUT/layer-N for each.",
+    "models it is the first block's. Repeat the option to save each layer in OUT/layer-N.",
 )
-@click.option("--context", type=int, required=True, help="Tokens in each window.")
+@click.option("--context", type=int, required=True, help="How many tokens the model sees at once.")
 @click.option("--out", type=FOLDER, required=True, help="The folder for the shards.")
 @click.option(
     "--column",
     help="The column with the text, chat or token ids. By default, a row gives the first of text, "
     "messages and input_ids that is not empty.",
 )
-@click.option("--format", type=click.Choice(FORMATS), help="Of every TEXT, whatever its name.")
+@click.option(
+    "--format", type=click.Choice(FORMATS), help="The format of every TEXT, whatever its suffix."
+)
 @click.option("--pack", is_flag=True, help="Join records with the end token, and pad only once.")
 @click.option("--max-tokens", type=int, metavar="N", help="Stop at N real tokens.")
-@click.option("--batch-size", default=8, help="Windows in each pass of the model.")
-@click.option("--dtype", type=click.Choice(DTYPES), default=DTYPES[0], help="Of model and shards.")
+@click.option("--batch-size", default=8, help="Windows of --context tokens in each forward pass.")
+@click.option(
+    "--dtype",
+    type=click.Choice(DTYPES),
+    default=DTYPES[0],
+    help="The dtype of the model and the shards.",
+)
 @click.option("--device", default="cpu", help="Where the model runs, such as cuda.")
 @json_option
 def harvest(as_json: bool, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""`vortex-rs info`, and how any command describes an atlas."""
+"""`vortex-rs info`, and the printing of an atlas's figures, which `fit` and `score` share."""
 
 import dataclasses
 from pathlib import Path
@@ -31,7 +31,7 @@ _FIELDS = (
 @click.argument("atlas", required=False, type=PATH)
 @json_option
 def info(atlas: Path | None, as_json: bool) -> None:
-    """Describe a saved ATLAS or, with none, the instruction set, threads and backends."""
+    """Describe a saved ATLAS. With no ATLAS, show the instruction set, threads and backends."""
     if atlas is not None:
         echo_atlas(vx.Atlas.load(atlas), as_json)
         return

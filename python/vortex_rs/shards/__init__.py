@@ -1,4 +1,4 @@
-"""Corpora of activation files: make one, fit an atlas to it, look at the result, and clean it."""
+"""Works on corpora of activation files: harvests one, fits an atlas to it, and cleans it."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Writes cleaned copies of a corpus's shards, and picks up where an earlier run stopped."""
+"""Writes cleaned copies of a corpus's shards, and resumes where an earlier run stopped."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ class Applied:
 
     Attributes:
         written: The cleaned files that this call wrote.
-        skipped: Those that an earlier call had made from the same atlas and input.
+        skipped: The cleaned files that an earlier call had made from the same atlas and input.
     """
 
     written: list[Path]
@@ -52,9 +52,10 @@ def apply(
     row_arrays: Mapping[str, str] | None = None,
     check_origin: bool = True,
 ) -> Applied:
-    """Writes each shard, cleaned, to the folder `out`: under its own name, in its own format, shape
-    and dtype, and with its other arrays. Calling it again finishes an interrupted run. It replaces
-    no file but its own earlier output from the same input.
+    """Writes a cleaned copy of each shard to the folder `out`.
+
+    A copy keeps its input's name, format, shape, dtype and other arrays. The same call finishes an
+    interrupted run. The only file that it replaces is its own earlier output from the same input.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
@@ -85,7 +86,7 @@ def apply(
             for name, content in dataset_metadata.items():
                 with atomic_write(folder / name, folder / MANIFEST_FOLDER) as file:
                     file.write(content)
-        # A worker that died has left the file that it was writing.
+        # A worker that died may have left a partly written file.
         remove_partials(folder / MANIFEST_FOLDER)
     written = [outputs.pop(shard.path) for shard in pending]
     return Applied(written, list(outputs.values()))
@@ -117,7 +118,7 @@ def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]
 
 
 def _dataset_metadata(given: list[Path], fingerprint: str) -> dict[str, bytes]:
-    """The files that make the output a dataset, if the input is one."""
+    """The JSON files that make the output a Hugging Face dataset, if the input is one."""
     if len(given) > 1 or not given[0].is_dir() or arrow.dataset_files(given[0]) is None:
         return {}
     state = json.loads((given[0] / arrow.STATE).read_bytes())

@@ -1,4 +1,4 @@
-"""Names the likely cause when a mapped file shrinks under the process.
+"""Names the likely cause when a memory-mapped file shrinks while it is being read.
 
 Touching a page that the file no longer has raises SIGBUS, which cannot be turned into an exception.
 Copying each piece first would avoid that, but would make a fit twice as slow.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vortex_rs import _native
 
-# A line for each block that is open, on any thread. The latest is the one that would be printed.
+# One message for each open `bus_error_context`, on any thread. SIGBUS prints the latest.
 _lines: list[bytes] = []
 
 

@@ -18,6 +18,7 @@ def candidates(file: ArrayFile, roles: Roles) -> list[str]:
 
 
 def activations(file: ArrayFile, key: str | None, roles: Roles) -> str:
+    """The name of the array of activations: `key` if given, or else the only candidate."""
     floats = [name for name, entry in file.entries.items() if is_float(entry)]
     likely = candidates(file, roles) or [name for name in floats if not stated_role(name, roles)]
     plain = [name for name in likely if name not in file.nested] or likely
@@ -39,10 +40,11 @@ def activations(file: ArrayFile, key: str | None, roles: Roles) -> str:
 
 
 def companions(file: ArrayFile, key: str, roles: Roles) -> list[str]:
-    """The other arrays that may describe these activations, the nearest to them first.
+    """The other arrays that may describe the rows of the activations `key`, nearest first.
 
-    A dict that holds other activations is theirs alone. Among arrays that are equally near, those
-    with a stated role come first.
+    In a file of nested dicts, the nearest arrays share the deepest dict with `key`. Arrays in a
+    dict that holds other activations belong to those, and are left out. Among arrays that are
+    equally near, those with a stated role come first.
     """
     others, found = {split_name(name)[0] for name in candidates(file, roles)}, []
     for name in (*file.entries, *file.unreadable):
@@ -59,7 +61,11 @@ def token_id_arrays(file: ArrayFile, key: str, roles: Roles) -> list[str]:
 
 
 def layout_of(file: ArrayFile, key: str, roles: Roles) -> Layout:
-    """Only token ids can show that an axis is one of heads."""
+    """Decides which axes of the activations are rows, and which are dims.
+
+    An axis of attention heads cannot be told from the activations' shape alone, so the shape of the
+    token ids decides.
+    """
     shape, starts = file.entries[key].shape, file.starts.get(key)
     ids = token_id_arrays(file, key, roles)
     possible = possible_layouts(shape, starts)

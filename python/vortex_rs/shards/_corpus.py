@@ -53,6 +53,10 @@ def find_corpus(
     token_ids: StrPath | None = None,
     row_arrays: Roles | None = None,
 ) -> Corpus:
+    """Reads the inputs' headers, and decides what each array is for.
+
+    The arguments are those of `shards.fit`.
+    """
     ids = None if token_ids is None else as_paths("token_ids", token_ids)[0]
     corpus, roles = Corpus(), check_roles(row_arrays)
     for file in _files(as_paths("inputs", inputs), ids):
@@ -69,7 +73,7 @@ def find_corpus(
 
 
 def _check_roles_are_used(shards: list[Shard], roles: Roles) -> None:
-    """A misspelt name would leave its array unused."""
+    """Refuses a role for an array that no file has, since the name is probably misspelt."""
     wanted = {name for name, role in roles.items() if role != IGNORE}
     paths = dict.fromkeys(path for s in shards for path in (s.path, s.path_of("token_ids")))
     for path in paths:
@@ -134,7 +138,7 @@ def _add_shard(
         return
     names: dict[str, str] = {}
     if has_sidecar_ids and not is_unambiguous(entry.shape, starts):
-        # The ids will decide.
+        # This layout is provisional, until `_resolve_layouts` has seen the sidecar's token ids.
         layout = possible_layouts(entry.shape, starts)[0]
     else:
         layout = _contents.layout_of(file, key, roles)
@@ -157,7 +161,7 @@ def _refuse_square_heads(key: str, layout: Layout) -> None:
 
 
 def _add_sidecar(corpus: Corpus, path: Path, roles: Roles) -> None:
-    """The file holds the ids of every shard, one shard after another."""
+    """Attaches the file of token ids, which holds the ids of one shard after another."""
     with reading(path):
         file = open_file(path)
     integers = [name for name, e in file.entries.items() if e.dtype.kind in "iu" and e.shape]
@@ -185,7 +189,7 @@ def _add_sidecar(corpus: Corpus, path: Path, roles: Roles) -> None:
 
 
 def _check_agreement(shard: Shard, sidecar: Sidecar, shared: list[str]) -> None:
-    """Raises unless the shard and the file of ids say the same in the roles that both fill."""
+    """Raises unless the shard and the sidecar hold equal values for the roles that both fill."""
     for role in shared:
         own = replace(shard, names={role: shard.names[role]})
         given = replace(
@@ -200,7 +204,7 @@ def _check_agreement(shard: Shard, sidecar: Sidecar, shared: list[str]) -> None:
 
 
 def _resolve_layouts(corpus: Corpus, path: Path, ids: tuple[int, ...], roles: Roles) -> list[Shard]:
-    """Gives shards with a head axis the layout in which the corpus has a row for each id."""
+    """Gives shards with a head axis the layout in which the corpus has one row for each id."""
     shards = corpus.shards
     is_ambiguous = [not is_unambiguous(shard.entry.shape, shard.layout.starts) for shard in shards]
     options = [

@@ -9,12 +9,13 @@ from vortex_rs.shards._holdout import pieces_with_holdout
 from vortex_rs.shards._runner import Runner
 from vortex_rs.shards._shard import Shard
 
-# Some tokens, in ascending order, and their counts. A shard may have few of a large vocabulary.
+# The token ids that occur, in ascending order, and their counts. A shard may use only a few tokens
+# of a large vocabulary, so workers send counts in this form.
 _Sparse = tuple[Array, Array]
 
 
 def count_corpus(runner: Runner, shards: list[Shard]) -> Array | None:
-    """Leaves out excluded rows and held-out sequences. None if no row remains."""
+    """The count of each token id, without excluded or held-out rows. None if no row remains."""
     total = np.zeros(0, np.int64)
     for found in runner.map("Counting tokens", _count, shards):
         total = _add(total, found)
@@ -37,7 +38,7 @@ def _sparse(counts: Array) -> _Sparse:
 
 
 def _add(total: Array, more: _Sparse) -> Array:
-    """May change `total`."""
+    """Adds sparse counts to `total`, in place unless `total` has to grow."""
     tokens, counts = more
     if (lacking := tokens.max(initial=-1) + 1 - len(total)) > 0:
         total = np.pad(total, (0, lacking))

@@ -25,10 +25,10 @@ with needs("dask"):
     from distributed.comm.addressing import get_address_host
 
 T = TypeVar("T")
-# The tasks that are out at a time, for each thread of the cluster.
+# How many tasks are submitted at a time, for each thread of the cluster.
 _TASKS_PER_THREAD = 3
-# Dask logs tracebacks for faults that are raised here too, from whichever of its parts meets them
-# first. These are the loggers that it gives a level; the rest inherit one.
+# Dask logs a traceback for errors that are also raised here, so its loggers are silenced. These are
+# the loggers whose level Dask sets itself; its other loggers inherit a level from them.
 _LOGGERS = ("distributed", "distributed.client", "distributed.gc", "tornado.application")
 
 
@@ -40,15 +40,19 @@ class Cluster:
     def map(
         self, task: Callable[..., T], shards: Sequence[Shard], shared: tuple[Any, ...]
     ) -> Iterator[T]:
-        """A result waits on its worker until its turn, so only a few tasks are sent ahead."""
+        """Yields `task(shard, *shared)` for each shard, in order.
+
+        A result stays in its worker's memory until its turn, so only a few tasks are submitted
+        ahead.
+        """
         waiting = iter(shards)
         out: collections.deque[tuple[Shard, Any]] = collections.deque()
         with self._connection():
-            # As a task's result, and not scattered, so that it is made again if its worker dies.
+            # Scattered data is lost if its worker dies, but a task's result is computed again.
             common = self.client.submit(functools.partial(tuple, shared), pure=False)
         for index in range(len(shards)):
             with self._connection():
-                # A cluster may grow.
+                # The cluster may have gained workers.
                 if index % 16 == 0:
                     window = _TASKS_PER_THREAD * max(1, sum(self.client.nthreads().values()))
                 for shard in itertools.islice(waiting, max(0, window - len(out))):
@@ -59,7 +63,7 @@ class Cluster:
                     result = future.result()
                 except KilledWorker as error:
                     raise ShardError(f"{shard.path}: every worker that tried it died") from error
-            # In `__del__`, this would swallow a Ctrl-C.
+            # Otherwise the future's `__del__` would release it, and could swallow a Ctrl-C.
             future.release()
             yield result
 
@@ -79,7 +83,7 @@ def _call(task: Callable[..., T], shard: Shard, shared: tuple[Any, ...]) -> T:
 
 @contextmanager
 def connect(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
-    """To the scheduler, or else to this many new local workers."""
+    """Connects to `scheduler`, or starts a local cluster of this many `workers`."""
     with ExitStack() as stack:
         for log in map(logging.getLogger, _LOGGERS):
             stack.callback(log.setLevel, log.level)
@@ -101,9 +105,9 @@ def connect(scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
 
 
 def _check_address(address: str) -> None:
-    """A client that fails on its address then hangs for a minute, and prints a traceback."""
+    """Given a malformed address, Dask's client hangs for a minute and prints a traceback."""
     try:
-        # A WebSocket's address may have a path, which this cannot parse.
+        # A WebSocket's address may have a path, which `get_address_host` cannot parse.
         if not address.startswith(("ws://", "wss://")):
             get_address_host(address)
     except ValueError as error:
@@ -127,7 +131,7 @@ def _local_cluster(count: int) -> Any:
 
 @contextmanager
 def _keeping_environment() -> Iterator[None]:
-    """Dask passes variables such as OMP_NUM_THREADS to a worker by setting them in this process."""
+    """Restores variables such as OMP_NUM_THREADS, which Dask sets here for its workers."""
     names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
     before = {name: os.environ.get(name) for name in names}
     try:
@@ -142,14 +146,14 @@ def _keeping_environment() -> Iterator[None]:
 
 @contextmanager
 def _deferring_interrupts() -> Iterator[None]:
-    """Ctrl-C goes to every process of a terminal, and each worker would print a traceback.
+    """Blocks SIGINT while workers start, so that they inherit the block.
 
-    Threads and processes that start while it is blocked keep it blocked.
+    Ctrl-C goes to every process of a terminal, and each worker would otherwise print a traceback.
     """
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    # The first process to be spawned would start this one, and doing so unblocks the signal.
+    # Spawning the first worker would start the resource tracker, which unblocks the signal.
     multiprocessing.resource_tracker.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:

@@ -22,7 +22,10 @@ class ShardError(ValueError):
 
 @contextmanager
 def error_context(path: Path, first_row: int = 0) -> Iterator[None]:
-    """Names the file in an error, and renumbers rows from those of a piece to those of the file."""
+    """Adds the file's path to an error's message.
+
+    A `RowError` counts rows from the start of a piece. `first_row` renumbers them within the file.
+    """
     try:
         with _naming_in_memory_errors(path), bus_error_context(path):
             yield
@@ -36,7 +39,10 @@ def error_context(path: Path, first_row: int = 0) -> Iterator[None]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Each format's library has its own exceptions for a damaged file."""
+    """Reports any failure to read the file as a `ShardError`.
+
+    Each format's library raises its own types of exception for a damaged file.
+    """
     try:
         with _naming_in_memory_errors(path), bus_error_context(path):
             yield

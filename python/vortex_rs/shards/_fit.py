@@ -49,22 +49,25 @@ def fit(
         inputs: Files or folders of safetensors, .npy, .npz, .pt or Arrow. Each file holds
             (sequences, length, dims) or (rows, dims) activations, perhaps ragged or with a head
             axis, and may hold the row arguments of `fit_atlas`.
-        config: By default `AtlasConfig()`. Unless it is given a rotary base, it takes the one that
+        config: By default `AtlasConfig()`. If it sets no `rope_base`, the fit uses the base that
             the files record.
         key: The name of the activations, in files with several float arrays.
-        token_ids: A file with the ids of all shards' rows, in order, in place of their own.
+        token_ids: A file with the token ids of all shards' rows, in order. They are used in place
+            of any ids in the shards.
         max_norm: Which rows of huge norm to leave out, as in `fit_atlas`. If there are any, the
             files are read twice.
         holdout: Keeps this share of whole sequences out of the fit, the same ones in every run, and
             evaluates the atlas on them. The result is `atlas.held_out`.
         scheduler: The address of a Dask scheduler whose workers see the files at the same paths.
         workers: Starts this many local Dask workers instead.
-        progress: Called as `progress(items, length, label)` for each pass; yields the items.
-        exclude_tokens: Leaves these tokens' rows out of the fit. They keep their positions.
-        row_arrays: The role of each array whose name does not tell it, such as
+        progress: Called as `progress(items, length, label)` for each pass over the files. It must
+            yield the items, and may show a progress bar.
+        exclude_tokens: Leaves these tokens' rows out of the fit. Other rows keep their positions.
+        row_arrays: The role of each array whose name does not show it, such as
             `{"valid": "mask", "is_pad": "padding", "labels": "ignore"}`.
         check_origin: False allows files of different models, layers or hooks, or both raw and
-            cleaned ones. In `score`, `apply` and `report`, it allows files unlike the atlas's own.
+            cleaned files. In `score`, `apply` and `report`, False allows files that differ in
+            those ways from the files that the atlas was fitted on.
     """
     excluded, max_norm = token_list(exclude_tokens), checked_max_norm(max_norm)
     shards = find_corpus(inputs, key, token_ids, row_arrays).with_rows()
@@ -93,6 +96,7 @@ def fit(
 
 
 def _rope_base_of(shards: list[Shard]) -> float | None:
+    """The rotary base that the shards record, or None if none of them records one."""
     found: dict[float, Shard] = {}
     for shard in shards:
         if "rope_base" in shard.metadata:

@@ -17,11 +17,13 @@ from vortex_rs.atlas._distributed import MAX_POSITION, Selection
 from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._shard import Holdout, Piece, Shard
 
-# Shuffled positions rise for two rows on average.
+# In shuffled rows, a run of rising positions is two rows long on average. A mean length below this
+# is therefore taken as a sign of shuffling.
 _SHORTEST_MEAN_LENGTH = 3
 
 
 def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
+    """Tells each shard the share to hold out, and how many sequences come before it."""
     if (share := checks.finite("holdout", share, 0.0, above=True)) >= 1:
         raise ValueError(f"holdout is {share}; expected a share below 1, such as 0.1")
     cursor, found = Holdout(share, 0, MAX_POSITION), []
@@ -40,7 +42,7 @@ def with_holdout(shards: list[Shard], share: float) -> list[Shard]:
 
 
 def pieces_with_holdout(shard: Shard, **options: Any) -> Iterator[tuple[Piece, Array | None]]:
-    """Each piece, and which of its rows are held out. That is None if the shard has no holdout."""
+    """Yields each piece with a mask of its held-out rows, or None if there is no holdout."""
     cursor = shard.holdout
     for piece in shard.pieces(**options):
         if cursor is None:
@@ -55,6 +57,7 @@ def pieces_with_holdout(shard: Shard, **options: Any) -> Iterator[tuple[Piece, A
 
 
 def _after_flat_rows(shard: Shard, start: Holdout) -> Holdout:
+    """Counts the sequences in a shard of flat rows, and returns the cursor after the shard."""
     if not shard.has("positions"):
         raise ShardError(
             f"{shard.path} has flat rows and no positions, so holdout cannot find its sequences"
@@ -71,9 +74,9 @@ def _after_flat_rows(shard: Shard, start: Holdout) -> Holdout:
 
 
 def _number_flat_rows(shard: Shard, piece: Piece, cursor: Holdout) -> tuple[Array, int, Holdout]:
-    """A sequence starts wherever the position does not rise.
+    """Numbers the sequences in flat rows. One starts wherever the position does not rise.
 
-    Gives each row's sequence, the number of real rows, and the cursor after the piece.
+    Returns each row's sequence number, the count of real rows, and the cursor after the piece.
     """
     real = Selection(piece.shape, piece.rows.get("mask"))
     with error_context(shard.path, piece.first_row):

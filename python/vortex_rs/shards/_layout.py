@@ -1,4 +1,4 @@
-"""How the axes of stored activations make rows and dims."""
+"""Maps the axes of stored activations to rows and dims."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Layout:
     rows: Shape
     # Whether it is stored as (sequences, heads, length, head dims).
     heads_first: bool = False
-    # For ragged sequences, which are flat rows: the first row of each, and then the number of rows.
+    # Ragged sequences are stored end to end. This is each one's first row, then the total of rows.
     starts: Array | None = None
 
     @property
@@ -31,7 +31,7 @@ class Layout:
 
     @property
     def n_sequences(self) -> int | None:
-        """None for flat rows."""
+        """None for flat rows, whose sequences the layout does not show."""
         if self.starts is not None:
             return len(self.starts) - 1
         return self.rows[0] if len(self.rows) == 2 else None
@@ -42,7 +42,7 @@ class Layout:
         return np.asarray(self.starts.searchsorted(rows, "right") - 1)
 
     def parts(self, size: int) -> list[slice]:
-        """Cuts the first axis into parts of at most `size` rows, or else one sequence."""
+        """Cuts the first axis into parts of at most `size` rows, but never splits a sequence."""
         if self.starts is None:
             count, step = self.rows[0], max(1, size // max(math.prod(self.rows[1:]), 1))
             return [slice(start, min(start + step, count)) for start in range(0, count, step)]
@@ -57,7 +57,7 @@ class Layout:
         return part.reshape(*part.shape[: len(self.rows)], self.dims)
 
     def as_stored(self, x: Array) -> Array:
-        """With the values in the file's order."""
+        """The inverse of `as_rows`: puts the values back in the file's order."""
         return x.reshape(*x.shape[:2], self.stored[1], -1).swapaxes(1, 2) if self.heads_first else x
 
 
@@ -74,5 +74,5 @@ def possible_layouts(shape: Shape, starts: Array | None) -> list[Layout]:
 
 
 def is_unambiguous(shape: Shape, starts: Array | None) -> bool:
-    """Whether the usual reading holds without token ids to confirm it."""
+    """Whether the usual layout can be assumed without token ids to confirm it."""
     return len(shape) <= (3 if starts is None else 2)

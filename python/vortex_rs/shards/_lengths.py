@@ -1,4 +1,4 @@
-"""The lengths of sequences, which mark their padding or cut flat rows into sequences."""
+"""Arrays of sequence lengths, which either mark padding or cut flat rows into sequences."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from vortex_rs.shards._formats.base import ArrayFile
 from vortex_rs.shards._layout import Layout
 from vortex_rs.shards._roles import IGNORE, LENGTHS, role_hint
 
-# How many of the shortest sequences are looked at, to see which side their padding is on.
+# How many of the shortest sequences are inspected to see which side their padding is on.
 _SAMPLE = 8
 
 
@@ -22,7 +22,11 @@ def real_rows(role: str, lengths: Array, length: int) -> Array:
 def with_lengths(
     file: ArrayFile, key: str, layout: Layout, names: dict[str, str]
 ) -> tuple[dict[str, str], Layout]:
-    """Checks any lengths among `names`. They stay there only if they are needed for the mask."""
+    """Checks any array of lengths in `names`, which maps roles to arrays' names.
+
+    Lengths of flat rows become part of the returned layout. Otherwise they stay in the returned
+    names only if they are needed to build the mask.
+    """
     names = dict(names)
     for role in [role for role in LENGTHS if role in names]:
         name = names.pop(role)
@@ -68,7 +72,10 @@ def _read(file: ArrayFile, name: str) -> Array:
 def _is_left_padded(
     file: ArrayFile, key: str, layout: Layout, names: dict[str, str], lengths: Array
 ) -> bool:
-    """Padding is one value over and over, in the token ids or else in the activations."""
+    """Whether short sequences start, but do not end, with one repeated value, as padding is.
+
+    It looks at the token ids or, if there are none, at the activations.
+    """
     length = layout.rows[1]
     shortest = [int(n) for n in np.argsort(lengths, kind="stable") if lengths[n]][:_SAMPLE]
     gaps = {n: length - int(lengths[n]) for n in shortest if lengths[n] < length}

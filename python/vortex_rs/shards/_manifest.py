@@ -1,9 +1,10 @@
-"""The record that `apply` keeps of its outputs. `docs/corpus.md` defines the format.
+"""The manifest, in which `apply` records its outputs. `docs/corpus.md` defines the format.
 
-Beside the outputs, a hidden folder holds a record for each: the atlas and the input that made it,
-and its own size and time. A record is written before its output appears, so the two match only if
-that very output is there, wherever a run was killed. A copy has another time, so a record also has
-hashes of samples of the files, by which they are known wherever they are.
+A hidden folder beside the outputs holds one JSON record for each: the atlas and the input that made
+the output, and the output's own size and modification time. A record is written before its output
+appears. So, wherever a run was killed, the two match only if that very output is there. A copy of a
+file has another modification time, so a record also holds hashes of samples of the files, by which
+copies are recognised.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ _BLOCKS, _BLOCK_BYTES = 16, 4096
 
 
 def recipe_of(shard: Shard, fingerprint: str) -> Record:
-    """All that decides a shard's output. `fingerprint` is the atlas's fingerprint."""
+    """The fields of a record that decide a shard's output. `fingerprint` is the atlas's."""
     names, sidecar = shard.names, shard.sidecar
     recipe: Record = {
         "atlas": fingerprint,
@@ -39,7 +40,7 @@ def recipe_of(shard: Shard, fingerprint: str) -> Record:
             *size_and_mtime(sidecar.path),
         ]
         names = names | {role: name for role, name in sidecar.names.items() if role != "token_ids"}
-    # An array that has its standard role needs no mention, but one that has lost it does.
+    # Only roles that differ from what the array's standard name implies are recorded.
     roles = {name: role for role, name in names.items()} | dict.fromkeys(shard.ignored, "ignore")
     if unusual := {n: r for n, r in roles.items() if STANDARD_NAMES.get(split_name(n)[1]) != r}:
         recipe["row_arrays"] = unusual
@@ -52,9 +53,9 @@ def path_hash(path: Path) -> str:
 
 
 def write_record(output: Path, shard: Shard, recipe: Record, finished: Path) -> None:
-    """`finished` is the file that is about to become `output`.
+    """Records that the file `finished` is about to be renamed to `output`.
 
-    If the run is killed in between, the earlier output has to be known as ours too.
+    The run may be killed before the rename, so the record also identifies the file being replaced.
     """
     record = {
         "version": _VERSION,
@@ -67,6 +68,7 @@ def write_record(output: Path, shard: Shard, recipe: Record, finished: Path) -> 
 
 
 def is_done(output: Path, recipe: Record) -> bool:
+    """Whether `output` was made by this recipe, and has not changed since."""
     record = _read_record(output)
     fields = ("atlas", "input", "token_ids", "row_arrays")
     return _is_untouched(output, record) and all(record.get(k) == recipe.get(k) for k in fields)
@@ -99,7 +101,7 @@ def is_made_from(output: Path, source: Path) -> bool:
 
 
 def fingerprints(folder: Path) -> dict[Path, str | None]:
-    """The atlas that made each output that is still there."""
+    """For each output that still exists, the fingerprint of the atlas that made it."""
     outputs = (folder / record.stem for record in (folder / MANIFEST_FOLDER).glob("*.json"))
     return {output: _read_record(output).get("atlas") for output in outputs if output.exists()}
 
@@ -127,7 +129,7 @@ def _record_path(output: Path) -> Path:
 
 
 def _read_record(output: Path) -> Record:
-    """Empty if there is none, or if it is damaged."""
+    """The output's record, or an empty one if it is missing or damaged."""
     try:
         stored = dict(json.loads(_record_path(output).read_bytes()))
         record = migrations.upgraded_record(stored, _hash)

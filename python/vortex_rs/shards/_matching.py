@@ -1,4 +1,4 @@
-"""Decides which arrays shards give to a fit or to an atlas, and refuses shards that lack one."""
+"""Decides which row arrays a fit or an atlas reads, and refuses shards that lack a needed one."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,6 +24,7 @@ def token_list(tokens: Iterable[int] | None) -> tuple[int, ...]:
 
 
 def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...]) -> list[Shard]:
+    """Prepares shards for a fit, which takes frequency from token ids or from `log_frequency`."""
     for purpose, is_wanted in {
         "token effects": config.token_effects,
         "exclusions": excluded,
@@ -51,12 +52,15 @@ def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...])
 
 
 def for_cleaning(shards: list[Shard], fitted: Fitted) -> list[Shard]:
-    """Every real row is cleaned."""
+    """Prepares shards for `apply`, which cleans every real row, even an excluded one."""
     return _for_atlas(shards, fitted, {"exclude"} | (set() if fitted.uses_tokens else {_IDS}))
 
 
 def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> list[Shard]:
-    """Rows are left out as in the fit. `counting` keeps ids that the atlas has no use for."""
+    """Prepares shards for a score or a report, which leave out the rows that the fit would.
+
+    `counting` keeps the token ids even if the atlas has no use for them, so they can be counted.
+    """
     excluded = fitted.source.excluded_tokens or ()
     if excluded and (lacking := _first_without(shards, _IDS)):
         raise ShardError(

@@ -23,7 +23,7 @@ _REMEDY = "Remove it, or choose another folder"
 
 
 def check_outputs(folder: Path, inputs: list[Path], fingerprint: str) -> None:
-    """`folder` exists, and is to get a file of the same name for each input."""
+    """Checks that the existing `folder` can safely get a file of the same name as each input."""
     if any(map(_holds_harvest, [folder, *folder.glob("layer-*/")])):
         raise ShardError(
             f"{folder} holds a harvest, which cleaned files would replace or be mixed with. "
@@ -42,7 +42,7 @@ def check_outputs(folder: Path, inputs: list[Path], fingerprint: str) -> None:
 
 
 def check_dataset_metadata(folder: Path, files: dict[str, bytes]) -> None:
-    """The files that describe a dataset are ours if all the data that they list is."""
+    """A dataset's JSON files may be replaced only if `apply` wrote all the data that they list."""
     for name, content in files.items():
         if (path := folder / name).exists() and path.read_bytes() != content:
             listed = None
@@ -71,7 +71,7 @@ def _check_replaceable(output: Path, source: Path) -> None:
 
 
 def _is_truncated_output(output: Path) -> bool:
-    """Whether it is the unreadable remains of an output, as an interrupted copy leaves them."""
+    """Whether the file is an unreadable part of an output, as an interrupted copy leaves."""
     if output.stat().st_size >= (recorded_size(output) or 0) or zipfile.is_zipfile(output):
         return False
     try:
@@ -105,7 +105,10 @@ def _check_names(folder: Path, inputs: list[Path]) -> None:
 
 
 def _names_collide(folder: Path, a: str, b: str) -> bool:
-    """Only a trial shows whether a file system ignores case, or the way accents are encoded."""
+    """Whether the file system takes two names for one, by ignoring case or Unicode form.
+
+    Only creating a file shows that.
+    """
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as trial:
         Path(trial, a).touch()
         return os.path.lexists(Path(trial, b))

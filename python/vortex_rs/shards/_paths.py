@@ -1,4 +1,4 @@
-"""The files that a user names."""
+"""Checks and orders the paths that a user gives."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ Paths = StrPath | Iterable[StrPath]
 
 
 def as_paths(name: str, given: Paths) -> list[Path]:
-    """Absolute, since a worker has a working folder of its own. All exist."""
+    """Checks that the paths exist, and makes them absolute for workers in other folders."""
     many = [given] if isinstance(given, str | os.PathLike) else given
     paths = [Path(path).absolute() for path in many]
     if not paths:
@@ -24,7 +24,7 @@ def as_paths(name: str, given: Paths) -> list[Path]:
 
 
 def natural_sorted(paths: Iterable[Path]) -> list[Path]:
-    """Natural order: 2 comes before 10."""
+    """Sorts by name, with numbers by value: 2 comes before 10."""
 
     def order(path: Path) -> list[str | int]:
         return [
@@ -35,7 +35,7 @@ def natural_sorted(paths: Iterable[Path]) -> list[Path]:
 
 
 def visible_files(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
-    """The visible files with these suffixes, in order."""
+    """The folder's files that have these suffixes and are not hidden, in natural order."""
     found = (p for p in folder.iterdir() if suffixes is None or p.suffix.lower() in suffixes)
     return natural_sorted(p for p in found if not p.name.startswith(".") and not p.is_dir())
 

@@ -1,11 +1,11 @@
-"""What each array beside the activations is for, going by its name or by the user's word."""
+"""The role of each array beside the activations, from its name or from `row_arrays`."""
 
 import re
 from collections.abc import Mapping
 
 from vortex_rs.shards._formats.base import ArrayFile
 
-# The role that the user gives to the array of each name.
+# The user's `row_arrays`, which maps an array's name to its role.
 Roles = Mapping[str, str]
 
 # The row arguments of `fit_atlas`, and the standard names of the arrays that hold them.
@@ -46,7 +46,7 @@ def check_roles(roles: Roles | None) -> Roles:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The dict that holds an array, with its slash, and the array's own name."""
+    """Splits a nested name such as "layers/3" into "layers/" and "3"."""
     start = name.rfind("/") + 1
     return name[:start], name[start:]
 
@@ -63,11 +63,12 @@ def role_of(file: ArrayFile, name: str, roles: Roles) -> str | None:
     if (entry := file.entries.get(name)) is None or entry.dtype.kind not in "iu" or not entry.shape:
         return None
     own = split_name(name)[1]
-    # With one axis, these could as well number the rows or the sequences.
+    # An array "ids" with only one axis could just as well number the rows or the sequences.
     if own.lower() == "ids" and (len(entry.shape) > 1 or name in file.starts):
         return "token_ids"
     return next((role for role, pattern in _SYNONYMS.items() if pattern.fullmatch(own)), None)
 
 
 def role_hint(name: str, role: str) -> str:
+    """How to give an array a role, for an error message."""
     return f"--row-array {name}={role} (in Python, row_arrays={{{name!r}: {role!r}}})"

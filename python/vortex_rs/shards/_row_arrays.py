@@ -1,7 +1,7 @@
 """Chooses the arrays that describe a shard's rows.
 
-An array that is dropped in silence would give a wrong atlas. So each one that could bear on the
-result is either used or refused, until the user says what it is.
+Silently dropping such an array would give a wrong atlas. So each array that could affect the result
+is either used, or refused until the user gives it a role.
 """
 
 import math
@@ -35,16 +35,16 @@ _AMBIGUOUS = {
     "positions": re.compile(r"pos(ition)?s?(.?ids?)?", re.IGNORECASE),
 }
 _PACKING = re.compile(r"cu_seq_?lens.*|seq_idx")
-# The rows that are read at a time.
 _VALUES_PER_READ = 1 << 18
 
 
 def row_arrays(
     file: ArrayFile, key: str, layout: Layout, roles: Roles, *, has_ids: bool = False
 ) -> tuple[dict[str, str], Layout]:
-    """The array for each role, and the layout, to which lengths may add the sequences of flat rows.
+    """Returns the name of the array for each role, and the layout.
 
-    `has_ids` says that the token ids are already chosen.
+    The layout changes if an array of lengths cuts flat rows into sequences. `has_ids` says that the
+    token ids come from another file.
     """
     found: dict[str, str] = {}
     unknown = []
@@ -76,12 +76,17 @@ def _ignore_hint(name: str) -> str:
 
 
 def _conflicts(name: str, chosen: str, fault: str | None, roles: Roles) -> bool:
-    """A nearer array overrules one farther away, and a synonym that does not fit is no rival."""
+    """Whether the array `name` competes for the role that the array `chosen` already has.
+
+    It does not if it is farther from the activations, or if only a synonym gave it the role and its
+    shape is wrong.
+    """
     is_as_near = split_name(name)[0] == split_name(chosen)[0]
     return is_as_near and (fault is None or stated_role(name, roles) is not None)
 
 
 def _mismatch(file: ArrayFile, role: str, name: str, layout: Layout) -> str | None:
+    """Why the array cannot have this role, or None if it can."""
     if name in file.unreadable:
         return file.unreadable[name]
     shape, expected, starts = file.entries[name].shape, layout.rows, file.starts.get(name)
@@ -114,6 +119,7 @@ def _are_equal(file: ArrayFile, a: str, b: str) -> bool:
 def _refuse_if_ambiguous(
     file: ArrayFile, name: str, layout: Layout, filled: set[str], mask: str | None
 ) -> None:
+    """Raises if an array that has no role looks as if it should have one."""
     own, shape = split_name(name)[1], file.entries[name].shape
     is_for_each_row = bool(shape) and math.prod(shape) == layout.n_rows
     is_for_each_sequence = shape[:1] in (layout.rows[:1], (layout.n_sequences,))
@@ -149,7 +155,7 @@ def _refuse_if_ambiguous(
 
 
 def _holds_flags(file: ArrayFile, name: str) -> bool:
-    """Whether it is boolean, or has both 0 and 1 and no other number."""
+    """Whether the array is boolean, or has both 0 and 1 and no other number."""
     entry = file.entries[name]
     if entry.dtype.kind == "b":
         return True
@@ -164,7 +170,7 @@ def _holds_flags(file: ArrayFile, name: str) -> bool:
 
 
 def _repeats(file: ArrayFile, name: str, mask: str) -> bool:
-    """Whether it is the mask or its opposite, and so adds nothing to it."""
+    """Whether the array equals the mask or its opposite, and so adds nothing to the mask."""
     if file.entries[name].shape != file.entries[mask].shape:
         return False
     agrees = (file.read(name, slice(None)) != 0) == (file.read(mask, slice(None)) != 0)

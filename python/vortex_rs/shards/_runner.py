@@ -1,6 +1,7 @@
-"""Runs a task for each shard, here or on Dask workers, and gives the results in order.
+"""Runs a task for each shard, in this process or on Dask workers, and yields results in order.
 
-A singular design magnifies rounding, so one process and a cluster must add them up alike.
+The order matters because a singular design magnifies rounding errors: one process and a cluster
+give the same atlas only if they add the shards' sums in the same order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,7 +38,10 @@ class Runner:
     def map(
         self, label: str, task: Callable[..., T], shards: Sequence[Shard], *shared: Any
     ) -> Iterable[T]:
-        """`task(shard, *shared)` for each shard. It may be run twice, or on a copy of `shared`."""
+        """Yields `task(shard, *shared)` for each shard.
+
+        On a cluster, a task gets a copy of `shared`, and runs again if its worker dies.
+        """
         return self.progress(self.mapper(task, shards, shared), len(shards), label)
 
 

@@ -36,7 +36,7 @@ def score(
     row_arrays: Mapping[str, str] | None = None,
     check_origin: bool = True,
 ) -> Evaluation:
-    """`Atlas.evaluate` on these files, without the kinds of row that the fit left out.
+    """Runs `Atlas.evaluate` on these files, leaving out outliers and excluded tokens as in the fit.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
@@ -51,7 +51,7 @@ def score(
 
 
 def evaluate(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Evaluation | None:
-    """On the held-out sequences, if the shards have any. None if there are no rows."""
+    """Evaluates on the held-out sequences, or on all if there is no holdout. None if no rows."""
     shards = for_measuring(shards, fitted, counting=True)
     vocabulary = _vocabulary_for(runner, fitted, shards)
     found = functools.reduce(_merge, runner.map("Scoring", _measure, shards, fitted, vocabulary))
@@ -59,7 +59,7 @@ def evaluate(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Evaluation 
 
 
 def _vocabulary_for(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Vocabulary | None:
-    """An atlas with no counts of its own is measured with those of the corpus."""
+    """The corpus's own token frequencies, if the atlas has none to measure frequency with."""
     if fitted.has_counts or fitted.uses_tokens or not all(s.has("token_ids") for s in shards):
         return None
     counts = count_corpus(runner, shards)

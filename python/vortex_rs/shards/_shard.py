@@ -20,7 +20,7 @@ from vortex_rs.shards._paths import size_and_mtime
 from vortex_rs.shards._roles import LENGTHS, ROW_ARGUMENTS
 
 PIECE_BYTES, PIECE_ROWS = 1 << 27, 1 << 18
-# The roles that flag rows: the row argument that each adds to, and whether it is its opposite.
+# For each role that flags rows: the row argument that it feeds, and whether it is inverted first.
 _FLAGS = dict.fromkeys(("mask", *LENGTHS), ("mask", False)) | {
     "padding": ("mask", True),
     "exclude": ("exclude", False),
@@ -32,12 +32,12 @@ _FLAGS = dict.fromkeys(("mask", *LENGTHS), ("mask", False)) | {
 class Piece:
     """Consecutive rows of a shard: whole sequences, or part of one."""
 
-    # The number of the first, in C order.
+    # The index of the first row within the shard, in C order.
     first_row: int
-    # That of x without its last axis.
+    # The shape of x without its last axis.
     shape: Shape
     x: Array | None
-    # Those of the row arguments that the shard has.
+    # The row arguments of `fit_atlas` that the shard has, by name.
     rows: dict[str, Any]
 
     @property
@@ -45,7 +45,7 @@ class Piece:
         return self.first_row + np.arange(math.prod(self.shape))
 
     def part(self, start: int, stop: int) -> "Piece":
-        """Of the first axis."""
+        """A slice of the piece along its first axis."""
         inner, x = self.shape[1:], None if self.x is None else self.x[start:stop]
         rows = {argument: values[start:stop] for argument, values in self.rows.items()}
         return Piece(self.first_row + start * math.prod(inner), (stop - start, *inner), x, rows)
@@ -66,16 +66,16 @@ class Piece:
 
 
 class Holdout(NamedTuple):
-    """The share of sequences to keep out of a fit, and a place in the corpus."""
+    """The share of sequences to keep out of a fit, and a cursor into the corpus."""
 
     share: float
-    # How many have started before that place, and the position of the last real row.
+    # How many sequences have started before the cursor, and the position of the last real row.
     sequences: int
     last_position: int
 
 
 class Sidecar(NamedTuple):
-    """Row arguments from another file, which has them for one shard after another."""
+    """The file given as `token_ids`, which has row arrays for one shard after another."""
 
     path: Path
     names: dict[str, str]
@@ -93,15 +93,16 @@ class Shard:
     entry: Entry
     layout: Layout
     metadata: dict[str, str]
-    # The file's array for each role that it fills, and the arrays that the user said to ignore.
+    # The name of the array for each role, and the arrays that the user said to ignore.
     names: dict[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     sidecar: Sidecar | None = None
-    # Row arguments that pieces do not give, and tokens whose rows they exclude.
+    # Row arguments to leave out of each piece, and tokens whose rows each piece marks as excluded.
     unused: frozenset[str] = frozenset()
     excluded_tokens: tuple[int, ...] = ()
     holdout: Holdout | None = None
-    # Whether pieces give positions that count from 0, which an atlas then takes on trust.
+    # Whether pieces state that their positions count from 0. An atlas then skips its check that
+    # the sequences are not slices of longer ones.
     starts_at_zero: bool = False
 
     def has(self, argument: str) -> bool:
@@ -112,6 +113,7 @@ class Shard:
         return {"model", "layer", "context"} <= self.metadata.keys()
 
     def path_of(self, argument: str) -> Path:
+        """The file that holds this row argument: the sidecar, or else the shard itself."""
         return self.sidecar.path if self.sidecar and argument in self.sidecar.names else self.path
 
     def open(self) -> ArrayFile:
@@ -148,12 +150,13 @@ class Shard:
                 piece = Piece(first, shape, x, self._row_arguments(rows, first, shape))
             is_long = length > size and not layout.heads_first
             yield from _split(piece, length, size) if is_long else [piece]
-            # A mapping shows a file's new bytes, or zeros, with no error.
+            # If a memory-mapped file changes, reads give its new bytes, or zeros, with no error.
             for path, version in versions.items():
                 if size_and_mtime(path) != version:
                     raise ShardError(f"{path} cannot be read: {CHANGED}")
 
     def _row_arguments(self, rows: dict[str, Array], first: int, shape: Shape) -> dict[str, Array]:
+        """Turns arrays by role into the row arguments of `fit_atlas`."""
         real = Selection.all(shape)
         for role, (argument, is_opposite) in _FLAGS.items():
             if role in rows:
@@ -177,7 +180,7 @@ class Shard:
 
 
 def _read_rows(file: ArrayFile, role: str, name: str, part: slice, shape: Shape) -> Array:
-    """Gives a value for each row, also from lengths, or from positions that all sequences share."""
+    """Reads one value for each row, expanding lengths and positions that sequences share."""
     stored = file.entries[name].shape
     if role in LENGTHS:
         return real_rows(role, file.read(name, part), shape[1])
@@ -202,13 +205,13 @@ def _read_sidecar(
 
 
 def _without_floats(array: Array) -> Array:
-    """Models' attention masks are often saved as floats."""
+    """Turns floats that are all 0 or 1 into booleans. Attention masks are often saved so."""
     is_flags = is_float(Entry((), array.dtype)) and ((array == 0) | (array == 1)).all()
     return array != 0 if is_flags else array
 
 
 def _split(sequence: Piece, length: int, size: int) -> Iterator[Piece]:
-    """Cuts one long sequence, whose positions then have to be given."""
+    """Cuts one long sequence into pieces. Each gets explicit positions, as most start past 0."""
     seen = 0
     for start in range(0, length, size):
         steps = np.s_[:, start : start + size]

@@ -1,4 +1,7 @@
-"""Folders that a command has filled only in part, which must not pass for a whole corpus."""
+"""Marks and detects folders that a command filled only in part.
+
+Such a folder must not pass for a whole corpus, since it would give a different atlas.
+"""
 
 import hashlib
 import json

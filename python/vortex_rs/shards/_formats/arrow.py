@@ -1,4 +1,4 @@
-"""Arrow streams, in which Hugging Face datasets and so SAELens store a cache, and Arrow files."""
+"""Arrow files and streams. Hugging Face datasets, and so SAELens caches, are stored as streams."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.extras import needs
 from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, assemble
 
-# What makes a folder of streams a dataset. The second lists the streams.
+# The two files that make a folder of streams a dataset. `STATE` lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"
 _MAGIC = b"ARROW1"
 
@@ -40,7 +40,7 @@ def dataset_files(folder: Path) -> list[Path] | None:
 class Batches(NamedTuple):
     schema: Any
     batches: Iterator[Any]
-    # Else it is the IPC file format, also called Feather.
+    # False for the IPC file format, also called Feather.
     is_stream: bool
 
 
@@ -61,14 +61,18 @@ def open_batches(file: Any) -> Batches:
 
 
 def _whole_stream(reader: Any, file: Any) -> Iterator[Any]:
-    """The end marker is optional. Arrow stops at one, or at zeros, whatever comes after."""
+    """Yields a stream's batches, and raises if bytes are left over.
+
+    Arrow stops silently at an end marker or at zeros, so a damaged stream would lose its other
+    rows.
+    """
     yield from reader
     if left := file.size() - file.tell():
         raise ValueError(f"it is damaged: {left:,} bytes follow the end of its stream")
 
 
 def _is_list(kind: Any) -> bool:
-    """A map has a `key_type` in place of a `value_type`. A dictionary has no `value_field`."""
+    """Whether an Arrow type is any kind of list. Maps and dictionaries are not."""
     return hasattr(kind, "value_field") and not hasattr(kind, "key_type")
 
 
@@ -86,7 +90,7 @@ def _lengths(lists: Any) -> Array:
 
 
 def _with_values(old: Any, values: Array) -> Any:
-    """An array with the type and the lists of `old`."""
+    """An Arrow array with the type and the list lengths of `old`, that holds `values`."""
     import pyarrow
 
     if hasattr(old, "storage"):

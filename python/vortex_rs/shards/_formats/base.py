@@ -1,4 +1,4 @@
-"""What every format offers."""
+"""The interface that every file format implements."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -24,18 +24,18 @@ class ArrayFile(ABC):
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
-        # A ragged array's entry has its sequences end to end. This has the first row of each, and
-        # then the number of rows.
+        # For each ragged array, whose entry has its sequences end to end: the first row of each
+        # sequence, then the total of rows.
         self.starts: dict[str, Array] = {}
-        # What is wrong with each thing that is not an array. It is only carried over.
+        # For each item that cannot be read as an array, the reason. `rewrite` copies such items.
         self.unreadable: dict[str, str] = {}
-        # Entries in a list or an inner dict. They give way to others as the activations.
+        # Entries in a list or an inner dict. A top-level entry is preferred as the activations.
         self.nested: set[str] = set()
-        # Whether it is known to have no rows, whatever its entries are.
+        # Whether the file is known to have no rows, whatever its entries are.
         self.is_empty = False
 
     def covering(self, name: str, part: slice) -> tuple[slice, slice]:
-        """The sequences that hold part of a ragged array, and that part of their rows."""
+        """The sequences that hold a slice of a ragged array's rows, and the slice within them."""
         if (starts := self.starts.get(name)) is None:
             return part, slice(None)
         start, stop, _ = part.indices(starts[-1])
@@ -64,7 +64,7 @@ class ArrayFile(ABC):
 
 
 def zip_comment(fingerprint: str) -> bytes:
-    """A zip archive keeps the mark in its comment, which NumPy and torch pass over."""
+    """A zip archive keeps `CLEANED_BY` in its comment, which NumPy and torch ignore."""
     return f"{CLEANED_BY}={fingerprint}".encode()
 
 

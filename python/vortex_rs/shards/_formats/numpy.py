@@ -45,7 +45,7 @@ class NpyFile(ArrayFile):
 
 
 class NpzFile(ArrayFile):
-    """A member cannot be mapped, so each is loaded whole when first read."""
+    """A member of the archive cannot be memory-mapped, so each is loaded whole when first read."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -1,4 +1,4 @@
-"""safetensors. Its arrays are mapped."""
+"""The safetensors format, whose arrays are memory-mapped."""
 
 import json
 import os

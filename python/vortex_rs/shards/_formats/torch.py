@@ -1,4 +1,4 @@
-"""torch's .pt: tensors and lists, alone or in dicts. Only weights are loaded."""
+"""torch's .pt files: tensors and lists, alone or in dicts. They load with `weights_only=True`."""
 
 import copy
 import os
