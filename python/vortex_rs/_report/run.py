@@ -55,7 +55,7 @@ def report(
 
     fitted, given = Fitted.of(atlas), as_paths("inputs", inputs)
     corpus, data = find_corpus(given, key, token_ids, row_arrays), ReportData(fitted.atlas)
-    shards = match_origins(fitted.source, corpus.with_rows(), check_origin)
+    shards = match_origins(fitted.provenance, corpus.with_rows(), check_origin)
     shards = for_measuring(shards, fitted, counting=False)
     corpus.refuse_inputs([Path(out)])
     page.check_replaceable(out)

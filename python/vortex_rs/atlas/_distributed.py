@@ -1,7 +1,7 @@
-"""All that `shards` may use of the atlas, besides its public names. It is private to the package.
+"""The atlas's private interface for work in pieces, which `shards` and the packages above it use.
 
-A corpus comes as many batches, in many processes. So this offers sums that merge and travel light,
-and the questions about an atlas that decide what to read from a file.
+A corpus is read as many batches, in many processes. So this offers statistics that can be summed
+anywhere and merged, and tells what row arrays a fitted atlas needs from a file.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +13,6 @@ from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._blocks.base import Setup
 from vortex_rs.atlas._config import (
-    DEFAULT_ROPE_BASE,
     AtlasConfig,
     check_config,
     check_effects_size,
@@ -33,7 +32,6 @@ from vortex_rs.atlas._stats import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
 
 __all__ = [
-    "DEFAULT_ROPE_BASE",
     "FORMAT",
     "MAX_POSITION",
     "NO_ROWS",
@@ -81,16 +79,19 @@ class Sums:
             self._fitter._add(batch)
 
     def packed(self) -> Self:
-        """Ends the adding, and drops the vocabulary's tables, which can outweigh the sums."""
+        """Drops the vocabulary's tables, which can be larger than the sums, before they are sent.
+
+        No more rows can be added afterwards.
+        """
         self._fitter._with_setup(Setup(self._fitter.config))
         return self
 
 
 class Fitting:
-    """A fit whose rows are summed in any process, and added up in one.
+    """A fit whose rows are summed in any number of processes, and merged in one.
 
     The first pass over the rows finds their median norm. If it also finds outliers, `start_again`
-    begins a second pass, which sets them aside.
+    begins a second pass, which leaves them out.
     """
 
     def __init__(
@@ -103,10 +104,11 @@ class Fitting:
             check_effects_size(len(self._setup.effect_tokens), dims)
 
     def start(self) -> Sums:
+        """Empty sums, for one shard."""
         return Sums(self._total._emptied(self._limits))
 
     def add(self, sums: Sums) -> None:
-        """Uses up `sums`."""
+        """Merges one shard's sums, which must not be used again."""
         self._total.merge(sums._fitter._with_setup(self._setup))
 
     def start_again(self) -> bool:
@@ -121,6 +123,8 @@ class Fitting:
 
 @dataclass(frozen=True)
 class Fitted:
+    """A fitted atlas, with the parts of it that other packages need but that are not public."""
+
     atlas: Atlas
 
     @classmethod
@@ -136,15 +140,15 @@ class Fitted:
         return fingerprint(self.atlas)
 
     @property
-    def source(self) -> Provenance:
+    def provenance(self) -> Provenance:
         return self.atlas._provenance
 
-    def with_source(self, **fields: Any) -> "Fitted":
-        return Fitted(replace(self.atlas, _provenance=replace(self.source, **fields)))
+    def with_provenance(self, **fields: Any) -> "Fitted":
+        return Fitted(replace(self.atlas, _provenance=replace(self.provenance, **fields)))
 
     @property
     def uses_tokens(self) -> bool:
-        """Whether it needs each row's token id, or else its log frequency."""
+        """Whether the atlas needs each row's token id, or else its log frequency."""
         return self.atlas._model.uses_tokens
 
     @property
@@ -154,6 +158,7 @@ class Fitted:
 
     @property
     def has_counts(self) -> bool:
+        """Whether the atlas can find a log frequency from a token id."""
         return self.vocabulary is not None
 
     @property
@@ -172,7 +177,10 @@ class Fitted:
         return bool(self.atlas._blocks.covariates.width)
 
     def measure(self, batch: Batch, vocabulary: Vocabulary | None) -> Measurement | None:
-        """`vocabulary` serves if it has no counts. None if there are no rows."""
+        """The sums behind an `Evaluation`, or None if there are no rows.
+
+        `vocabulary` gives the tokens' frequencies if the atlas has no counts of its own.
+        """
         return self.atlas._measure(batch, vocabulary)
 
     def clean(self, batch: Batch) -> tuple[Batch, Array]:

@@ -30,6 +30,22 @@ class Provenance:
     def identity(self) -> ModelIdentity:
         return ModelIdentity(self.model, self.digest)
 
+    @property
+    def description(self) -> str:
+        """For an error's message, such as "raw activations of gpt2, layer 3"."""
+        layer = None if self.layer is None else f"layer {self.layer}"
+        known = ", ".join(filter(None, (self.model, layer, self.hook)))
+        return f"{'cleaned' if self.cleaned else 'raw'} activations" + f" of {known}" * bool(known)
+
+    def differs_from(self, other: "Provenance") -> bool:
+        """Whether only one side is cleaned, or the model, layer or hook is known to differ."""
+        places = ((self.layer, other.layer), (self.hook, other.hook))
+        return (
+            self.identity.differs_from(other.identity)
+            or bool(self.cleaned) != bool(other.cleaned)
+            or any(None not in pair and pair[0] != pair[1] for pair in places)
+        )
+
     def fields(self) -> dict[str, Any]:
         """Those that are known, for JSON, which has no NaN."""
         found = {name: value for name, value in asdict(self).items() if value is not None}

@@ -104,7 +104,7 @@ def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str
         "time to fit": f"{seconds * 1e3:.0f} ms",
     }
     figures = {"Held out (the last quarter), as shares of its variance": held_out, "The fit": fit}
-    return Fitted(atlas).with_source(held_out=found).atlas, figures
+    return Fitted(atlas).with_provenance(held_out=found).atlas, figures
 
 
 def _show_scan(x: Array) -> None:

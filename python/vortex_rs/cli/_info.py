@@ -59,7 +59,7 @@ def echo_atlas(atlas: vx.Atlas, as_json: bool, **json_only: Any) -> None:
     if atlas.config.token_effects:
         fields["n_token_effects"] = len(atlas.effect_token_ids)
     fields["config"] = dataclasses.asdict(atlas.config)
-    fields |= Fitted(atlas).source.fields()
+    fields |= Fitted(atlas).provenance.fields()
     if atlas.held_out is not None:
         fields["held_out"] = evaluation_fields(atlas, atlas.held_out)
     if as_json:

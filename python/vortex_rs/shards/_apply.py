@@ -62,7 +62,7 @@ def apply(
     """
     fitted, given, folder = Fitted.of(atlas), as_paths("inputs", inputs), Path(out).absolute()
     corpus, fingerprint = find_corpus(given, key, token_ids, row_arrays), fitted.fingerprint
-    shards = match_origins(fitted.source, corpus.shards, check_origin)
+    shards = match_origins(fitted.provenance, corpus.shards, check_origin)
     shards = for_cleaning(shards, fitted) + corpus.empty
     outputs = {shard.path: folder / shard.path.name for shard in shards}
     corpus.refuse_inputs(outputs.values())

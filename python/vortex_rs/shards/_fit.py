@@ -21,7 +21,7 @@ from vortex_rs.shards._counts import count_corpus
 from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._holdout import pieces_with_holdout, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
-from vortex_rs.shards._origins import common_origin
+from vortex_rs.shards._origins import common_provenance
 from vortex_rs.shards._paths import Paths
 from vortex_rs.shards._runner import Progress, Runner, open_runner
 from vortex_rs.shards._score import evaluate
@@ -71,7 +71,7 @@ def fit(
     """
     excluded, max_norm = token_list(exclude_tokens), checked_max_norm(max_norm)
     shards = find_corpus(inputs, key, token_ids, row_arrays).with_rows()
-    origin = common_origin(shards, check_origin)
+    provenance = common_provenance(shards, check_origin).fields()
     config = AtlasConfig() if config is None else check_config(config)
     if not has_own_rope_base(config):
         config = with_default_rope_base(config, _rope_base_of(shards))
@@ -86,10 +86,10 @@ def fit(
         _sum_all(runner, "Fitting", shards, fitting)
         if fitting.start_again():
             _sum_all(runner, "Fitting without outliers", shards, fitting)
-        fitted = fitting.finish().with_source(**origin, excluded_tokens=excluded or None)
+        fitted = fitting.finish().with_provenance(**provenance, excluded_tokens=excluded or None)
         if holdout:
             found = evaluate(runner, fitted, shards)
-            fitted = fitted.with_source(holdout=float(holdout), held_out=found)
+            fitted = fitted.with_provenance(holdout=float(holdout), held_out=found)
             if found is None:
                 warn(f"the holdout {NO_ROWS}")
     return fitted.atlas

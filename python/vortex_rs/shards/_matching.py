@@ -61,7 +61,7 @@ def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> lis
 
     `counting` keeps the token ids even if the atlas has no use for them, so they can be counted.
     """
-    excluded = fitted.source.excluded_tokens or ()
+    excluded = fitted.provenance.excluded_tokens or ()
     if excluded and (lacking := _first_without(shards, _IDS)):
         raise ShardError(
             f"{lacking.path} has no token ids, which are needed to leave out the tokens that the "

@@ -1,4 +1,4 @@
-"""Where shards came from, and refusals when that differs among them or from an atlas's."""
+"""Reads each shard's provenance, and refuses shards that differ from each other or the atlas."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from vortex_rs.atlas._distributed import Digest, ModelIdentity, Provenance, public_name
 from vortex_rs.shards._errors import ShardError
@@ -20,40 +20,66 @@ _HOOK = re.compile(r"\bhook_|\b(blocks|h)\.\d+|(layers?|hidden_states?)[._/-]?\d
 _REMEDY = "If that is intended, pass --no-check-origin (in Python, check_origin=False)"
 
 
-class Origin(NamedTuple):
-    """The fields of a `Provenance` that a shard can have. None is unknown."""
+def common_provenance(shards: list[Shard], check_origin: bool) -> Provenance:
+    """What the shards agree on. With `check_origin`, raises if any two of them disagree."""
+    distinct, is_one_model = _distinct(shards), True
+    for (a, first), (b, second) in itertools.combinations(distinct, 2):
+        if check_origin and a.differs_from(b):
+            raise ShardError(
+                f"one atlas cannot suit both {a.description} in {first.path} and {b.description} "
+                f"in {second.path}{_other_weights(a, b)}. Fit an atlas to each. {_REMEDY}"
+            )
+        is_one_model &= not a.identity.differs_from(b.identity)
+    origins = [origin for origin, _ in distinct]
+    models = [origin.identity for origin in origins if is_one_model]
+    digests = [model.digest for model in models if model.digest]
+    hashes = {key: _agreed(each.get(key) for each in digests) for own in digests for key in own}
+    return Provenance(
+        model=next((model.name for model in models if model.name), None),
+        digest={key: value for key, value in hashes.items() if value} or None,
+        layer=_agreed(origin.layer for origin in origins),
+        hook=_agreed(origin.hook for origin in origins),
+        cleaned=all(origin.cleaned for origin in origins) or None,
+    )
 
-    model: ModelIdentity
-    layer: int | None
-    hook: str | None
-    cleaned: bool
 
-    @classmethod
-    def of(cls, shard: Shard) -> "Origin":
-        name, layer = shard.metadata.get("model"), shard.metadata.get("layer", "")
-        # Another tool may record a layer by its name.
-        named_layer = None if layer.isdecimal() else layer or None
-        return cls(
-            ModelIdentity(name and public_name(name), _digest(shard.metadata)),
-            int(layer) if layer.isdecimal() else None,
-            shard.key if _HOOK.search(shard.key) else named_layer,
-            CLEANED_BY in shard.metadata or is_cleaned(shard.path),
-        )
+def match_origins(fitted: Provenance, shards: list[Shard], check_origin: bool) -> list[Shard]:
+    """With `check_origin`, refuses shards whose provenance differs from the atlas's.
 
-    def differs_from(self, other: "Origin") -> bool:
-        pairs = zip(self[1:], other[1:], strict=True)
-        return self.model.differs_from(other.model) or any(
-            None not in pair and pair[0] != pair[1] for pair in pairs
-        )
+    Otherwise such shards are marked as starting at position 0. An atlas refuses sequences whose
+    first rows do not look like its attention sink, taking them for slices of longer ones, but the
+    first rows of another model or layer have no reason to look like it.
+    """
+    matched = []
+    for shard in shards:
+        origin = _provenance_of(shard)
+        if (differs := origin.differs_from(fitted)) and check_origin:
+            raise ShardError(
+                f"the atlas was fitted on {fitted.description}, but {shard.path} has "
+                f"{origin.description}{_other_weights(fitted, origin)}. {_REMEDY}"
+            )
+        matched.append(replace(shard, starts_at_zero=differs))
+    return matched
 
-    def __str__(self) -> str:
-        layer = None if self.layer is None else f"layer {self.layer}"
-        known = ", ".join(filter(None, (self.model.name, layer, self.hook)))
-        return f"{'cleaned' if self.cleaned else 'raw'} activations" + f" of {known}" * bool(known)
+
+def _provenance_of(shard: Shard) -> Provenance:
+    name, layer = shard.metadata.get("model"), shard.metadata.get("layer", "")
+    # Another tool may record a layer by its name.
+    named_layer = None if layer.isdecimal() else layer or None
+    return Provenance(
+        model=name and public_name(name),
+        digest=_digest(shard.metadata),
+        layer=int(layer) if layer.isdecimal() else None,
+        hook=shard.key if _HOOK.search(shard.key) else named_layer,
+        cleaned=CLEANED_BY in shard.metadata or is_cleaned(shard.path) or None,
+    )
 
 
 def _digest(metadata: dict[str, str]) -> Digest | None:
-    """`weights` depends on the harvest's dtype, and is the only hash that older shards have."""
+    """The hashes in `digest`, and the one in `weights`, for shards that have no `digest`.
+
+    `weights` depends on the harvest's dtype, so it is compared only with one of the same dtype.
+    """
     found: Digest = {}
     # Another tool may use the same key for something else.
     with suppress(ValueError, AttributeError):
@@ -64,62 +90,21 @@ def _digest(metadata: dict[str, str]) -> Digest | None:
     return found or None
 
 
-def _distinct(shards: list[Shard]) -> list[tuple[Origin, Shard]]:
-    """Each origin, and the first shard that has it."""
-    found: dict[str, tuple[Origin, Shard]] = {}
+def _distinct(shards: list[Shard]) -> list[tuple[Provenance, Shard]]:
+    """Each distinct provenance, with the first shard that has it."""
+    found: dict[str, tuple[Provenance, Shard]] = {}
     for shard in shards:
-        origin = Origin.of(shard)
+        origin = _provenance_of(shard)
         found.setdefault(repr(origin), (origin, shard))
     return list(found.values())
 
 
-def _other_weights(a: Origin, b: Origin) -> str:
-    """Two models of one name need a word on what differs."""
-    by_name = ModelIdentity(a.model.name).differs_from(ModelIdentity(b.model.name))
-    return ", from other weights" * (a.model.differs_from(b.model) and not by_name)
+def _other_weights(a: Provenance, b: Provenance) -> str:
+    """The end of an error's message, if two models differ in their weights but not their names."""
+    by_name = ModelIdentity(a.model).differs_from(ModelIdentity(b.model))
+    return ", from other weights" * (a.identity.differs_from(b.identity) and not by_name)
 
 
 def _agreed(values: Iterable[T | None]) -> T | None:
     known = set(values) - {None}
     return known.pop() if len(known) == 1 else None
-
-
-def common_origin(shards: list[Shard], check_origin: bool) -> dict[str, Any]:
-    """The fields of `Provenance` on which no shards disagree. Raises if any do, when checking."""
-    found, is_one_model = _distinct(shards), True
-    for (a, first), (b, second) in itertools.combinations(found, 2):
-        if check_origin and a.differs_from(b):
-            raise ShardError(
-                f"one atlas cannot suit both {a} in {first.path} and {b} in {second.path}"
-                f"{_other_weights(a, b)}. Fit an atlas to each. {_REMEDY}"
-            )
-        is_one_model &= not a.model.differs_from(b.model)
-    origins = [origin for origin, _ in found]
-    models = [origin.model for origin in origins if is_one_model]
-    digests = [model.digest for model in models if model.digest]
-    hashes = {key: _agreed(each.get(key) for each in digests) for own in digests for key in own}
-    return {
-        "model": next((model.name for model in models if model.name), None),
-        "digest": {key: value for key, value in hashes.items() if value} or None,
-        "layer": _agreed(origin.layer for origin in origins),
-        "hook": _agreed(origin.hook for origin in origins),
-        "cleaned": all(origin.cleaned for origin in origins) or None,
-    }
-
-
-def match_origins(source: Provenance, shards: list[Shard], check_origin: bool) -> list[Shard]:
-    """Refuses shards of another origin than the atlas's, or else lets them through.
-
-    An atlas suspects a slice when first rows do not look like its sink, but those of another origin
-    have no reason to.
-    """
-    own, found = Origin(source.identity, source.layer, source.hook, bool(source.cleaned)), []
-    for shard in shards:
-        origin = Origin.of(shard)
-        if (differs := origin.differs_from(own)) and check_origin:
-            raise ShardError(
-                f"the atlas was fitted on {own}, but {shard.path} has {origin}"
-                f"{_other_weights(own, origin)}. {_REMEDY}"
-            )
-        found.append(replace(shard, starts_at_zero=differs))
-    return found

@@ -42,7 +42,7 @@ def score(
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
     """
     fitted, shards = Fitted.of(atlas), find_corpus(inputs, key, token_ids, row_arrays).with_rows()
-    shards = match_origins(fitted.source, shards, check_origin)
+    shards = match_origins(fitted.provenance, shards, check_origin)
     with open_runner(scheduler, workers, progress) as runner:
         found = evaluate(runner, fitted, shards)
     if found is None:
