@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus
-from tests.shards.files import command, refusal, save, save_corpus
+from tests.shards.files import command, refusal, save, save_corpus, skip_plots
 from vortex_rs import _native, shards
 from vortex_rs.cli import _demo, main
 
@@ -81,6 +81,7 @@ def test_the_limit_is_a_multiple_of_the_median(tmp_path, rng):
 
 
 def test_the_demo_prints_its_figures_and_writes_a_report(tmp_path, monkeypatch):
+    skip_plots(monkeypatch)
     x, ids = corpus(16, dtype=np.float32)
     monkeypatch.setattr(_demo, "_activations", lambda: (ids, [x, x]))
     report = tmp_path / "report.html"

@@ -99,7 +99,10 @@ def other_model(folder, tiny_model, config):
     return model.get_encoder() if config.is_encoder_decoder else model
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize(
+    "kind",
+    [k if k in ("gpt2", "t5") else pytest.param(k, marks=pytest.mark.slow) for k in CONFIGS],
+)
 def test_every_layer_is_the_hidden_state(tmp_path, tiny_model, text, kind):
     model = other_model(tmp_path / "m", tiny_model, CONFIGS[kind]())
     for layers in ([0], [1, 2], [3]):

@@ -43,6 +43,7 @@ def interrupt(model, text, out, batches):
         shards.harvest(model, text, out, progress=progress, **OPTIONS)
 
 
+@pytest.mark.slow
 def test_a_harvest_resumes_from_every_moment(tmp_path, tiny_model, text, whole, monkeypatch):
     """A copy of the folder before each change to it is what a kill would leave."""
     out, moments = tmp_path / "out", []
@@ -197,6 +198,7 @@ def test_a_folder_in_use_is_refused(tmp_path, tiny_model, text, whole):
     assert contents(tmp_path / "out") == whole
 
 
+@pytest.mark.slow
 def test_another_process_writes_the_same_bytes(tmp_path, tiny_model, text):
     shards.harvest(tiny_model, text, tmp_path / "here", layer=1, context=16, batch_size=10)
     flags = ["--layer=1", "--context=16", "--batch-size=10", "--out", tmp_path / "there"]

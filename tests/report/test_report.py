@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, corpus
-from tests.shards.files import command, save, save_corpus
+from tests.shards.files import command, save, save_corpus, skip_plots
 from vortex_rs import shards
 from vortex_rs._report import page, run
 from vortex_rs._report.data import ReportData
@@ -79,7 +79,7 @@ def test_the_report_plots_the_rows_of_the_fit(tmp_path, monkeypatch):
 
 
 def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "_section", lambda *_: "")
+    skip_plots(monkeypatch)
     path, out = save(tmp_path / "a.npz", {"x": corpus()[0]}), tmp_path / "page.html"
     shards.report(shards.fit(path, max_norm=None), path, out)
     assert "outliers" not in out.read_text("utf-8")
@@ -87,7 +87,8 @@ def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
     assert f"norm over {atlas.outlier_threshold:.3g}" in out.read_text("utf-8")
 
 
-def test_the_report_leads_with_held_out_figures(tmp_path):
+def test_the_report_leads_with_held_out_figures(tmp_path, monkeypatch):
+    skip_plots(monkeypatch)
     x, ids = corpus(40)
     x = x + np.random.default_rng(1).normal(size=(200, 19))[ids]
     save_corpus(tmp_path / "in", x=x, token_ids=ids)

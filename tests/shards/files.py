@@ -77,6 +77,11 @@ def refusal(*words):
     return last
 
 
+def skip_plots(monkeypatch):
+    """Drawing the plots takes most of a report's time."""
+    monkeypatch.setattr("vortex_rs._report.page._section", lambda *_: "")
+
+
 def contents(folder):
     """Every file's bytes, hidden ones too."""
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

@@ -37,6 +37,7 @@ def assert_agrees(atlas, written, folder):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_worker_is_killed_midway_through_each_job(folder):
     cluster = LocalCluster(
         n_workers=2,
@@ -67,6 +68,7 @@ def test_a_worker_is_killed_midway_through_each_job(folder):
     assert_agrees(atlas, written, folder)
 
 
+@pytest.mark.slow
 def test_local_workers(folder):
     atlas = folder.parent / "atlas"
     command("fit", folder, "--out", atlas, "--max-norm=3", "--workers=2")
@@ -80,6 +82,7 @@ def test_local_workers(folder):
     assert "not both" in refusal("fit", folder, "--out", atlas, "--workers=2", "--scheduler=a")
 
 
+@pytest.mark.slow
 def test_the_callers_environment_is_as_it_was(folder, monkeypatch):
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED"):
         monkeypatch.delenv(name, raising=False)
@@ -94,6 +97,7 @@ def test_the_callers_environment_is_as_it_was(folder, monkeypatch):
     assert during[0] == dict(os.environ) == before
 
 
+@pytest.mark.slow
 def test_token_effects_holdout_and_score_on_workers(folder):
     options = {"config": AtlasConfig(token_effects="all"), "holdout": 0.2}
     alone, spread = shards.fit(folder, **options), shards.fit(folder, workers=2, **options)
@@ -131,12 +135,14 @@ cli.main()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+@pytest.mark.slow
 def test_ctrl_c_with_workers(folder):
     with stalled_fit(folder, workers=2) as process:
         os.killpg(process.pid, signal.SIGINT)
         assert (process.stderr.read().strip(), process.wait()) == ("Aborted!", 1)
 
 
+@pytest.mark.slow
 def test_a_scheduler_dies(folder):
     code = """
 import distributed

@@ -110,6 +110,7 @@ def test_inputs_are_never_overwritten(tmp_path):
 
 @posix
 @pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.slow
 def test_a_write_that_fails_keeps_the_earlier_file(tmp_path, suffix):
     save_corpus(tmp_path / "in", suffix, x=X)
     shards.apply(vx.fit_atlas(X, config=TAME), "in", "out")
@@ -128,6 +129,7 @@ def test_a_write_that_fails_keeps_the_earlier_file(tmp_path, suffix):
 
 @posix
 @pytest.mark.parametrize("renames", [2, 3])
+@pytest.mark.slow
 def test_a_killed_run_is_finished_by_the_same_command(tmp_path, renames):
     """It dies before the second shard's stamp appears, or between that and the shard."""
     save_corpus(tmp_path / "in", x=X)
@@ -166,6 +168,7 @@ def test_what_changed_is_redone_and_a_strangers_shard_is_refused(tmp_path):
         shards.apply(vx.fit_atlas(X, config=TAME), first, "out")
 
 
+@pytest.mark.slow
 def test_a_second_apply_on_a_folder_in_use(tmp_path):
     save_corpus(tmp_path / "in", x=X)
     others = []
@@ -222,6 +225,7 @@ def test_a_shard_that_is_rewritten_in_place_while_it_is_read(tmp_path, monkeypat
     ("suffix", "words"),
     [(".npy", "fit in --out atlas"), (".safetensors", "apply atlas in --out out")],
 )
+@pytest.mark.slow
 def test_a_shard_that_shrinks_within_a_piece(tmp_path, suffix, words):
     path = save(tmp_path / "in" / f"a{suffix}", {"x": np.tile(X, (8, 1, 1))})
     shrink = f"""
@@ -243,6 +247,7 @@ Shard.pieces = pieces
 
 
 @posix
+@pytest.mark.slow
 def test_a_bus_error_after_a_command_is_not_blamed_on_a_shard(tmp_path):
     save(tmp_path / "a.npy", {"x": X})
     later = """
@@ -264,6 +269,7 @@ signal.raise_signal(signal.SIGBUS)
         "score wide wide.npz",
     ],
 )
+@pytest.mark.slow
 def test_memory_runs_out_at_any_point(rng, words):
     x, ids = rng.standard_normal((2, 256, 8192), np.float32), np.arange(512).reshape(2, 256)
     np.savez("wide.npz", x=x, token_ids=ids)

@@ -73,6 +73,7 @@ def test_ragged_arrow(tmp_path, monkeypatch, kind, lengths, rows):
         np.testing.assert_allclose(np.reshape(got, (-1, 8)), own, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_ragged_dataset_has_its_own_rows_and_sequences(tmp_path):
     lengths = [12, 7, 16, 9]
     columns = {"x": [x.tolist() for x in cut(X, lengths)], "input_ids": cut(IDS, lengths)}

@@ -9,9 +9,8 @@ import pytest
 import safetensors.numpy
 
 from tests.atlas.corpus import corpus
-from tests.shards.files import command, contents, refusal, save
+from tests.shards.files import command, contents, refusal, save, skip_plots
 from vortex_rs import Atlas, shards
-from vortex_rs._report import page
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, IDS = corpus()
@@ -52,7 +51,7 @@ def test_info_shows_the_origin():
 
 @pytest.mark.parametrize("use", USES)
 def test_other_shards_are_refused_unless_that_is_intended(tmp_path, monkeypatch, use):
-    monkeypatch.setattr(page, "_section", lambda *_: "")
+    skip_plots(monkeypatch)
     [clean] = shards.apply("atlas", harvested("own"), "clean").written
     retrained = json.dumps({"float32": "a2", "signs": "s1"})
     for path, found in [
@@ -114,7 +113,8 @@ def test_first_rows_unlike_the_sink_are_no_slice_if_their_origin_is_known(tmp_pa
     assert shards.score(atlas, "clean", check_origin=False).before["position"] < 0.1
 
 
-def test_an_atlas_of_mixed_shards_records_only_what_they_agree_on():
+def test_an_atlas_of_mixed_shards_records_only_what_they_agree_on(monkeypatch):
+    skip_plots(monkeypatch)
     words = ["fit", harvested("own"), harvested("deeper", layer="5"), "--out=mixed"]
     assert all(side in refusal(*words) for side in ("layer 2 in", "layer 5 in"))
     found = command(*words, "--no-check-origin", "--report=page.html")
@@ -133,6 +133,7 @@ def test_arrays_named_after_other_places_in_the_model(tmp_path, hook):
     assert hook.format(1) in refusal("score", "a", second)
 
 
+@pytest.mark.slow
 def test_nothing_that_is_written_holds_an_absolute_path(tmp_path):
     old = Path(harvested("old", model="/home/ada/models/small", digest=None)).absolute()
     ids = save(tmp_path / "ids.npy", {"x": IDS})

@@ -19,7 +19,7 @@ def corpus(tmp_path):
     return x, ids
 
 
-@pytest.mark.parametrize("workers", [None, 1])
+@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.slow)])
 def test_files_give_the_atlas_of_one_array(tmp_path, corpus, workers):
     atlas = shards.fit(tmp_path, config=CONFIG, workers=workers)
     whole = vx.fit_atlas(*corpus, config=CONFIG)

@@ -11,9 +11,17 @@ import safetensors.numpy
 
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, corpus
-from tests.shards.files import command, contents, load, refusal, save, save_corpus, save_dataset
+from tests.shards.files import (
+    command,
+    contents,
+    load,
+    refusal,
+    save,
+    save_corpus,
+    save_dataset,
+    skip_plots,
+)
 from vortex_rs import shards
-from vortex_rs._report import page
 
 X, _ = corpus(dtype=np.float32)
 OTHER_ATLAS = vx.fit_atlas(X, config=TAME)
@@ -22,7 +30,7 @@ OTHER_ATLAS = vx.fit_atlas(X, config=TAME)
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_an_atlas(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(page, "_section", lambda *_: "")
+    skip_plots(monkeypatch)
     save_corpus(tmp_path / "in", x=X)
     vx.fit_atlas(X).save("atlas")
 

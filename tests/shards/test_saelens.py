@@ -15,6 +15,7 @@ PYTHON = Path(__file__).parents[2] / ".venv-saelens" / "bin" / "python"
 
 
 @pytest.mark.skipif(not PYTHON.exists(), reason="SAELens is not installed")
+@pytest.mark.slow
 def test_its_cache_is_read_and_it_reads_the_cleaned_one(tmp_path, tiny_model):
     def saelens(action, cache):
         script, out = Path(__file__).with_name("saelens_side.py"), tmp_path / f"{action}.npz"

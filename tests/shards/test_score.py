@@ -27,7 +27,7 @@ def assert_same_evaluation(got, want):
         assert got[name] == pytest.approx(value, abs=1e-9)
 
 
-@pytest.mark.parametrize("piece_rows", [20, 100, 10_000])
+@pytest.mark.parametrize("piece_rows", [pytest.param(20, marks=pytest.mark.slow), 100, 10_000])
 @pytest.mark.parametrize(("effects", "degree"), [(0, 2), (0, 0), (25, 2), ("all", 0)])
 def test_score_is_evaluate(tmp_path, monkeypatch, piece_rows, effects, degree):
     monkeypatch.setattr(_shard, "PIECE_ROWS", piece_rows)
