@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 import vortex_rs._transformers.cache
 from tests.checks import assert_near
 from tests.transformers.families import FAMILIES, SECOND_GENERATION, build
-from vortex_rs._transformers import mamba1, mamba2
+from vortex_rs._transformers import families, mamba1, mamba2
 from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
@@ -23,8 +23,8 @@ def stock(request):
     return build(request.param)
 
 
-def only(*families):
-    return pytest.mark.parametrize("stock", families, indirect=True)
+def only(*names):
+    return pytest.mark.parametrize("stock", names, indirect=True)
 
 
 @pytest.fixture
@@ -212,17 +212,8 @@ def test_a_loaded_model_stays_accelerated_through_train_and_eval(stock, tmp_path
             assert_near(got[:, 5:], stock(IDS[:1, 5:]).logits, 1e-4)
 
 
-def test_the_names_that_pickles_hold():
-    names = {
-        "_mixers": "MambaMixer FalconMambaMixer JambaMambaMixer ZambaMambaMixer",
-        "_hooks": "_rebuild",
-        "_norms": "Mamba2RMSNormGated BambaRMSNorm",
-        "_packing": "_pack",
-        "_wrappers": "_new",
-    }
-    for module, each in names.items():
-        for name in each.split():
-            assert pickle.loads(f"cvortex_rs.mamba.{module}\n{name}\n.".encode()).__name__ == name
+def test_every_family_in_the_table_is_tested():
+    assert {model_type for model_type, _ in FAMILIES.values()} == set(families.BY_MODEL_TYPE)
 
 
 def test_a_model_with_nothing_to_speed_up():
@@ -308,7 +299,7 @@ def test_per_sample_gradients(stock):
         assert_near(got[name][1], parameter.grad, 1e-3)
 
 
-@only("mamba", "mamba2")
+@only("mamba", "jamba", "mamba2")
 def test_it_compiles_whole(stock):
     torch.compiler.reset()
     compiled = torch.compile(faster(stock), fullgraph=True, backend="aot_eager")
@@ -319,4 +310,4 @@ def test_it_compiles_whole(stock):
 @only(*SECOND_GENERATION)
 def test_every_norm_is_switched(stock):
     norms = [type(each) for each in faster(stock).modules() if "RMSNorm" in type(each).__name__]
-    assert {kind.__module__ for kind in norms} == {"vortex_rs._transformers.norms"}
+    assert {kind.__module__ for kind in norms} == {"vortex_rs._transformers.subclasses"}

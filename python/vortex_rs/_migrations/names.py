@@ -22,6 +22,15 @@ def _in_root(*names: str) -> dict[str, str]:
     return {name: f"vortex_rs:{name}" for name in names}
 
 
+def _in_mamba(*names: str) -> dict[str, str]:
+    return {name: f"vortex_rs.mamba:{name}" for name in names}
+
+
+def _in_compat(*names: str, **renamed: str) -> dict[str, str]:
+    today = {name: name for name in names} | renamed
+    return {old: f"vortex_rs.mamba.compat:{new}" for old, new in today.items()}
+
+
 # {old module: {old name: "module:name" today}}. The target is the object itself, or a stand-in
 # class in `_migrations` that converts the old state. Only names that a release wrote need a row.
 MOVED: dict[str, dict[str, str]] = {
@@ -62,21 +71,49 @@ MOVED: dict[str, dict[str, str]] = {
         name: f"vortex_rs._migrations.atlas:{name}"
         for name in ("Given", "Lookup", "Powers", "Waves")
     },
+    # The stand-ins for mamba_ssm. A user's module may hold one of the functions as an attribute.
+    "vortex_rs.mamba._accelerate": _in_mamba("accelerate"),
+    "vortex_rs.mamba._conv": _in_mamba("causal_conv1d_fn", "causal_conv1d_update")
+    | _in_compat("causal_conv1d_varlen_states"),
+    "vortex_rs.mamba._extensions": _in_compat(
+        **{name: f"selective_scan_cuda_{name}" for name in ("fwd", "bwd", "core_fwd", "core_bwd")}
+    ),
+    "vortex_rs.mamba._inner": _in_compat("mamba_inner_fn"),
+    "vortex_rs.mamba._install": _in_mamba("install"),
+    "vortex_rs.mamba._nn.backbone": _in_compat("MixerModel", "create_block", "init_weights"),
+    "vortex_rs.mamba._nn.block": _in_mamba("Block") | _in_compat("BlockWithoutMlp", "GatedMLP"),
+    "vortex_rs.mamba._nn.files": _in_compat("load_config_hf", "load_state_dict_hf"),
+    "vortex_rs.mamba._nn.gated_norm": _in_compat(
+        "layernorm_fn", "rmsnorm_fn", LayerNorm="LayerNormGated", RMSNorm="RMSNormGated"
+    ),
+    "vortex_rs.mamba._nn.generation": _in_compat("GenerateOutput", "GenerationMixin"),
+    "vortex_rs.mamba._nn.language_model": _in_mamba("MambaConfig", "MambaLMHeadModel")
+    | _in_compat("CausalLMOutput"),
+    "vortex_rs.mamba._nn.mamba": _in_mamba("Mamba"),
+    "vortex_rs.mamba._nn.mamba2": _in_mamba("Mamba2"),
+    "vortex_rs.mamba._nn.norm": _in_mamba("RMSNorm") | _in_compat("layer_norm_fn", "rms_norm_fn"),
+    "vortex_rs.mamba._nn.states": _in_mamba("InferenceParams"),
+    "vortex_rs.mamba._scan": _in_mamba("selective_scan_fn", "selective_state_update")
+    | _in_compat("selective_scan_ref"),
+    "vortex_rs.mamba._ssd": _in_mamba(
+        "mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined"
+    ),
     # Accelerated transformers models.
-    "vortex_rs.mamba._hooks": {"_rebuild": "vortex_rs._transformers.hooks:_rebuild"},
+    "vortex_rs.mamba._hooks": {"_rebuild": "vortex_rs._migrations.mamba:rebuild_hook"},
     "vortex_rs.mamba._mixers": {
-        name: f"vortex_rs._transformers.mamba1:{name}"
+        name: f"vortex_rs._migrations.mamba:{name}"
         for name in ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer", "ZambaMambaMixer")
     },
     "vortex_rs.mamba._norms": {
-        family + norm: f"vortex_rs._transformers.norms:{family}{norm}"
-        for family in (
-            *("Mamba", "FalconMamba", "Jamba", "Zamba", "Mamba2", "Bamba", "FalconH1"),
-            *("GraniteMoeHybrid", "NemotronH", "Zamba2"),
+        family + norm: f"vortex_rs._migrations.mamba:{family}{norm}"
+        for families, norms in (
+            ("Mamba FalconMamba Jamba Zamba", "RMSNorm"),
+            ("Mamba2 Bamba FalconH1 GraniteMoeHybrid NemotronH Zamba2", "RMSNorm RMSNormGated"),
         )
-        for norm in ("RMSNorm", "RMSNormGated")
+        for family in families.split()
+        for norm in norms.split()
     },
-    "vortex_rs.mamba._packing": {"_pack": "vortex_rs._transformers.packing:_pack"},
+    "vortex_rs.mamba._packing": {"_pack": "vortex_rs._migrations.mamba:pre_hook"},
 }
 # Importing an old module imports its package first, which may be gone too.
 _PACKAGES = {module.rpartition(".")[0] for module in MOVED}

@@ -107,3 +107,4 @@ def _missing_message(name: str) -> str:
 
 
 _IMPORTER = _Importer()
+install.__module__ = "vortex_rs.mamba"

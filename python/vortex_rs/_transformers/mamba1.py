@@ -1,19 +1,17 @@
-"""transformers' first-generation Mamba mixers, computed by the kernels with channels last.
+"""transformers' first-generation Mamba mixers, computed by our kernels with channels last.
 
-These are subclasses, because their hooks come too late or get too little. `forward` has applied
-`dt_proj`'s bare weight, and so dropped any adapter, before a hook sees the result. Zamba's hooks
-get neither the cached state nor `seq_idx`. Pickles name this module and its classes.
+The whole `forward` is replaced, because these mixers' kernel hooks come too late or get too little.
+transformers applies the bare weight of `dt_proj`, and so drops any adapter, before a hook sees the
+result. Zamba's hooks get neither the cached state nor `seq_idx`. Nor could hooks decode a token in
+one native call.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
-from transformers.models.falcon_mamba import modeling_falcon_mamba
-from transformers.models.jamba import modeling_jamba
-from transformers.models.mamba import modeling_mamba
-from transformers.models.zamba import modeling_zamba
 
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import masks_for_mixer, unpack
@@ -23,33 +21,51 @@ from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu
 
 
-def _mix(
-    mixer: Any,
-    hidden_states: Tensor,
-    cache: Any = None,
-    attention_mask: Tensor | None = None,
-    **kwargs: Any,
-) -> Any:
-    cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
-    attention_mask, kwargs = unpack(attention_mask, kwargs)
-    masks = masks_for_mixer(kwargs, hidden_states, attention_mask)
-    is_plain, is_zamba = isinstance(mixer, MambaMixer), isinstance(mixer, ZambaMambaMixer)
-    if is_plain and (y := _fused_step(mixer, hidden_states, masks, cache)) is not None:
-        return y
-    both = mixer.in_proj(unmasked(hidden_states, masks.mask))
-    x, z = (both[..., i::2].contiguous() for i in (0, 1)) if is_zamba else both.chunk(2, -1)
-    silu, in_place = is_plain_silu(mixer.act), can_step(x, masks, cache, layer)
-    u = continue_conv(mixer.conv1d, x, silu, masks, cache, layer, in_place)
-    u = u if silu else mixer.act(u)
-    inputs = (_scan_inputs_by_head if is_zamba else _scan_inputs)(mixer, u, z)
-    if in_place:
-        y = step_scan(inputs, cache.get_recurrent_state(layer))
-    else:
-        y = _scan(inputs, masks, mixer.A_log.shape, cache, layer)
-    return mixer.out_proj(y.to(hidden_states.dtype))
+def make_forward(*, has_norms: bool = False, has_heads: bool = False) -> Callable[..., Any]:
+    """The `forward` for one variant of the mixer.
+
+    Args:
+        has_norms: Whether delta, B and C are normalised, as in FalconMamba and Jamba.
+        has_heads: Whether each head has its own projections, and `in_proj` interleaves x and z, as
+            in Zamba.
+    """
+    can_fuse = not (has_norms or has_heads)
+
+    def forward(
+        mixer: Any,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
+        attention_mask, kwargs = unpack(attention_mask, kwargs)
+        masks = masks_for_mixer(kwargs, hidden_states, attention_mask)
+        if can_fuse and (y := _fused_step(mixer, hidden_states, masks, cache)) is not None:
+            return y
+        xz = mixer.in_proj(unmasked(hidden_states, masks.mask))
+        x, z = (xz[..., i::2].contiguous() for i in (0, 1)) if has_heads else xz.chunk(2, -1)
+        silu, in_place = is_plain_silu(mixer.act), can_step(x, masks, cache, layer)
+        u = continue_conv(mixer.conv1d, x, silu, masks, cache, layer, in_place)
+        u = u if silu else mixer.act(u)
+        if has_heads:
+            inputs = _scan_inputs_by_head(mixer, u, z)
+        else:
+            inputs = _scan_inputs(mixer, u, z, has_norms)
+        if in_place:
+            y = step_scan(inputs, cache.get_recurrent_state(layer))
+        else:
+            y = _scan(inputs, masks, mixer.A_log.shape, cache, layer)
+        return mixer.out_proj(y.to(hidden_states.dtype))
+
+    # We read these submodules' weights without calling them, so a device map must load them first.
+    bypassed = ["conv1d"] if has_heads else ["conv1d", "dt_proj"]
+    with_loaded_weights: Callable[..., Any] = force_accelerate_hooks(bypassed)(forward)
+    return with_loaded_weights
 
 
 def _fused_step(mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any) -> Tensor | None:
+    """One token through the whole mixer in one native call, or None if that does not apply."""
     layer = mixer.layer_idx
     if not (_fused_decode.is_eligible(x, 3) and can_step(x, masks, cache, layer)):
         return None
@@ -60,10 +76,10 @@ def _fused_step(mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any) -> Tens
     return y
 
 
-def _scan_inputs(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
+def _scan_inputs(mixer: Any, u: Tensor, z: Tensor, has_norms: bool) -> ScanInputs:
     n = mixer.ssm_state_size
     low_rank, B, C = mixer.x_proj(u).split([mixer.time_step_rank, n, n], -1)
-    if not isinstance(mixer, MambaMixer):
+    if has_norms:
         low_rank, B, C = mixer.dt_layernorm(low_rank), mixer.b_layernorm(B), mixer.c_layernorm(C)
     delta, bias = project_delta(mixer.dt_proj, low_rank, hasattr(mixer.config, "_is_quantized"))
     A, B, C = -mixer.A_log.float().exp(), B.unsqueeze(2), C.unsqueeze(2)
@@ -81,7 +97,7 @@ def _scan_inputs_by_head(mixer: Any, u: Tensor, z: Tensor) -> ScanInputs:
 
 
 def _scan(x: ScanInputs, masks: SequenceMasks, shape: torch.Size, cache: Any, layer: int) -> Tensor:
-    """`shape` is that of one sequence's state in the cache."""
+    """Scans on from the cache's state, which for one sequence has this `shape`."""
 
     def scan(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         series = {name: getattr(x, name)[:, steps] for name in ("u", "delta", "B", "C", "z")}
@@ -90,29 +106,3 @@ def _scan(x: ScanInputs, masks: SequenceMasks, shape: torch.Size, cache: Any, la
         return y, state.view(state.shape[0], *shape)
 
     return continue_scan(scan, x.u.shape[1], cache, layer)
-
-
-_forward = force_accelerate_hooks(["conv1d", "dt_proj"])(_mix)
-
-
-# They keep the originals' names, by which transformers and its tools pick layers out.
-class MambaMixer(modeling_mamba.MambaMixer):
-    forward = _forward
-
-
-class FalconMambaMixer(modeling_falcon_mamba.FalconMambaMixer):
-    forward = _forward
-
-
-class JambaMambaMixer(modeling_jamba.JambaMambaMixer):
-    forward = _forward
-
-
-class ZambaMambaMixer(modeling_zamba.ZambaMambaMixer):
-    forward = force_accelerate_hooks("conv1d")(_mix)
-
-
-FASTER: dict[type[Any], type[nn.Module]] = {
-    kind.__bases__[0]: kind
-    for kind in (MambaMixer, FalconMambaMixer, JambaMambaMixer, ZambaMambaMixer)
-}

@@ -1,4 +1,7 @@
-"""Stand-ins for the functions that transformers' Mamba-2 mixers call, with their parameters."""
+"""Our functions for the kernel hooks of transformers' Mamba-2 mixers.
+
+transformers' own `forward` still runs, and calls them with the parameters of its own functions.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,39 +12,27 @@ from transformers.activations import ACT2FN
 
 from vortex_rs._core.shapes import expect_shape
 from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
+from vortex_rs._transformers.hooks import Replacement
 from vortex_rs._transformers.packing import MASKS_KWARG, masks_for_mixer
 from vortex_rs.mamba._interface import SILU, limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
 
-# The keyword under which a mixer gives the convolution an activation to call.
+# The keyword under which `call_mixer` passes an activation that the kernel cannot apply itself.
 _ACTIVATION_KWARG = "vortex_rs_act"
 
 
 def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
-    """Adds what transformers' `forward` does not tell its hooks: the padding, and `mixer.act`."""
+    """Calls transformers' `forward`, adding the masks and `mixer.act` for its hooks."""
     masks = kwargs[MASKS_KWARG] = masks_for_mixer(
         kwargs, kwargs["hidden_states"], kwargs.get("attention_mask")
     )
     # Other libraries' kernels know documents only by this argument.
     kwargs["seq_idx"] = None if masks.reset is None else masks.reset.cumsum(1, dtype=torch.int32)
     if not is_plain_silu(mixer.act):
-        # A device map would move a module that it found among the arguments.
+        # Not the module itself, which a device map would move if it found it among the arguments.
         kwargs[_ACTIVATION_KWARG] = mixer.act.__call__
     return forward(mixer, **kwargs)
-
-
-def needs_ours(owner: Any, series: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether transformers' function would drop something, even with other libraries' kernels.
-
-    `owner` is the hook's first argument: the convolution or the mixer.
-    """
-    masks = masks_for_mixer(kwargs, series)
-    if masks.mask is not None or (masks.reset is not None and cache is not None):
-        return True
-    if hasattr(owner, "time_step_limit"):
-        return cache is not None and limits_dt(owner.time_step_limit)
-    return _ACTIVATION_KWARG in kwargs or not is_plain_conv(owner)
 
 
 def convolution(
@@ -66,9 +57,11 @@ def convolution(
     return u.mT
 
 
-def not_fused(*args: Any, **kwargs: Any) -> None:
-    """Declines the whole layer in one kernel, which is given bare weights and no mask. It would
-    skip adapters and hooks, and run through padding.
+def decline_fused_layer(*args: Any, **kwargs: Any) -> None:
+    """Returns None, so that transformers does not run the whole layer in one kernel.
+
+    That kernel is given bare weights and no mask, so it would skip adapters and forward hooks, and
+    run the state through padding.
     """
 
 
@@ -82,7 +75,7 @@ def scan(
     x = torch.unflatten(hidden_states, 2, (module.num_heads, module.head_dim))
     B, C = (torch.unflatten(each, 2, (module.n_groups, -1)) for each in (B, C))
 
-    def over(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def scan_steps(steps: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return ssd_scan(
             x[:, steps],
             dt[:, steps],
@@ -97,7 +90,7 @@ def scan(
             **masks.at(steps)._asdict(),
         )
 
-    return continue_scan(over, x.shape[1], cache, layer).flatten(2)
+    return continue_scan(scan_steps, x.shape[1], cache, layer).flatten(2)
 
 
 def _step(
@@ -106,3 +99,40 @@ def _step(
     batch, heads, head_dim, n = x.shape[0], mixer.num_heads, mixer.head_dim, mixer.ssm_state_size
     expect_shape("the cached state", state, "batch heads head_dim n", batch, heads, head_dim, n)
     return step_ssd(mixer, state, x, dt, A, B, C, mixer.time_step_limit)
+
+
+def _convolution_needs_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    conv1d, hidden_states, cache = args[:3]
+    if _would_drop_masks(hidden_states.mT, cache, kwargs):
+        return True
+    return _ACTIVATION_KWARG in kwargs or not is_plain_conv(conv1d)
+
+
+def _scan_needs_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    mixer, hidden_states, cache = args[0], args[1], args[5]
+    if _would_drop_masks(hidden_states, cache, kwargs):
+        return True
+    return cache is not None and limits_dt(mixer.time_step_limit)
+
+
+def _would_drop_masks(series: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
+    """With other libraries' kernels, transformers ignores padding, and documents given a cache."""
+    masks = masks_for_mixer(kwargs, series)
+    return masks.mask is not None or (masks.reset is not None and cache is not None)
+
+
+HOOKS = {
+    "causal_conv1d_forward": Replacement(
+        convolution,
+        _convolution_needs_ours,
+        package="causal_conv1d",
+        inner_hooks=("causal_conv1d_fn", "causal_conv1d_update"),
+    ),
+    "mamba2_scan_forward": Replacement(
+        scan,
+        _scan_needs_ours,
+        package="mamba_ssm.ops.triton.ssd_combined",
+        inner_hooks=("mamba_chunk_scan_combined", "selective_state_update"),
+    ),
+    "mamba_split_conv1d_scan_combined": Replacement(decline_fused_layer),
+}

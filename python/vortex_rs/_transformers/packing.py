@@ -1,8 +1,8 @@
-"""Gets the marks of documents and padding from a transformers model's caller to its mixers.
+"""Carries the arguments that mark documents and padding from a model's caller to its mixers.
 
-Most families pass keyword arguments down. Mamba, FalconMamba and Jamba drop them on the way, but
-pass down the attention mask, so there they travel with that. Being arguments, they are still there
-when activation checkpointing runs a layer again.
+Most families pass keyword arguments down. Those that drop them still pass the attention mask down,
+so there the arguments are packed together with the mask. Storing them on the mixers would not do:
+activation checkpointing runs a layer again later, with only its arguments.
 """
 
 import inspect
@@ -15,8 +15,6 @@ from vortex_rs.mamba._interface import SequenceMasks
 
 # The keyword under which a model gives its mixers the `SequenceMasks` of a call.
 MASKS_KWARG = "vortex_rs_masks"
-DROPPING_HEADS = ("MambaForCausalLM", "FalconMambaForCausalLM")
-DROPPING_LAYERS = ("JambaMambaDecoderLayer",)
 
 
 class _Packed(NamedTuple):
@@ -24,13 +22,8 @@ class _Packed(NamedTuple):
     arguments: dict[str, Any]
 
 
-def carry_seq_idx(module: nn.Module) -> None:
-    if _pack not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(_pack, with_kwargs=True)
-
-
-# Pickles of accelerated models name this.
-def _pack(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def pack_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`pack` as a forward pre-hook, whose call may give the attention mask by position."""
     if not _to_carry(kwargs):
         return None
     if len(args) > 1:
@@ -55,7 +48,7 @@ def pack(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The caller's own mask and keyword arguments."""
+    """Undoes `pack`: gives the caller's own mask and keyword arguments."""
     if not isinstance(attention_mask, _Packed):
         return attention_mask, kwargs
     return attention_mask.attention_mask, kwargs | attention_mask.arguments
@@ -64,7 +57,7 @@ def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, 
 def masks_for_mixer(
     kwargs: dict[str, Any], series: Tensor, attention_mask: Tensor | None = None
 ) -> SequenceMasks:
-    """A mixer's masks: those from its model, or if it is called alone, those of its arguments."""
+    """The masks that the backbone passed down, or else those that the arguments describe."""
     masks: SequenceMasks | None = kwargs.get(MASKS_KWARG)
     if masks is not None:
         return masks

@@ -1,0 +1,60 @@
+"""The methods by which an accelerated module's class differs from transformers' own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from vortex_rs._transformers import backbone, generation, hooks, norms
+from vortex_rs._transformers.families import BY_MODEL_TYPE, Match, Wrapper
+from vortex_rs._transformers.packing import pack
+
+
+def for_module(match: Match) -> dict[str, Any]:
+    """The methods of our subclass of `match.base`."""
+    base, family, role = match
+    if role == "norm":
+        return {"forward": norms.make_forward(base)}
+    if role == "mixer":
+        kind = family.mixer_kind
+        return {"forward": kind.forward if kind.wrapper is None else _wrap(base, kind.wrapper)}
+    if role == "backbone":
+        options = {"is_hybrid": family.has_attention, "drops_kwargs": match.drops_kwargs}
+        return {"forward": _wrap(base, functools.partial(backbone.run, **options))}
+    methods = generation.make_methods(base)
+    if match.drops_kwargs:
+        methods["forward"] = _wrap(base, _call_with_packed_kwargs)
+    return methods
+
+
+def for_hook(base: Any, model_type: str) -> dict[str, Any]:
+    """The methods of our subclass of a kernel hook's class."""
+    replacement = BY_MODEL_TYPE[model_type].mixer_kind.hooks[base.kernel_layer_name]
+    return {"forward": hooks.make_forward(base, replacement)}
+
+
+def _call_with_packed_kwargs(
+    forward: Callable[..., Any], model: Any, kwargs: dict[str, Any]
+) -> Any:
+    return forward(model, **pack(kwargs))
+
+
+def _wrap(base: Any, wrapper: Wrapper) -> Callable[..., Any]:
+    """A `forward` that gives `wrapper` every argument by name.
+
+    A forward pre-hook would not do, since peft calls `forward` directly.
+    """
+    original = base.forward
+    parameters = list(inspect.signature(original).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+
+    @functools.wraps(original)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or any(name in kwargs for name in named):
+            return original(module, *args, **kwargs)  # Raises Python's own TypeError.
+        return wrapper(original, module, named | kwargs)
+
+    return forward
