@@ -1,8 +1,11 @@
-"""Where the stand-ins for mamba_ssm are found. The command reads this without importing torch."""
+"""`install` and `run`, which make a script's imports of `mamba_ssm` give the stand-ins.
+
+The command line reads this file, so it must not import torch.
+"""
 
 from pathlib import Path
 
-# It has a small file for each package, and nothing else, since it goes on the path.
+# This folder goes on the import path, so it holds one small file for each package and no others.
 STUBS = Path(__file__).parent / "stubs"
 PACKAGES = (
     "mamba_ssm",

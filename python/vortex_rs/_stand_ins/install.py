@@ -1,7 +1,8 @@
 """Makes `import mamba_ssm` give the stand-ins.
 
-An import hook builds their modules from the table in `_names`. A spawned process inherits no hook,
-but it does get `sys.path`, so that gains a folder of stubs, each of which sets the hook up again.
+An import hook builds the modules from the table in `names.py`. A spawned process inherits
+`sys.path` but no import hook. So `sys.path` gains a folder of *stubs*: files with the packages'
+names, each of which sets the hook up again.
 """
 
 import functools
@@ -17,8 +18,9 @@ from vortex_rs._stand_ins import PACKAGES, STUBS
 from vortex_rs._stand_ins.names import MISSING_FEATURES, MODULES
 from vortex_rs.mamba._interface import STAND_IN_MARK, is_original_imported
 
-# transformers looks for these, and on CUDA would then take other paths, which do not all compute
-# the same: Falcon-H1's training logits can change altogether. So its search does not find them.
+# transformers searches `mamba_ssm` for kernels. If it found ours, it would take other code paths on
+# CUDA, which do not all compute the same: Falcon-H1's training logits can change altogether. So
+# these modules of transformers do not see these functions.
 _KERNEL_SEARCH_MODULES = (
     "transformers.integrations.hub_kernels",
     "transformers.utils.import_utils",
@@ -35,11 +37,11 @@ _HIDDEN_FROM_SEARCH = (
 
 
 def install() -> None:
-    """From here on, imports of `mamba_ssm`, `causal_conv1d` and `selective_scan_cuda` (also `_core`
-    and `_oflex`) give vortex-rs's stand-ins, in this process and in the workers that it starts.
+    """Makes later imports of `mamba_ssm` give vortex-rs's stand-ins, here and in worker processes.
 
-    If one of those has already been imported from elsewhere, it warns and changes nothing. A second
-    call is harmless. transformers' own models do not change; for those there is `accelerate`.
+    The same goes for `causal_conv1d` and `selective_scan_cuda`, with its `_core` and `_oflex`
+    variants. If one of the real packages has already been imported, this warns and changes nothing.
+    A second call is harmless. transformers' own models do not change; use `accelerate` for those.
     """
     if real := [name for name in PACKAGES if is_original_imported(name)]:
         warn(
@@ -49,7 +51,7 @@ def install() -> None:
         return
     _hook()
     if str(STUBS) not in sys.path:
-        # Scripts take the first entry for their own folder.
+        # Scripts assume that the first entry is their own folder.
         sys.path.insert(0 if sys.flags.safe_path else 1, str(STUBS))
 
 
@@ -70,7 +72,7 @@ class _Importer(MetaPathFinder, Loader):
         if package not in PACKAGES:
             return None
         if name not in MODULES:
-            # Given `name=`, `from a import b` would swap this for a message of its own.
+            # With `name=` set, `from a import b` would replace our message with Python's.
             raise ModuleNotFoundError(_missing_message(name))
         spec = ModuleSpec(name, self, origin=str(STUBS / f"{package}.py"), is_package=True)
         spec.has_location = True
@@ -82,7 +84,8 @@ class _Importer(MetaPathFinder, Loader):
             {key: value for key, value in MODULES[name].items() if key not in _HIDDEN_FROM_SEARCH},
             __all__=[key for key in MODULES[name] if not key.startswith("_")],
             __getattr__=functools.partial(_attribute, name),
-            # As it is a package, `from a import b` asks `find_spec` about a missing name.
+            # For a package, `from a import b` asks `find_spec` about a missing name, and so gets
+            # our error message.
             __path__=[],
         )
         setattr(module, STAND_IN_MARK, True)
@@ -92,6 +95,7 @@ class _Importer(MetaPathFinder, Loader):
 
 
 def _attribute(module: str, name: str) -> Any:
+    """A stand-in module's `__getattr__`, which serves the names that transformers must not find."""
     if (
         name in MODULES[module]
         and sys._getframe(1).f_globals.get("__name__") not in _KERNEL_SEARCH_MODULES

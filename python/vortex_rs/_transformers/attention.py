@@ -1,8 +1,9 @@
 """Makes the attention layers of a hybrid model follow the same documents and padding as its mixers.
 
 transformers separates packed documents in attention only if it has `position_ids`, no mask and no
-cache. It also counts padding in its default positions, and in Bamba it forgets the cached tokens.
-So the masks and positions are made here, and given to the model as if by its caller.
+cache. It also counts padding in its default positions, and in Bamba those positions ignore the
+cached tokens. So the attention masks and positions are made here, and given to the model as if by
+its caller. `backbone.py` describes the `notes`.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from vortex_rs.mamba._interface import (
 
 
 class AttentionKeys(NamedTuple):
-    """What the caller's attention mask says of the cached tokens and of this call's."""
+    """What the caller's attention mask says of the keys: the cached tokens, then the new ones."""
 
     # (length,): the index of each of this call's tokens among all the keys.
     steps: Tensor
@@ -42,7 +43,7 @@ class AttentionKeys(NamedTuple):
 
 
 def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -> AttentionKeys:
-    """`mask` is in any form that the model takes, and `cache` is None if it is empty."""
+    """Reads an attention mask of any form that the model takes. `cache` is None if it is empty."""
     (batch, length), device = tokens.shape[:2], tokens.device
     past = 0 if cache is None else cache.get_query_offset(find_first_full_attention_index(cache))
     past = past.to(device) if isinstance(past, Tensor) else past
@@ -73,13 +74,15 @@ def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -
 
 
 def _allowed(mask: Tensor) -> Tensor:
-    """A float mask is added to the scores, where a large negative value hides a key."""
+    """The mask as bools. A float mask is added to the scores, so a very negative value hides."""
     return mask > -1e3 if mask.is_floating_point() else mask != 0
 
 
 def _read_pairs(allowed: Tensor, steps: Tensor) -> AttentionKeys:
-    """In a mask over pairs of tokens, padding does not see itself, and a document's first token
-    does not see the real token before it.
+    """Finds padding and documents in a (batch, queries, keys) mask.
+
+    A token is padding if it does not attend to itself. It starts a document if it does not attend
+    to the real token before it.
     """
     own = allowed[:, :, steps]
     real = own.diagonal(dim1=1, dim2=2)
@@ -116,7 +119,7 @@ def separate_documents(
             changes["position_ids"] = _count_positions(keys, masks)
         return changes, left
 
-    # For each token, where in this call its document starts, or −1 if that is earlier.
+    # For each token, the step at which its document starts, or −1 if it began in an earlier call.
     shape = tokens.shape[:2]
     local = keys.steps.new_full(shape, -1) if masks.reset is None else last_real(masks.reset)
     start, offset = _last_document(keys, notes, needs_offset=positions is None)
@@ -141,7 +144,7 @@ def _has_padding(real: Tensor, notes: dict[str, Tensor]) -> Tensor:
 
 
 def _count_positions(keys: AttentionKeys, masks: SequenceMasks) -> Tensor:
-    """Positions that pause at padding. As in transformers, padding on the left only shifts them."""
+    """Positions that pause at padding, except on the left, which counts as in transformers."""
     visible = _visible(keys, masks)
     if visible is None:
         return keys.steps[None]
@@ -150,7 +153,7 @@ def _count_positions(keys: AttentionKeys, masks: SequenceMasks) -> Tensor:
 
 
 def _visible(keys: AttentionKeys, masks: SequenceMasks) -> Tensor | None:
-    """The caller's mask, with any padding that only `seq_idx` marks."""
+    """(batch, keys): the caller's mask, which also hides the padding that only `seq_idx` marks."""
     if masks.mask is None:
         return keys.visible
     if keys.visible is None:
@@ -163,9 +166,9 @@ def _visible(keys: AttentionKeys, masks: SequenceMasks) -> Tensor | None:
 def _last_document(
     keys: AttentionKeys, notes: dict[str, Tensor], needs_offset: bool
 ) -> tuple[Tensor, Tensor]:
-    """Where the cache's last document starts, and how far its positions are from the count.
+    """The `start` and `offset` notes, as one value each.
 
-    Beam search and users reorder a cache's rows without the notes, so every row must have the same.
+    Beam search and users reorder a cache's rows but not its notes, so all rows must agree.
     """
     if "start" not in notes:
         return keys.steps.new_zeros(()), keys.steps.new_zeros(())
@@ -188,7 +191,7 @@ def _attention_arguments(
     masks: SequenceMasks,
     starts: Tensor,
 ) -> dict[str, Any]:
-    """The arguments that hide from each token the keys before `starts`, (batch, length)."""
+    """The arguments that hide from each token the keys before its entry in `starts`."""
     given, kind = kwargs.get("attention_mask"), model.config._attn_implementation
     full = given.get("full_attention") if isinstance(given, dict) else given
     if full is None or (isinstance(full, Tensor) and full.ndim == 2):
@@ -217,7 +220,11 @@ def _attention_arguments(
 def _flash_attention_arguments(
     kind: str, keys: AttentionKeys, masks: SequenceMasks, starts: Tensor
 ) -> dict[str, Any]:
-    """FlashAttention takes the documents' bounds, but not together with padding or cached keys."""
+    """The same for an implementation that takes no mask over pairs of tokens.
+
+    FlashAttention takes the documents' bounds instead, but not together with padding or cached
+    keys.
+    """
     visible = _visible(keys, masks)
     if not starts.any():
         return {} if masks.mask is None else {"attention_mask": visible}

@@ -1,12 +1,13 @@
 """One call of an accelerated model's backbone, the module that holds its layers.
 
 The documents and the padding are worked out once here, for the mixers and the attention layers
-alike. What the next call must know of them is left on the cache, as a dict of *notes*:
+alike. A *real* token is one that is not padding. What the next call must know is left on
+transformers' cache, in a dict of tensors called the *notes*:
 
-    seq_idx        (batch,): that of each row's last real token
-    has_padding    whether any cached token is padding
-    start, offset  (batch,): the index at which each row's last document starts, and the difference
-                   between its positions and the default ones
+    seq_idx      (batch,): the document index of each row's last real token, or −1 if unknown
+    has_padding  whether any cached token is padding
+    start        (batch,): the index of the token at which each row's last document starts
+    offset       (batch,): that document's positions, less the default positions
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from vortex_rs._transformers.packing import MASKS_KWARG, pack, unpack
 from vortex_rs.mamba._interface import SequenceMasks, is_symbolic, last_real, may_be_true, require
 
 _NOTES = "_vortex_rs_notes"
-# The attribute of a backbone that names a mixer which `accelerate` has left as it was.
+# If `accelerate` has left a mixer alone, this attribute of the backbone holds its class's name.
 UNACCELERATED = "_unaccelerated_mixer"
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 
@@ -41,7 +42,7 @@ def run(
     is_hybrid: bool = False,
     drops_kwargs: bool = False,
 ) -> Any:
-    """Calls transformers' `forward` so that each document's real tokens get their own results."""
+    """Calls transformers' `forward` so that each document gives what it would give alone."""
     mask, kwargs = unpack(kwargs.get("attention_mask"), kwargs)
     kwargs = kwargs | {"attention_mask": mask}
     tokens = kwargs.get("input_ids")
@@ -80,7 +81,8 @@ def _prepare(
     if is_continued:
         reset = union(reset, _reset_after_cache(kwargs, tokens, real, keys, notes))
     masks = SequenceMasks(reset, real)
-    # `generate` compiles calls of this kind into CUDA graphs, whose results do not outlive them.
+    # `generate` compiles such calls into CUDA graphs. A replay overwrites the results of the one
+    # before, so none of them can be kept as a note.
     is_replayed = cache is not None and is_symbolic(tokens) and seq_idx is None
     if is_replayed:
         masks = _simplify_for_compiler(masks, tokens, is_hybrid)
@@ -107,7 +109,11 @@ def _cache_among(values: Any) -> Any:
 
 
 def _holds_tokens(cache: Any) -> bool:
-    """This asks the mixers' masks, which a compiler can read, where the length may be a tensor."""
+    """Whether the cache is not empty.
+
+    This reads the layers' Python flags. The cache's length may be a tensor, on which torch.compile
+    cannot branch.
+    """
     return any(getattr(layer, "has_previous_state", {0: False})[0] for layer in cache.layers)
 
 
@@ -118,7 +124,7 @@ def _reset_after_cache(
     keys: attention.AttentionKeys | None,
     notes: dict[str, Tensor],
 ) -> Tensor | None:
-    """True at a row's first real token if that does not continue the cache's last document."""
+    """True at a row's first real token, if that token does not continue the cached document."""
     positions, seq_idx = positions_in(kwargs, tokens), kwargs.get("seq_idx")
     is_new = None if positions is None else positions == 0
     if seq_idx is not None and (last := notes.get("seq_idx")) is not None:
@@ -144,7 +150,7 @@ def _reset_after_cache(
 def _forget_hidden_past(
     masks: SequenceMasks, tokens: Tensor, keys: attention.AttentionKeys
 ) -> SequenceMasks:
-    """Where the caller's mask hides every cached token from attention, the mixers start afresh."""
+    """Resets the mixers' state in rows where attention is masked from every cached token."""
     has_earlier = keys.has_earlier_tokens()
     if not isinstance(has_earlier, Tensor) or not may_be_true(~has_earlier):
         return masks
@@ -172,7 +178,7 @@ def _simplify_for_compiler(masks: SequenceMasks, tokens: Tensor, is_hybrid: bool
 def _seq_idx_note(
     seq_idx: Tensor | None, masks: SequenceMasks, notes: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """−1 stands for a document whose index is not known."""
+    """The new `seq_idx` note, in a dict that is empty if the old note still holds."""
     before = notes.get("seq_idx")
     if seq_idx is None:
         is_stale = before is not None and masks.reset is not None
@@ -185,13 +191,14 @@ def _seq_idx_note(
 
 
 def _drop_trivial_notes(notes: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rows of one document need no mask of ours in later calls."""
+    """Drops `start` and `offset` if every row is one document, so later calls need no mask."""
     if "start" in notes and not may_be_true(notes["start"] > 0):
         return {name: note for name, note in notes.items() if name not in ("start", "offset")}
     return notes
 
 
 def _check_unaccelerated(mixer: str, masks: SequenceMasks, is_continued: bool) -> None:
+    """Refuses masks that transformers' own mixer would ignore: all but padding on the left."""
     message = (
         f"{mixer} is a subclass that accelerate leaves alone, so it can neither keep documents "
         "apart nor skip padding; give each document its own row, padded on the left"
@@ -203,7 +210,7 @@ def _check_unaccelerated(mixer: str, masks: SequenceMasks, is_continued: bool) -
 
 
 def _end_with_last_real(hidden: Tensor, real: Tensor) -> Tensor:
-    """`generate` draws from the last position, so padding there repeats the last real token."""
+    """Repeats each row's last real output at its last position, from which `generate` draws."""
     last = last_real(real)[:, -1].to(hidden.device)
     rows = torch.arange(hidden.shape[0], device=hidden.device)
     return torch.cat([hidden[:, :-1], hidden[rows, last][:, None]], 1)

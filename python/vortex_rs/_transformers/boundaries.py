@@ -1,7 +1,8 @@
 """Reads where documents start, and which tokens are padding, from a transformers call's arguments.
 
-transformers has several ways to say so, and each kind of layer there heeds only some of them. Here
-they all become one pair of `SequenceMasks`, which every layer then follows.
+transformers has several arguments that say so, and each kind of layer there heeds only some. Here
+they all become one `SequenceMasks`, which every layer then follows. Throughout, `series` is any
+tensor whose first two axes are batch and length, and `real` is False on padding.
 """
 
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ MARKERS = ("seq_idx", "position_ids", *_CU_SEQLENS)
 
 
 def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:
-    """The end of a (batch, tokens) mask that covers `series`, as bools."""
+    """The last columns of a (batch, tokens) mask, which cover `series`, as bools."""
     if attention_mask is None:
         return None
     (batch, length), shape = series.shape[:2], attention_mask.shape
@@ -40,10 +41,7 @@ def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:
 
 
 def read_masks(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None) -> SequenceMasks:
-    """The documents that start within this call. Any one of the `MARKERS` can start one.
-
-    The first two axes of `series` are batch and length, and `real` is False on padding.
-    """
+    """The padding, and the documents that start in this call by any of the `MARKERS`."""
     starts, seq_idx = [], arguments.get("seq_idx")
     if seq_idx is not None:
         seq_idx = seq_idx.to(series.device) if isinstance(seq_idx, Tensor) else seq_idx
@@ -67,7 +65,7 @@ def read_masks(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None
 
 
 def union(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The union of two sets of steps, where None is empty."""
+    """The union of two boolean masks, where None is False everywhere."""
     if first is None or second is None:
         return second if first is None else first
     return first | second
@@ -92,7 +90,7 @@ def first_real(series: Tensor, real: Tensor | None) -> Tensor:
 
 
 def _restarts(positions: Tensor, real: Tensor | None, allow_jumps: bool) -> Tensor:
-    """Where positions do not rise. Across padding they may either pause or count on."""
+    """True where the positions do not rise. Across padding they may pause or keep rising."""
     real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
     previous = previous_real(real)
     has_previous = real & (previous >= 0)
@@ -108,7 +106,7 @@ def _restarts(positions: Tensor, real: Tensor | None, allow_jumps: bool) -> Tens
 
 
 def _starts_at_bounds(name: str, given: Any, series: Tensor, real: Tensor | None) -> Tensor:
-    """As in FlashAttention, the bounds count through the rows one after another."""
+    """True where a bound starts a document. As in FlashAttention, bounds count across rows."""
     (batch, length), bounds = series.shape[:2], torch.as_tensor(given, device=series.device)
     check_integers(name, bounds, series, "documents+1", bounds.numel())
     message = f"{name} is expected to rise from 0 to the number of tokens, or less"

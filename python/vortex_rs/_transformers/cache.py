@@ -1,4 +1,4 @@
-"""The convolution and the scans, continued from a transformers cache and left in it."""
+"""Runs the convolution and the scans from the states in a transformers cache, and updates them."""
 
 import itertools
 from collections.abc import Callable
@@ -14,7 +14,10 @@ from vortex_rs.torch._submodules import convolve
 
 
 def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
-    """Whether this is one more token, for a cache whose old states nobody will want."""
+    """Whether the step operators can take this call, and update the cache's states in place.
+
+    That needs one token, no gradient, and a cache that does not record its past states.
+    """
     if cache is None or x.shape[1] != 1 or torch.is_grad_enabled():
         return False
     if not masks.are_absent() or cache.is_recording_past(layer):
@@ -28,7 +31,7 @@ def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
 def continue_conv(
     conv1d: Any, x: Tensor, silu: bool, masks: SequenceMasks, cache: Any, layer: int, in_place: bool
 ) -> Tensor:
-    """`x` is (batch, length, dim), and `in_place` is what `can_step` says."""
+    """Convolves `x`, (batch, length, dim). `in_place` is the result of `can_step`."""
     width = conv1d.weight.shape[-1]
     state = cache.get_conv_state(layer) if in_place else None
     if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= width - 1:
@@ -42,9 +45,9 @@ def continue_conv(
 def _exchange_history(
     x: Tensor, masks: SequenceMasks, width: int, cache: Any, layer: int
 ) -> Tensor | None:
-    """Puts `x` in the cache, and gives the inputs before it."""
+    """Puts `x` in the cache, and returns the cached inputs that came before it."""
     is_plain = masks.are_absent()
-    # A cache that records its past keeps the very tensor, which is then to be overwritten.
+    # A cache that records its past stores the tensor itself, which is overwritten below.
     is_kept = not is_plain and cache.is_recording_past(layer)
     seen = cache.update_conv_state((x.clone() if is_kept else x).mT, layer, conv_kernel_size=width)
     before, history = seen.shape[2] - x.shape[1], None
@@ -58,9 +61,9 @@ def _exchange_history(
 
 
 def _last_inputs(seen: Tensor, masks: SequenceMasks, count: int) -> Tensor:
-    """The last `count` inputs that later tokens are to see: no padding, and no earlier document.
+    """The last `count` inputs of the last document, without padding, and with zeros in front.
 
-    `seen` is (batch, dim, steps), and `masks` covers its last steps. Zeros fill the front.
+    `seen` is (batch, dim, steps), and `masks` covers its last steps.
     """
     keep = seen.new_ones((seen.shape[0], seen.shape[2]), dtype=torch.bool)
     if (mask := masks.mask) is not None:
@@ -76,13 +79,17 @@ Scan = Callable[[slice, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def continue_scan(scan: Scan, length: int, cache: Any, layer: int) -> Tensor:
-    """`scan` takes some steps and the state before them. It gives their y and the state after."""
+    """Runs `scan` from the cache's state, stores the new state, and returns y.
+
+    `scan` takes a slice of the steps and the state before them, and returns their y and the state
+    after them.
+    """
     if cache is None:
         return scan(slice(None), None)[0]
     state = cache.get_recurrent_state(layer, state_idx=0)
     if state is not None and torch.is_grad_enabled():
         state = state.clone()  # The cache is about to overwrite it.
-    # Assisted generation may take back the last few tokens, and so wants the state before each.
+    # Assisted generation may reject the last few tokens, and so needs the state before each.
     single = min(cache.get_recurrent_states_to_keep(layer), length)
     if not single or length == 1:
         y, state = scan(slice(None), state)

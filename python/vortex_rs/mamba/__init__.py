@@ -1,4 +1,7 @@
-"""The layers and functions of `mamba_ssm` and `causal_conv1d`, and a switch for transformers."""
+"""Stand-ins for the layers and functions of `mamba_ssm` and `causal_conv1d`.
+
+`install` makes those packages' own names import them. `accelerate` is for transformers' models.
+"""
 
 from typing import TYPE_CHECKING
 

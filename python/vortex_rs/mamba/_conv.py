@@ -78,16 +78,17 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """`causal_conv1d`'s function of this name: a few steps, in place. A backward pass through it
-    raises.
+    """`causal_conv1d`'s function of this name: a few steps that update a state in place.
+
+    It has no gradient, and a backward pass through it raises.
 
     Args:
         x: (batch, dim) or (batch, dim, length).
         conv_state: (batch, dim, state_len), with state_len ≥ width − 1: the last inputs, oldest
             first. It is updated.
         weight, bias, activation: As in `causal_conv1d_fn`.
-        cache_seqlens: (batch,). Makes the state a ring, where `x` goes from this index on, modulo
-            state_len.
+        cache_seqlens: (batch,). Makes the state a ring buffer, into which `x` is written from this
+            index on, modulo state_len.
         conv_state_indices: (batch,): the row of a larger `conv_state` for each sequence. A negative
             index marks padding, which changes no state and gives 0. No other may be repeated.
 

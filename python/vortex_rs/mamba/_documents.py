@@ -1,4 +1,8 @@
-"""Packed documents: several in one row, told apart by `seq_idx` or `cu_seqlens`."""
+"""Packed documents: several in one row, told apart by `seq_idx` or `cu_seqlens`.
+
+A *real* step is one that is not padding. Throughout, `series` is any tensor whose first two axes
+are batch and length.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +14,10 @@ from vortex_rs.torch._ops import check_integers
 
 
 class SequenceMasks(NamedTuple):
-    """The operators' arguments of these names."""
+    """The operators' `reset` and `mask` arguments, each (batch, length) bools or None.
+
+    `reset` is True where a document starts, and `mask` is False on padding.
+    """
 
     reset: Tensor | None = None
     mask: Tensor | None = None
@@ -25,9 +32,10 @@ class SequenceMasks(NamedTuple):
 def sequence_masks(
     seq_idx: Tensor | None, series: Tensor, cu_seqlens: Tensor | None = None
 ) -> SequenceMasks:
-    """A negative index marks padding. A real step starts a document if its index differs from that
-    of the real step before, or if one of `cu_seqlens` lies between them. The first two axes of
-    `series` are batch and length.
+    """The masks that `seq_idx` and `cu_seqlens` describe.
+
+    A negative index marks padding. A real step starts a document if its index differs from that of
+    the real step before, or if one of `cu_seqlens` lies between the two.
     """
     reset = mask = None
     if seq_idx is not None:
@@ -63,7 +71,10 @@ def previous_real(mask: Tensor) -> Tensor:
 
 
 def document_bounds(cu_seqlens: Tensor, series: Tensor) -> list[int]:
-    """Where each document starts, and the last one ends. Steps after that belong to none."""
+    """`cu_seqlens`, checked, as a list: each document's start, then the last one's end.
+
+    Steps after that end belong to no document.
+    """
     count = cu_seqlens.numel() if isinstance(cu_seqlens, Tensor) else 0
     check_integers("cu_seqlens", cu_seqlens, series, "documents+1", count)
     (batch, length), bounds = series.shape[:2], cu_seqlens.tolist()

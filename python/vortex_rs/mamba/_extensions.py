@@ -1,7 +1,8 @@
 """`fwd` and `bwd` of mamba_ssm's compiled extension, and of VMamba's two, "core" and "oflex".
 
-Their callers wrap them in an `autograd.Function` of their own, and pass `x` from one to the other.
-It has no room for our checkpoints, so `bwd` runs the scan again. `nrows` only chooses a kernel.
+Callers wrap the pair in an `autograd.Function` of their own, and pass a tensor `x` from `fwd` to
+`bwd`. That tensor has no room for our checkpoints, so `bwd` runs the scan again. `nrows` only
+chooses among the original's kernels, and is ignored.
 """
 
 import functools
@@ -31,7 +32,10 @@ def fwd(
     delta_bias: OptionalTensor,
     delta_softplus: bool,
 ) -> list[Tensor]:
-    """y before the gate; `x`, whose [:, :, -1, 1::2] is the last state; and with z, y after it."""
+    """Returns y before the gate, then `x`, then the gated y if z is given.
+
+    `x[:, :, -1, 1::2]` is the last state.
+    """
     check_tensors({"u": u}, z=z)
     wide = u if z is None else u.to(state_dtype(u))
     y, state = selective_scan_fn(wide, delta, A, B, C, D, None, delta_bias, delta_softplus, True)
@@ -59,8 +63,10 @@ def bwd(
     delta_softplus: bool,
     recompute_out_z: bool,
 ) -> list[OptionalTensor]:
-    """The gradients of u, delta, A, B, C, D and delta_bias. With z, then its gradient, which is
-    written to `dz` if that is given, and then y if `recompute_out_z`.
+    """Returns the gradients of u, delta, A, B, C, D and delta_bias.
+
+    If z is given, its gradient follows, written to `dz` if that is given. Last comes the gated y,
+    if z is given and `recompute_out_z` is true.
     """
 
     scan = functools.partial(selective_scan_fn, delta_softplus=delta_softplus)
@@ -84,7 +90,10 @@ def core_fwd(
     nrows: int,
     out_float: bool = False,
 ) -> list[Tensor]:
-    """y, in float32 if `out_float`, and `x`. Adjacent channels may share delta and its bias."""
+    """Returns y, in float32 if `out_float`, and `x` as `fwd` does.
+
+    delta and its bias may have fewer channels than u, and adjacent channels then share them.
+    """
     check_tensors({"u": u})
     delta, delta_bias = _for_each_channel(u, delta, delta_bias)
     u = u.to(state_dtype(u)) if out_float else u
@@ -140,7 +149,7 @@ def _for_each_channel(
 def _gradients(
     scan: Callable[..., Tensor], dout: Tensor, *inputs: Any
 ) -> tuple[Tensor, list[OptionalTensor]]:
-    """y, and a gradient for each input that is not None."""
+    """Runs `scan`. Returns y, and each input's gradient, or None for an input that is None."""
     check_tensors({"dout": dout})
     # Under `create_graph`, a detached input would make second derivatives a silent 0.
     keeps_graph = torch.is_grad_enabled()

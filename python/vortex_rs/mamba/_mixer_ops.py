@@ -1,4 +1,7 @@
-"""What transformers' mixers and mamba_ssm's layers share, since their parameters are alike."""
+"""Calls of the operators that our layers share with transformers' mixers.
+
+Both kinds of layer give their parameters the same names.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ SILU = ("silu", "swish")
 
 
 def step_conv(conv1d: Any, x: Tensor, state: Tensor, silu: bool) -> Tensor:
-    """Convolves `x`, (batch, 1, dim), and moves it into `state`, with no gradient."""
+    """Convolves one token, (batch, 1, dim), and shifts it into `state`. It has no gradient."""
     if is_plain_conv(conv1d):
         return CONV_STEP(ConvStepInputs(x, state, conv1d.weight.squeeze(1), conv1d.bias, silu=silu))
     y, history = convolve(conv1d, x, state, silu=silu)
@@ -35,15 +38,19 @@ def step_conv(conv1d: Any, x: Tensor, state: Tensor, silu: bool) -> Tensor:
 def project_delta(
     dt_proj: Any, low_rank: Tensor, is_quantised: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """delta, and any bias that is left for the scan to add in float32."""
-    # An adapter, a hook or a quantised layer computes more than its weight says.
+    """Applies `dt_proj`. Returns delta, and any bias that the scan is to add in float32."""
+    # Reading the bare weight would skip an adapter, a hook or dequantisation.
     if not is_plain(dt_proj, nn.Linear) or is_quantised:
         return dt_proj(low_rank), None
     return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
 
 
 def step_scan(x: ScanInputs, state: Tensor) -> Tensor:
-    """The one step of the series serves as their one head."""
+    """Scans inputs of length 1, and updates `state` in place.
+
+    The step operator has an axis of heads and none of time, so the axis of length 1 is passed as
+    one head.
+    """
     inputs = ScanStepInputs(
         x=x.u,
         state=state.view(state.shape[0], 1, *x.A.shape),
@@ -60,7 +67,7 @@ def step_scan(x: ScanInputs, state: Tensor) -> Tensor:
 
 
 def limits_dt(dt_limit: Sequence[float]) -> bool:
-    """Whether this (lowest, highest) can change a dt that has been through softplus."""
+    """Whether clamping to `dt_limit`, (lowest, highest), can change a positive dt."""
     return dt_limit[0] > 0 or dt_limit[1] < math.inf
 
 
@@ -75,7 +82,11 @@ def step_ssd(
     dt_limit: Sequence[float],
     z: Tensor | None = None,
 ) -> Tensor:
-    """Each series is (batch, 1, channels), and `state`, already checked, gives their sizes."""
+    """One step of Mamba-2's scan, which updates `state` in place.
+
+    x, dt, B, C and z are (batch, 1, channels). Their heads and groups follow from the shape of
+    `state`, which the caller has checked.
+    """
     batch, heads, head_dim, n = state.shape
     groups, bias = B.shape[2] // n, mixer.dt_bias
     # The step operator has no limit, so a limited dt is computed here.

@@ -107,8 +107,11 @@ def _time_first(name: str, matrix: Tensor, batch: int, dim: int, length: int, n:
 
 
 def _scan_with_constants(x: ScanInputs) -> tuple[Tensor, Tensor]:
-    """The kernels share B and C among channels. A constant one differs by channel, but scales each
-    state's share of y by a fixed factor, so the states are scanned one at a time.
+    """The scan for a B or C that is constant in time, of shape (dim, n).
+
+    Such a matrix differs by channel, while the kernels share B and C among channels. But it only
+    scales each state's share of y by a fixed factor. So the states are scanned one at a time, and
+    scaled afterwards.
     """
     wide, delta = x.u.to(state_dtype(x.u)), x.delta.to(state_dtype(x.u))
     delta = delta if x.delta_bias is None else delta + x.delta_bias.to(delta)
@@ -140,8 +143,8 @@ def selective_state_update(
 ) -> Tensor:
     """`mamba_ssm`'s function of this name: one step, in place. A backward pass through it raises.
 
-    Wherever there is `dim`, Mamba-2 layers have `heads, dim`. Their A, dt and dt_bias are best
-    given as `expand` makes them, since a quicker kernel can then run.
+    For Mamba-2, each `dim` below is two axes, `heads, dim`. A quicker kernel runs if A, dt and
+    dt_bias are then expanded, with `Tensor.expand`, from one value for each head.
 
     Args:
         state: (batch, dim, n). It is updated.

@@ -90,7 +90,7 @@ def mamba_chunk_scan_combined(
 
 
 def _slice_steps(series: Any, steps: slice, length: int) -> Any:
-    """One of the wrong length stays whole, for `ssd_scan` to refuse."""
+    """Slices axis 1. A tensor of the wrong length stays whole, so that `ssd_scan` refuses it."""
     return series[:, steps] if series is not None and series.shape[1:2] == (length,) else series
 
 

@@ -1,4 +1,4 @@
-"""Questions about a tensor's values, which also have an answer while torch traces or compiles."""
+"""Checks of a tensor's values that also work while torch traces or compiles."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def is_symbolic(tensor: Tensor) -> bool:
 
 
 def may_be_true(condition: Tensor) -> bool:
-    """Whether any element is true, in any sample of a `vmap`, or the values cannot be seen."""
+    """Whether any element is true, in any sample of a `vmap`. True for a symbolic tensor."""
     return is_symbolic(condition) or bool(torch.func.debug_unwrap(condition).any())
 
 
@@ -30,7 +30,10 @@ def require(condition: Tensor | bool, message: str) -> None:
 
 
 def refuse_repeats(name: str, indices: Tensor | None) -> None:
-    """Of two sequences with one state, one's update would be lost. On a GPU the kernels check."""
+    """Raises if two sequences share a state index, since one update would be lost.
+
+    On a GPU this would wait for the device, so there the kernels check.
+    """
     if indices is None or not indices.is_cpu:
         return
     message = (
@@ -41,6 +44,6 @@ def refuse_repeats(name: str, indices: Tensor | None) -> None:
         ordered = indices.sort().values
         require((ordered.diff() > 0) | (ordered[1:] < 0), message)
     else:
-        # This runs for every token, and a set is several times quicker than those operators.
+        # This runs for every token, and a set is several times quicker than torch's operators.
         real = [index for index in indices.tolist() if index >= 0]
         require(len(set(real)) == len(real), message)

@@ -1,4 +1,4 @@
-"""A new process finds this file on its path, and gets the stand-in."""
+"""A new process finds this stub on its import path. Importing it gives the stand-in."""
 
 from vortex_rs._stand_ins.install import take_over as _take_over
 

@@ -67,8 +67,10 @@ def init_weights(
     rescale_prenorm_residual: bool = True,
     n_residuals_per_layer: int = 1,
 ) -> None:
-    """For `Module.apply`. It draws embeddings, zeroes biases, and shrinks the projections that
-    write to the residual stream, so that the stream's variance does not grow with depth.
+    """Initialises one module of a model, for use with `Module.apply`.
+
+    It draws embeddings and zeroes biases. It also shrinks the projections that write to the
+    residual stream, so that the stream's variance does not grow with depth.
     """
     if isinstance(module, nn.Embedding):
         module.weight.normal_(0, initializer_range)
@@ -86,7 +88,7 @@ class MixerModel(nn.Module):
     """Maps (batch, length) token ids to (batch, length, d_model).
 
     Args:
-        initializer_cfg: Arguments for `_init_weights`.
+        initializer_cfg: Arguments for `init_weights`.
         The rest: As the fields of a `MambaConfig`, but `vocab_size` is not padded.
     """
 

@@ -15,12 +15,15 @@ Factory = Callable[[int], nn.Module]
 
 
 class Block(nn.Module):
-    """mamba_ssm's block. It adds the last block's output to the residual stream, normalises that,
-    and runs its mixer; then the same again with its MLP, if it has one.
+    """mamba_ssm's block: a mixer and an optional MLP, each with a norm before it.
+
+    It adds the previous block's output to the residual stream, normalises the sum, and runs its
+    mixer. If it has an MLP, it then does the same with the mixer's output and the MLP.
 
     Args:
-        dim: The width, from which each of the next three makes a layer.
-        mixer_cls, mlp_cls, norm_cls: Classes or partials. `nn.Identity` means no MLP.
+        dim: The width of the input and the output.
+        mixer_cls, mlp_cls, norm_cls: Classes or partials, each of which is called with `dim`.
+            An `mlp_cls` of `nn.Identity` means no MLP.
         fused_add_norm: Whether to add and normalise in float32, with no rounding between the two.
             The norm must then be an `nn.LayerNorm` or an `RMSNorm`.
         residual_in_fp32: Whether to keep the residual stream in at least float32.
@@ -58,7 +61,7 @@ class Block(nn.Module):
         inference_params: Any = None,
         **mixer_kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
-        """Gives its output and the residual stream, to which the next block adds that output."""
+        """Returns the block's output and the residual stream. The next block adds the two."""
         x, residual = add_and_normalise(self, self.norm, hidden_states, residual)
         x = self.mixer(x, inference_params=inference_params, **mixer_kwargs)
         # Pickles from mamba_ssm 1 have no `mlp`.
@@ -91,7 +94,10 @@ class BlockWithoutMlp(Block):
 def add_and_normalise(
     owner: Any, norm: Any, x: Tensor, residual: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum, as the owner's two settings say."""
+    """Returns the norm of `x + residual`, and the sum.
+
+    The dtypes follow the `fused_add_norm` and `residual_in_fp32` attributes of `owner`.
+    """
     if owner.fused_add_norm and (is_plain(norm, RMSNorm) or is_plain(norm, nn.LayerNorm)):
         both: tuple[Tensor, Tensor] = layer_norm_fn(
             x,

@@ -1,4 +1,4 @@
-"""A saved language model: a folder, here or on the Hugging Face Hub, of a config and weights."""
+"""A saved language model: a config and weights, in a local folder or on the Hugging Face Hub."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def load_state_dict_hf(
     """A model's weights, by default on the CPU. No code in the file is run.
 
     Args:
-        dtype: For all but `A_log` and `D`, which a layer of any dtype may keep in float32.
+        dtype: Converts every float tensor but `A_log` and `D`, which layers may keep in float32.
     """
     path = _find(model_name, _PICKLED, _SAFETENSORS)
     try:
@@ -56,7 +56,7 @@ def load_state_dict_hf(
 
 
 def save(folder: StrPath, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    """Neither file is replaced until both are written."""
+    """Writes the config and the weights. Neither file is replaced until both are written."""
     text, folder = json.dumps(config, indent=4), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder / _CONFIG) as config_file:

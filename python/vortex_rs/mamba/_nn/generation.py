@@ -15,7 +15,7 @@ from vortex_rs.torch._ops import state_dtype
 
 
 class GenerateOutput(NamedTuple):
-    """Like transformers' result, it can be read by attribute, position or name."""
+    """The result of `generate`. Like transformers', it can be read by attribute, index or key."""
 
     sequences: Tensor
     scores: tuple[Tensor, ...] | None
@@ -41,7 +41,7 @@ class _Sampler:
         checks.finite("repetition_penalty", self.repetition_penalty, 0, above=True)
 
     def __call__(self, logits: Tensor, so_far: list[Tensor]) -> Tensor:
-        """(batch, 1) tokens. With one seed, they are the ones that mamba_ssm draws."""
+        """Draws (batch, 1) tokens. Given the same seed, mamba_ssm draws the same ones."""
         logits = logits.to(state_dtype(logits))
         if (penalty := self.repetition_penalty) != 1:
             seen = torch.cat(so_far, 1)
@@ -95,16 +95,16 @@ class GenerationMixin:
 
         Args:
             input_ids: (batch, length).
-            max_length: The length at which to stop, with the prompt.
+            max_length: The length at which to stop, counting the prompt.
             top_k: Draw among this many likeliest tokens. 1 is greedy, and 0 allows all.
-            top_p: If above 0, then among the fewest whose chances add up to this.
-            min_p: If above 0, then among those at least this likely, relative to the likeliest.
+            top_p: If above 0, draw among the fewest tokens whose probabilities add up to this.
+            min_p: If above 0, draw among tokens at least this likely, relative to the likeliest.
             temperature: Divides the logits. 0 is greedy.
             repetition_penalty: Above 1, lowers the logits of the tokens so far by this factor.
             eos_token_id: Stop when every sequence gives this, or one of these, at the same step.
             teacher_outputs: (batch, length): tokens to take in place of drawn ones, by position.
-            vocab_size: Use only this many first logits, and so none of the padding's.
-            cg: It asks the original for CUDA graphs, and changes nothing here.
+            vocab_size: Ignore the logits from this index on, which only pad the vocabulary.
+            cg: Asks the original for CUDA graphs, and changes nothing here.
             enable_timing: Print how long it took.
             streamer: Its `put` gets the prompt and then each token, and its `end` is called last.
 

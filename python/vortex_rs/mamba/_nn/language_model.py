@@ -67,7 +67,7 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
     ) -> None:
         super().__init__()
         self.config = config
-        # Any object with these attributes will do.
+        # `config` may be any object that has the attributes of a `MambaConfig`.
         options = {
             each.name: getattr(config, each.name) for each in dataclasses.fields(MambaConfig)
         }
@@ -163,7 +163,7 @@ def _load_config(name: StrPath) -> MambaConfig:
 
 
 def _tie(weights: dict[str, Tensor], name: StrPath) -> None:
-    """A safetensors file holds a shared weight under only one of its names."""
+    """Gives the shared weight both of its names. A safetensors file holds only one of them."""
     found = [weights[key] for key in (_EMBEDDING, _HEAD) if key in weights]
     if len(found) == 2 and not found[0].is_set_to(found[1]) and not torch.equal(*found):
         raise ValueError(

@@ -33,7 +33,7 @@ class Mamba(Mixer):
         d_conv: Taps of the convolution.
         expand: The scan has `d_inner = expand · d_model` channels.
         dt_rank: The rank of delta's projection; "auto" is d_model / 16, rounded up.
-        dt_min, dt_max, dt_init_floor: The range of the first step sizes, and a floor under it.
+        dt_min, dt_max, dt_init_floor: The range of the initial step sizes, and a floor under them.
         dt_init, dt_scale: Whether delta's weights start "random" or "constant", and their scale.
         conv_bias, bias: Whether the convolution, and the outer two projections, have a bias.
         use_fast_path: It chooses among the original's kernels, and changes nothing here.
@@ -88,7 +88,7 @@ class Mamba(Mixer):
             self.dt_proj.bias.copy_(
                 draw_dt_bias(dim, dt_min, dt_max, dt_init_floor, **factory_kwargs)
             )
-        # A language model zeroes every bias without this mark.
+        # `init_weights` zeroes every bias that lacks this attribute.
         vars(self.dt_proj.bias)["_no_reinit"] = True
         rates = torch.arange(1, n + 1, dtype=torch.float32, device=device)
         self.A_log = without_weight_decay(rates.repeat(dim, 1).log())
@@ -115,9 +115,8 @@ class Mamba(Mixer):
         )
         if cache is not None and is_token and self.activation in SILU:
             states = _fused_decode.States(cache.conv_state, cache.ssm_state)
-            if (
-                y := _fused_decode.step(self, self.A_log, _fused_decode.MAMBA, x, states)
-            ) is not None:
+            y = _fused_decode.step(self, self.A_log, _fused_decode.MAMBA, x, states)
+            if y is not None:
                 return y
         return super()._mix(x, masks, cache)
 

@@ -31,16 +31,16 @@ class Mamba2(Mixer):
     Args:
         d_model, d_state, d_conv, expand, dt_min, dt_max, dt_init_floor, bias, conv_bias, layer_idx:
             As in `Mamba`.
-        conv_init: If given, the taps start uniform within this of 0.
+        conv_init: If given, the taps start uniform between −conv_init and conv_init.
         headdim: Channels in each head.
         d_ssm: How many of the d_inner channels the scan takes. The rest are a gated MLP.
         ngroups: How many sets of B and C the heads share.
-        A_init_range: The range of the first values of −A.
+        A_init_range: The range of the initial values of −A.
         D_has_hdim: Whether D has a value for each channel, or for each head.
-        rmsnorm, norm_before_gate: Whether a norm follows the scan, and whether it comes first.
+        rmsnorm, norm_before_gate: Whether a norm follows the scan, and if so before the gate.
         dt_limit: The step size is clamped to this, also in a single step.
         chunk_size, use_mem_eff_path: They tune the original's kernels, and change nothing here.
-        process_group, sequence_parallel: For tensor parallelism. A group is refused.
+        process_group, sequence_parallel: For tensor parallelism, which is refused.
     """
 
     def __init__(
@@ -148,6 +148,7 @@ class Mamba2(Mixer):
     def _mix_documents(
         self, x: Tensor, seq_idx: Tensor | None, bounds: list[int], inference_params: Any
     ) -> Tensor:
+        """Runs each packed document on its own row of the states. Any later steps get no state."""
         count, ys = len(bounds) - 1, []
         cache = self._cache_in(inference_params, x, count)
         rows = zip(cache.conv_state.chunk(count), cache.ssm_state.chunk(count), strict=True)

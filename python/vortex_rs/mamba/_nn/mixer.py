@@ -45,15 +45,17 @@ class Mixer(nn.Module):
         return out
 
     def _piece_length(self, x: Tensor) -> int | None:
-        """Whole temporaries are so large that malloc often gives them back after each call, and
-        faulting them in again takes as long as the scan. Small ones are reused.
+        """How many steps of a long input to take at a time, or None to take it whole.
+
+        A whole sequence's temporaries are so large that malloc often unmaps them after each call,
+        and faulting them in again takes as long as the scan. Small ones are reused.
         """
         if not x.is_cpu or torch.is_grad_enabled() or not can_bypass_dispatcher([x]):
             return None
         steps = 64 * max(1, _VALUES_PER_PIECE // max(1, 64 * x.shape[0] * self.d_inner))
         if x.shape[1] < 2 * steps:
             return None
-        # A hook or a replaced layer is to see the whole sequence in one call.
+        # A forward hook or a replaced submodule must see the whole sequence in one call.
         for name, module in self.named_children():
             is_outer = name in ("in_proj", "out_proj")
             if not is_outer and (type(module) not in _STOCK_SUBMODULES or is_hooked(module)):
@@ -70,7 +72,7 @@ class Mixer(nn.Module):
     def step(
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Goes on from the states, and updates them in place.
+        """Continues from the states, and updates them in place.
 
         Args:
             hidden_states: (batch, length, d_model), usually with a length of 1.
@@ -88,11 +90,11 @@ class Mixer(nn.Module):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Zeros for `(conv_state, ssm_state)`, of which the first is the convolution's last
-        d_conv inputs. No other argument bears on their size.
+        """Zeros for `(conv_state, ssm_state)`, whose sizes do not depend on `max_seqlen`.
 
-        By default `conv_state` has the weights' dtype, and `ssm_state` at least float32: in half
-        precision, a state that decays slowly would round its small updates away.
+        `conv_state` holds the convolution's last d_conv inputs, by default in the weights' dtype.
+        `ssm_state` is by default at least float32: in half precision, a state that decays slowly
+        would round its small updates away.
         """
         taps = self.conv1d.weight
         shape = (batch_size, taps.shape[0], self.d_conv)
@@ -152,7 +154,8 @@ class Mixer(nn.Module):
         elif cache.can_step(x, masks):
             u = step_conv(self.conv1d, x, cache.conv_state, is_fused)
         else:
-            # The cache holds one input more than the convolution needs, so it is always given.
+            # The cache holds one input more than the convolution needs. The final state has the
+            # length of `history`, so a fresh cache needs a history too.
             history = cache.read(cache.conv_state)
             if history is None:
                 history = x.new_zeros(x.shape[0], *cache.conv_state.shape[1:])
@@ -162,7 +165,7 @@ class Mixer(nn.Module):
 
 
 def _resized(states: tuple[Tensor, Tensor], batch: int, inference_params: Any) -> Any:
-    """States for a batch of another size, where that loses nothing. Otherwise the same ones."""
+    """States for a batch of another size, or the same states if resizing would lose values."""
     if inference_params.seqlen_offset > 0:
         # One prompt may have filled every row, and then continue alone.
         is_one_prompt = batch == 1 and all(bool((each == each[:1]).all()) for each in states)

@@ -1,4 +1,4 @@
-"""mamba_ssm's norms of a sum, by which each block reads the residual stream."""
+"""mamba_ssm's fused add-and-normalise, by which each block reads the residual stream."""
 
 from typing import Any
 

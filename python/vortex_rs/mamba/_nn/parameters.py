@@ -1,4 +1,4 @@
-"""Sizes and first values of the parameters that both mixers have."""
+"""Sizes and initial values of the parameters that `Mamba` and `Mamba2` share."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def draw_dt_bias(
 
 
 def without_weight_decay(values: Tensor) -> nn.Parameter:
-    """Training scripts leave a parameter with this mark out of weight decay."""
+    """A parameter with the attribute by which training scripts leave it out of weight decay."""
     parameter = nn.Parameter(values)
     vars(parameter)["_no_weight_decay"] = True
     return parameter

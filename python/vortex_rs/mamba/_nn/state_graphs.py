@@ -14,11 +14,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 class _Written(NamedTuple):
     value: Tensor
-    # It gains an entry when a backward pass runs through the call, and so frees its graph.
+    # Gains an entry when a backward pass runs through the call, which frees the call's graph.
     backward_passes: list[None]
 
 
-# For each buffer, by the offset of a row in its storage. Slices of a buffer share its entry.
+# {buffer: {a row's offset in the storage: _Written}}. Slices of a buffer share its entry.
 _ROWS = WeakTensorKeyDictionary()
 
 
@@ -27,7 +27,11 @@ def _owner(buffer: Tensor) -> Tensor:
 
 
 def remember(buffer: Tensor, value: Tensor, y: Tensor) -> None:
-    """Notes that `buffer` now holds `value`, a result of the same operator as `y`."""
+    """Keeps the graph of `value`, which `buffer` now holds.
+
+    `y` is the other result of the same operator, and shows when a backward pass has freed that
+    graph.
+    """
     passes: list[None] = []
     if y.requires_grad:
         y.register_hook(lambda _: passes.append(None))
@@ -39,7 +43,7 @@ def remember(buffer: Tensor, value: Tensor, y: Tensor) -> None:
 
 
 def recall(buffer: Tensor) -> Tensor:
-    """A copy of `buffer`, with the graph of each row that nothing else has since changed."""
+    """A copy of `buffer`, in which each row that has not been overwritten has its graph again."""
     written, rows = _ROWS.get(_owner(buffer), {}), []
     for row in buffer.unbind():
         found = written.get(row.storage_offset())

@@ -16,7 +16,7 @@ class InferenceParams:
 
     Attributes:
         seqlen_offset: How many tokens came before this call; the caller advances it. At 0 a layer
-            starts afresh, and otherwise it goes on from its states.
+            starts afresh, and otherwise it continues from its states.
         key_value_memory_dict: For each `layer_idx`, its `(conv_state, ssm_state)`.
         batch_size_offset: Must stay 0.
         max_batch_size: A first call with one prompt fills existing states of up to this many rows.
@@ -42,22 +42,22 @@ class LayerCache(NamedTuple):
 
     conv_state: Tensor
     ssm_state: Tensor
-    # Whether their old values are to be ignored.
+    # Whether the call starts a new sequence, and so ignores the states' old values.
     is_fresh: bool = False
 
     def can_step(self, x: Tensor, masks: SequenceMasks) -> bool:
-        """Whether the operators that work in place can take this call."""
+        """Whether the step operators, which work in place, can take this call."""
         is_plain = not self.is_fresh and masks.are_absent()
         return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
 
     def read(self, state: Tensor) -> Tensor | None:
         if self.is_fresh:
             return None
-        # The backward pass needs the values that this call is about to overwrite, so it is a copy.
+        # `recall` copies, since the backward pass needs values that this call will overwrite.
         return _uncompiled(state_graphs.recall)(state) if torch.is_grad_enabled() else state
 
     def write(self, state: Tensor, value: Tensor, y: Tensor) -> None:
-        """`value` and `y` are the two results of one operator."""
+        """Stores `value` in `state`. `y` is the other result of the operator that gave `value`."""
         state.copy_(value.detach())
         if value.requires_grad:
             _uncompiled(state_graphs.remember)(state, value, y)
