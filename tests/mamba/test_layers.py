@@ -262,11 +262,17 @@ def test_other_dtypes(name):
 
 
 @both_kinds
-def test_it_compiles_and_takes_the_meta_device_and_empty_inputs(name):
+@pytest.mark.slow
+def test_it_compiles(name):
     layer, x = make(name), torch.randn(2, 9, 12)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     for pair in zip(with_gradients(compiled, x), with_gradients(layer, x), strict=True):
         assert_near(*pair)
+
+
+@both_kinds
+def test_it_takes_the_meta_device_and_empty_inputs(name):
+    layer, x = make(name), torch.randn(2, 9, 12)
     assert make(name, device="meta")(x.to("meta")).shape == x.shape
     for empty in (x[:0], x[:, :0]):
         assert layer(empty).shape == empty.shape

@@ -142,12 +142,14 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_install_reaches_spawned_workers(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS)
     done = python(tmp_path / "train.py", "--install")
     assert done.stdout == f"{(mamba.Mamba.__module__, 3)}\n", done.stderr
 
 
+@pytest.mark.slow
 def test_run_reaches_spawned_workers_and_warns_of_a_copy_beside_the_script(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS + "    import neighbour")
     (tmp_path / "neighbour.py").write_text("print('found')")
@@ -157,7 +159,9 @@ def test_run_reaches_spawned_workers_and_warns_of_a_copy_beside_the_script(tmp_p
     assert f"replace the mamba_ssm in {tmp_path}" in done.stderr
 
 
-@pytest.mark.parametrize("start", [["my script.py"], ["-m", "my script"]])
+@pytest.mark.parametrize(
+    "start", [["my script.py"], pytest.param(["-m", "my script"], marks=pytest.mark.slow)]
+)
 def test_run_is_python_itself(tmp_path, start):
     (tmp_path / "my script.py").write_text(
         "import json, sys\n"
@@ -173,6 +177,7 @@ def test_run_is_python_itself(tmp_path, start):
     assert json.loads(done.stdout) == json.loads(plain.stdout)
 
 
+@pytest.mark.slow
 def test_run_names_a_missing_script(tmp_path):
     done = python("-m", "vortex_rs", "run", "absent.py", cwd=tmp_path)
     assert done.returncode == 2 and "absent.py does not exist" in done.stderr
@@ -202,12 +207,14 @@ assert "mamba_ssm" in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_transformers_is_the_same_after_install(tmp_path):
     torch.save({family: results(family) for family in FAMILIES}, tmp_path / "want")
     done = python("-c", TRANSFORMERS, tmp_path / "want", cwd=ROOT)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_function_can_be_reached_through_its_module_when_compiling(undone):
     mamba.install()
     package, x = importlib.import_module("causal_conv1d"), torch.randn(1, 3, 5)

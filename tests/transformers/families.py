@@ -48,14 +48,11 @@ SECOND_GENERATION = {
     "zamba2": ("zamba2", ATTENTION | ZAMBA | {"n_mamba_heads": 4, "chunk_size": 4}),
 }
 FAMILIES = FIRST_GENERATION | SECOND_GENERATION
-
-
-def sweep(names, quick=("mamba", "jamba", "falcon_h1")):
-    """Parameters for a test over these families, all slow but the `quick` ones."""
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
-EACH_FAMILY = sweep(FAMILIES)
+# Parameters for a test of every family. All but three are marked slow.
+EACH_FAMILY = [
+    name if name in ("mamba", "jamba", "falcon_h1") else pytest.param(name, marks=pytest.mark.slow)
+    for name in FAMILIES
+]
 
 
 def build(family, **changes):

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import vortex_rs._transformers.cache
 from tests.checks import assert_near
-from tests.transformers.families import FAMILIES, SECOND_GENERATION, build
+from tests.transformers.families import EACH_FAMILY, FAMILIES, SECOND_GENERATION, build
 from vortex_rs._transformers import families, mamba1, mamba2
 from vortex_rs.mamba import accelerate
 
@@ -18,7 +18,7 @@ IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=EACH_FAMILY)
 def stock(request):
     return build(request.param)
 
@@ -158,7 +158,7 @@ def test_generation(auto, stock, options):
     assert len(got[:, 13:].unique()) > 2
 
 
-@pytest.mark.parametrize("helper", ["prompt", "model"])
+@pytest.mark.parametrize("helper", ["prompt", pytest.param("model", marks=pytest.mark.slow)])
 def test_assisted_generation(stock, helper):
     ids, options = IDS[:1, :4].repeat(1, 3), {"prompt_lookup_num_tokens": 3}
     if helper == "model":
@@ -300,6 +300,7 @@ def test_per_sample_gradients(stock):
 
 
 @only("mamba", "jamba", "mamba2")
+@pytest.mark.slow
 def test_it_compiles_whole(stock):
     torch.compiler.reset()
     compiled = torch.compile(faster(stock), fullgraph=True, backend="aot_eager")

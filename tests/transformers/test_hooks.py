@@ -86,7 +86,7 @@ def test_off_the_cpu_a_mixer_keeps_the_kernels_that_it_has(name, accelerate_firs
     assert_near(copy.deepcopy(model)(IDS, use_cache=False).logits, want, 1e-4)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, compiled):
     torch.compiler.reset()
     stock = build("mamba2", num_hidden_layers=1).train()
@@ -98,6 +98,7 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     assert_near(model(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits, 1e-4)
 
 
+@pytest.mark.slow
 def test_off_the_cpu_and_without_other_kernels_ours_compile(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(hooks, "_is_on_cpu", lambda tensor: False)

@@ -11,7 +11,7 @@ import transformers
 from transformers.masking_utils import flash_attention_mask
 
 from tests.checks import assert_near
-from tests.transformers.families import FAMILIES, build
+from tests.transformers.families import EACH_FAMILY, FAMILIES, build
 from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 14), generator=torch.Generator().manual_seed(1))
@@ -21,7 +21,7 @@ DOCUMENTS = IDS[:1].split(SIZES, 1)
 ROTARY = {"granite": {"position_embedding_type": "rope"}, "zamba2": {"use_mem_rope": True}}
 HYBRIDS = [name for name in FAMILIES if name not in ("mamba", "falcon", "mamba2")]
 
-each_family = pytest.mark.parametrize("family", FAMILIES)
+each_family = pytest.mark.parametrize("family", EACH_FAMILY)
 each_kind = pytest.mark.parametrize("family", ["mamba", "mamba2", "jamba", "falcon_h1"])
 
 
@@ -196,6 +196,7 @@ def test_flash_attention_is_given_the_documents_bounds(monkeypatch):
         model(IDS[:1, :1], cache=out.cache)
 
 
+@pytest.mark.slow
 def test_a_compiled_hybrid_keeps_documents_apart():
     torch.compiler.reset()
     model, alone = models("bamba")
