@@ -143,6 +143,7 @@ def test_a_tensor_freed_before_the_backward_pass():
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_storage_can_be_freed_after_a_call(call):
     function, draw = CALLS[call]
     arguments = draw()
@@ -196,6 +197,7 @@ def layouts(draw, tensor):
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("route", ["direct", "torch.ops"])
+@pytest.mark.slow
 def test_any_layout_gives_the_same_bits_or_an_error(name, route):
     operator, draw = OPERATORS[name]
 
@@ -230,6 +232,7 @@ def test_any_layout_gives_the_same_bits_or_an_error(name, route):
 
 @settings(max_examples=150)
 @given(st.data())
+@pytest.mark.slow
 def test_any_layout_of_activations(data):
     view, values = data.draw(layouts(torch.linspace(0, 9, 180).sin().view(SHAPE)))
     if values is None:
@@ -276,6 +279,7 @@ def test_a_subclass_is_not_believed(claim, value):
         vx.fit_atlas(liar)
 
 
+@pytest.mark.slow
 def test_an_overlap_is_never_missed():
     for shape in itertools.product(range(4), repeat=3):
         indices = np.indices(shape).reshape(3, -1)

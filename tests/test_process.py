@@ -44,6 +44,7 @@ def test_both_jobs_run_without_importing_torch():
     assert run(BOTH_JOBS + "import sys; both_jobs(); print('torch' in sys.modules)") == "False"
 
 
+@pytest.mark.slow
 def test_a_star_import_needs_no_torch():
     assert run("from vortex_rs import *; import sys; print('torch' in sys.modules)") == "False"
 
@@ -207,6 +208,7 @@ os._exit(0)
     assert run(BOTH_JOBS + code, VORTEX_RS_ISA="scalar") == "True"
 
 
+@pytest.mark.slow
 def test_thread_count():
     assert run("import vortex_rs; print(vortex_rs.get_num_threads())", OMP_NUM_THREADS="5") == "5"
     vx.set_num_threads(3)

@@ -65,6 +65,7 @@ def test_blocks_are_each_fitted_alone(rng):
 
 @pytest.mark.parametrize("context", [2, 3, 16, 64, 256, 1024, 8192])
 @pytest.mark.parametrize("harmonics", [1, 4, 8, 32, 64])
+@pytest.mark.slow
 def test_singular_designs_stay_exact(rng, context, harmonics):
     config = vx.AtlasConfig(harmonics, sink_positions=0)
     x = rng.normal(size=(4, context, 5)) + np.sin(np.arange(context) / 40)[:, None]
@@ -105,6 +106,7 @@ def test_planted_share_and_noise_floor(rng):
 @pytest.mark.parametrize(
     ("sequences", "dtype", "mean", "sd"), [(21_000, np.float32, 100, 1), (99, np.float16, 6e4, 200)]
 )
+@pytest.mark.slow
 def test_narrow_dtypes_give_the_float64_answer(sequences, dtype, mean, sd):
     x, ids = corpus(sequences, dims=3)
     x = (mean + sd * x).astype(dtype)

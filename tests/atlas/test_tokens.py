@@ -83,6 +83,7 @@ def test_the_fit_is_the_formula(isa, dtype, effects, ridge):
     shrinkage=st.sampled_from([1e-3, 1.0, 1e4]),
     dims=st.integers(1, 19),
 )
+@pytest.mark.slow
 def test_with_every_other_feature(
     effects, sinks, has_sink, harmonics, degree, ridge, shrinkage, dims
 ):
@@ -206,6 +207,7 @@ def test_fitters_share_nothing():
     assert_same_atlas(first.merge(first).finish(), twice.finish())
 
 
+@pytest.mark.slow
 def test_threads_may_share_a_fitter():
     x, ids = with_identity(64, dims=200)
     fitter = vx.AtlasFitter(ALL, np.bincount(ids.ravel()))

@@ -215,6 +215,7 @@ def test_whole_sequences_are_not_taken_for_slices(rng):
     assert_allclose(unplaced.transform(x[:, 5:6]), unplaced.transform(x)[:, 5:6])
 
 
+@pytest.mark.slow
 def test_a_large_batch_has_the_bits_of_its_sequences(isa, rng):
     """Only a large one goes in the order of memory. It has sinks, and a row of padding."""
     x, ids = rng.standard_normal((70, 300, 203), np.float32), rng.integers(0, 50, (70, 300))

@@ -46,6 +46,7 @@ def test_other_names_stay_missing(module):
         importlib.import_module("vortex_rs.atlas._unheard")
 
 
+@pytest.mark.slow
 def test_a_fresh_process_needs_no_import_before_it_unpickles():
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).finish().n_rows)"
     path = RELEASED / "015629e" / "effects-fitter.pickle"

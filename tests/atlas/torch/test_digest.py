@@ -77,6 +77,7 @@ def test_wrappers_and_settings_do_not_matter():
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_the_dtype_does_not_matter_but_one_step_of_training_does(stored):
     model = build().to(stored)
     dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

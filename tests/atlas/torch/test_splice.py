@@ -37,7 +37,7 @@ def families(names, quick):
     return pytest.mark.parametrize("family", cases)
 
 
-every_family = families(FAMILIES, quick=("gpt2", "mamba"))
+every_family = families(FAMILIES, quick=("gpt2",))
 
 
 def build(family, device="cpu"):
@@ -192,6 +192,7 @@ def test_edits_in_place_nested_blocks_and_compiled_models():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_recorded_layer_and_threshold(tmp_path, tiny_model):
     (tmp_path / "text.txt").write_text("".join(map(chr, range(40, 120))) * 9)
     [path] = shards.harvest(tiny_model, tmp_path / "text.txt", tmp_path / "x", layer=2, context=32)

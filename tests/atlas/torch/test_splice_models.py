@@ -163,6 +163,7 @@ def with_image(family):
     ("family", "has_image"),
     [("llava", False), *((name, True) for name in ("llava", "paligemma", "qwen2_vl", "blip-2"))],
 )
+@pytest.mark.slow
 def test_a_model_with_a_vision_tower_is_spliced_as_by_hand(family, has_image):
     model = build(family, "ForImageTextToText")
     text = model.get_decoder() if family != "blip-2" else model.language_model.model.decoder
@@ -223,7 +224,7 @@ def test_a_copied_cache_keeps_its_padding_in_a_later_block():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kind", ["bool", "additive", "flex"])
+@pytest.mark.parametrize("kind", ["bool", "additive", pytest.param("flex", marks=pytest.mark.slow)])
 def test_padding_is_read_from_a_mask_of_pairs(kind):
     model = build("llama")
     atlas, _ = fitted(model, 0)

@@ -49,6 +49,7 @@ def test_the_weights_decide_and_names_do_not(harvested, tiny_model, tmp_path):
     assert_refused_unless_unchecked(atlas, model, None, other + ".*weights differ")
 
 
+@pytest.mark.slow
 def test_a_harvested_adapter_is_needed_in_any_dtype(harvested, tiny_model, tmp_path):
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     torch.manual_seed(0)
