@@ -1,6 +1,6 @@
 """Compiles the Triton kernels without a GPU, as real calls would, and reads the machine code.
 
-    python -m benches.triton_compile ARCH [CALL]...
+    python -m benches.triton_compile [--arch 90] [CALL]...
 
 It needs a process in which Triton's interpreter is off. It prints one JSON object a kernel.
 """
@@ -8,7 +8,6 @@ It needs a process in which Triton's interpreter is off. It prints one JSON obje
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,12 +15,14 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import click
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from vortex_rs.torch._backends.triton import launch
 from vortex_rs.torch._ops import CONV, CONV_STEP, SCAN, SCAN_STEP
+from vortex_rs.torch._ops.scan.triton import steps
 
 H100_PROCESSORS = 132
 # The shape, n, dtype, whether time is the contiguous axis, and whether every option is on.
@@ -119,8 +120,8 @@ def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
     def compile_only(kernel: Any, programs: int, _: Any, *args: Any, **options: Any) -> None:
         row = inspect(kernel.warmup(*args, grid=(programs,), **options, **launch.COMPILER))
         if "CHUNK" in options:
-            (T, N), has_flags = (options["T"], options["N"]), args[0].mask is not None
-            slices = max(1, N // (2 if has_flags else 4)) if kernel.__name__ == "backward" else 1
+            T, N = options["T"], options["N"]
+            slices = max(1, N // steps.SLICE.value) if kernel.__name__ == "backward" else 1
             count = instructions_per_tile(row["code"], slices)
             row["instructions_per_update"] = round(count / (T * N), 1)
         subject = "conv" if "WIDTH" in options else "scan"
@@ -133,6 +134,14 @@ def compile_all(arch: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
             found.clear()
 
 
-if __name__ == "__main__":
-    for row in compile_all(int(sys.argv[1]), sys.argv[2:] or CALLS):
+@click.command()
+@click.option("--arch", default=90, show_default=True, help="The compute capability, times ten.")
+@click.argument("calls", nargs=-1, type=click.Choice(CALLS))
+def main(arch: int, calls: tuple[str, ...]) -> None:
+    """Compiles the kernels of the named calls, or of all."""
+    for row in compile_all(arch, calls or CALLS):
         print(json.dumps({key: row[key] for key in row if key != "code"}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,21 +1,26 @@
 """What the shared suite cannot see of the Triton backend: its machine code, plans and launches."""
 
+import functools
 import json
+import math
 import os
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from tests.checks import assert_near, assert_parity
+from tests.checks import assert_near, assert_parity, leaves
 from vortex_rs import _native
 from vortex_rs.torch import selective_scan
 from vortex_rs.torch._ops.scan.cases import draw
 
 pytest.importorskip("triton")
+from triton.runtime import interpreter
+
 from vortex_rs.torch._backends.triton import launch
 from vortex_rs.torch._ops.scan.triton import sequence as scan
 
@@ -25,7 +30,9 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # Each call takes about 20 s to compile, so the older card gets only enough to reach every kernel.
 @pytest.mark.parametrize(
-    "words", [["80", "long", "time-contiguous, odd length", "step"], ["90"]], ids=["sm80", "sm90"]
+    "words",
+    [["--arch=80", "long", "time-contiguous, odd length", "step"], []],
+    ids=["sm80", "sm90"],
 )
 def test_every_kernel_compiles_without_spills(kernel, words):
     done = subprocess.run(
@@ -56,6 +63,38 @@ def test_time_is_split_only_when_the_card_would_idle(kernel, monkeypatch):
 def test_a_backward_pass_in_several_launches(kernel, monkeypatch):
     monkeypatch.setattr(scan, "_WAVE", 3)
     assert_parity(kernel, draw((2, 6, 40), 3))
+
+
+def slowly_decaying(length, dim, n, fastest):
+    """Rates from -1e-5 to `fastest`, spread evenly by their logarithms."""
+    rates = -torch.logspace(-5, math.log10(-fastest), dim)
+    return draw((1, length, dim), n) | {"A": rates[:, None].expand(dim, n).clone()}
+
+
+def test_a_biased_exp2_does_not_add_up_in_a_slow_state(kernel, monkeypatch):
+    """The bias is a few times a GPU's, so that 256 steps are enough to pass the limit."""
+    if not kernel.interpreted:
+        pytest.skip("only the interpreter's exp2 can be replaced")
+    builder = interpreter.interpreter_builder
+    biased = functools.partial(builder.unary_op, op=lambda x: np.exp2(x) * np.float32(1 - 4e-7))
+    monkeypatch.setattr(builder, "create_exp2", biased)
+    assert_parity(kernel, slowly_decaying(256, 8, 1, -1e-3))
+
+
+@cuda
+@pytest.mark.parametrize("segments", ["1", "32"])
+def test_a_state_that_remembers_32768_steps(kernel, monkeypatch, segments):
+    monkeypatch.setenv("VORTEX_RS_SEGMENTS", segments)
+    arguments = slowly_decaying(32768, 32, 16, -0.1)
+    exact = {name: x.double() if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+    def results(scan, arguments):
+        inputs = leaves(arguments)
+        y, state = scan(**arguments)
+        return y, state, *torch.autograd.grad(y.sum() + state.sum(), inputs)
+
+    for pair in zip(results(kernel.scan, arguments), results(selective_scan, exact), strict=True):
+        assert_near(*pair)
 
 
 def test_the_extension_is_not_called(kernel, monkeypatch):

@@ -1,7 +1,7 @@
 """What the kernels share: loads and stores, moves between tiles and steps, and activations.
 
-A strided tensor is the tuple `(pointer, *strides)`. Indices are 64-bit. A tuple of those ends in
-a field that is None: otherwise Triton 3.6 forgets, inside loops, which inner strides are 1.
+A strided tensor is the tuple `(pointer, *strides)`. Indices are 64-bit. A tuple of strided tensors
+ends in a field that is None: otherwise Triton 3.6 forgets, inside loops, which strides are 1.
 """
 
 import triton
@@ -67,6 +67,18 @@ def stack(columns: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def decay(exponent: tl.tensor) -> tl.tensor:
+    """2 to the power of `exponent`, for a factor that multiplies a state at every step.
+
+    A GPU's exp2 is off by up to 2 units in the last place, and not evenly to both sides. A state
+    collects that error once for each step that it remembers, so a decay near 1 comes from a series
+    instead. On either side of the switch, the collected error stays under 2e-5.
+    """
+    series = tl.fma(tl.fma(exponent, LN_2 * LN_2 / 2, LN_2), exponent, 1.0)
+    return tl.where(tl.abs(exponent) < 0.012, series, tl.exp2(exponent))
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
 
@@ -82,6 +94,13 @@ def softplus(x: tl.tensor) -> tl.tensor:
     p = ((0.00521883001 * e - 0.0294774549) * e + 0.0782410126) * e - 0.136716493
     p = (((p * e + 0.191149112) * e - 0.248472968) * e + 0.333201123) * e - 0.499995962
     return tl.maximum(x, 0.0) + e * (p * e + 1.0)
+
+
+@triton.jit
+def softplus_slope(y: tl.tensor) -> tl.tensor:
+    """The derivative of softplus where its result is y: 1 − exp(−y), to 2e-6 of itself."""
+    series = y * (((y * (-1 / 24) + 1 / 6) * y - 0.5) * y + 1.0)
+    return tl.where(y < 0.1, series, 1.0 - tl.exp2(y * -LOG2_E))
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """The scan's backward kernel.
 
 It takes chunks last to first. From a chunk's checkpoint it runs forward once, leaving the state
-before each tile in the program's own scratch memory, where A is too. Then it retraces each tile
-from the last, a slice of a few states at a time, so that registers hold every step's states.
+before each tile in the program's own scratch memory. Then it recomputes each tile, from the last,
+one slice of states at a time, so that registers can hold every step's states and decays.
 
 A masked or spare step has a dt, a drive and a gradient of 0, and so needs no branch.
 """
@@ -16,6 +16,10 @@ from vortex_rs.torch._backends.triton import tiles
 from vortex_rs.torch._ops.scan.triton import steps
 from vortex_rs.torch._ops.scan.triton.forward_kernels import UNSPECIALISED
 
+# Scratch memory has slots of (N, 32) floats. They hold the gradient of A, the gradient of the
+# state, the rates, and then the state before each tile of a chunk.
+_GRAD_RATES, _GRAD_STATE, _RATES, FIRST_TILE = (tl.constexpr(slot) for slot in range(4))
+
 
 class Gradients(NamedTuple):
     # Strided, or None if absent.
@@ -28,7 +32,7 @@ class Gradients(NamedTuple):
     A: tl.tuple
     D: tl.tuple
     delta_bias: tl.tuple
-    # Contiguous (batch, blocks of channels, tiles, 2, N, T): B, then C.
+    # Contiguous (batch, blocks of channels, tiles, slices, 2, states of a slice, T): B, then C.
     BC: tl.tensor
     end: object = None
 
@@ -54,21 +58,19 @@ def backward(
     N: tl.constexpr,
     T: tl.constexpr,
     CHUNK: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> None:
     task = first_task + tl.program_id(0)
-    at = steps.place(task, x, sizes, length, span, n, one, N, CHUNK)
+    at = steps.place(task, x, sizes, length, span, n, one, N, CHUNK, ORDERS)
     size: tl.constexpr = N * steps.CHANNELS
-    rates = scratch + tl.program_id(0).to(tl.int64) * ((1 + CHUNK // T) * size)
-    a, slots = steps.rates(x, at), rates + size
-    # With a dt of 0, -inf would give NaN.
-    tl.store(_rows(rates, at, N), tl.where(a < -3e38, -3e38, a).reshape(size))
+    scratch += tl.program_id(0).to(tl.int64) * ((FIRST_TILE + CHUNK // T) * size)
+    whole = _scratch_offsets(N)
     g = steps.load_state(grad_final_state, at.sequence, at, at.start)
-    # The states in a slice. Flags take registers too.
-    S: tl.constexpr = min(N, 4 if x.mask is None and x.reset is None else 2)
-    grad_states = _cut(steps.carried(g, summaries, at, True), S)
-    grad_rates = _cut(tl.full(a.shape, 0.0, tl.float32), S)
+    steps.store_slices(scratch + _GRAD_RATES * size, whole, tl.full(g.shape, 0.0, tl.float32))
+    steps.store_slices(scratch + _GRAD_STATE * size, whole, steps.carried(g, summaries, at, True))
+    steps.store_slices(scratch + _RATES * size, whole, steps.rates(x, at))
     bias = tiles.per_channel(x.delta_bias, at.d, at.d_live)
-    skip = tiles.per_channel(x.D, at.d, at.d_live)
+    skip = tiles.per_channel(x.D, at.d, at.d_live).reshape(steps.CHANNELS)
     grad_skip = tl.full((steps.CHANNELS,), 0.0, tl.float32)
     grad_bias = grad_skip
 
@@ -77,207 +79,184 @@ def backward(
     end = at.end
     while end > at.start:
         start = (end - 1) // CHUNK * CHUNK
-        first, now = (end - 1) // T * T, steps.anew(at, start)
+        first, now = (end - 1) // T * T, steps.opaque(at, start)
         chunk = now.sequence * ((length + CHUNK - 1) // CHUNK) + start // CHUNK
         h = steps.load_state(checkpoints, chunk, at, start)
-        _leave_states(h, rates, bias, x, now, slots, start, first, SOFTPLUS, SCALE, T)
-        touched = _touch_tile(x, grad_y, now, first, slots, first < start, N)
+        prefetched = _prefetch_series(x, grad_y, now, first)
+        _store_tile_states(h, scratch, bias, x, now, start, first, SOFTPLUS, SCALE, T, ORDERS)
+        ahead = steps.fetch(x, now, (x.u, x.delta, x.z, grad_y), first, T)
         while first >= start:
-            now, slot = steps.anew(at, first), slots + (first - start) // T * size
-            u, delta, z, grad_out = _load(x, grad_y, now, first, T)
-            steps.keep(touched, now)
+            now = steps.opaque(at, first)
+            steps.keep(prefetched, now)
+            u, delta, z, grad_out = [tile.to(tl.float32) for tile in ahead]
+            prefetched = _prefetch_series(x, grad_y, now, first - T)
             dt = steps.step_sizes(delta + bias, steps.tile_at(x, now, first, T)[1], SOFTPLUS)
-            grad_sum = grad_out if x.z is None else grad_out * z * tiles.sigmoid(z)
-            given = [tiles.unstack(each) for each in (dt, dt * u if SCALE else u, grad_sum)]
+            gate = tiles.sigmoid(z)
+            grad_sum = grad_out if x.z is None else grad_out * z * gate
+            gate_slope = grad_out * gate * (1.0 + z * (1.0 - gate))
+            given = [tiles.unstack(each) for each in (dt, u, grad_sum, gate_slope)]
+            before = scratch + (FIRST_TILE + (first - start) // T) * size
             here = sums + first.to(tl.int64) * (2 * N)
-            grad_states, grad_rates, found = _retrace(
-                rates, grad_states, grad_rates, given, x, now, slot, here, first
-            )
-            touched = _touch_tile(x, grad_y, now, first - T, slot - size, first > start, N)
-            # The series are loaded again, from the cache, to spare their registers meanwhile.
+            found = _through_tile(given, scratch, before, here, x, now, first, SCALE, N, ORDERS)
+            # Only now are there registers to spare for the next tile.
             again = first * now.one
-            loaded = _load(x, grad_y, now, again, T)
-            more_skip, more_bias = _finish(
-                loaded, given, found, bias, skip, x, now, out, again, SOFTPLUS, SCALE
-            )
+            ahead = steps.fetch(x, now, (x.u, x.delta, x.z, grad_y), again - T, T)
+            more_skip, more_bias = _finish(given, found, skip, x, now, out, again, SOFTPLUS, SCALE)
             grad_skip, grad_bias, first = grad_skip + more_skip, grad_bias + more_bias, first - T
         end = start
 
-    # Found again, so that none of this is held through the loops.
-    at = steps.place(task * one, x, sizes, length, span * one, n, one, N, CHUNK)
+    # The place is found again, so that none of these addresses is held through the loops.
+    at = steps.place(task * one, x, sizes, length, span * one, n, one, N, CHUNK, ORDERS)
     index = at.sequence * at.segments + at.segment
-    steps.store_state(out.A, index, at, end, _joined(grad_rates))
+    tl.debug_barrier()
+    steps.store_state(out.A, index, at, end, steps.load_slices(scratch + _GRAD_RATES * size, whole))
     tiles.store(out.D, index, at.d, 0, grad_skip[:, None], at.d_live)
     tiles.store(out.delta_bias, index, at.d, 0, grad_bias[:, None], at.d_live)
     if at.segment == 0:
-        steps.store_state(out.initial_state, at.sequence, at, end, _joined(grad_states))
+        g = steps.load_slices(scratch + _GRAD_STATE * size, whole)
+        steps.store_state(out.initial_state, at.sequence, at, end, g)
 
 
 @triton.jit
-def _cut(state: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """An (N, 32) tensor as slices of its rows."""
-    N: tl.constexpr = state.shape[0]
-    columns = tiles.unstack(state.reshape(N // S, S * steps.CHANNELS).trans())
-    return [column.reshape(S, steps.CHANNELS) for column in columns]
+def _scratch_offsets(N: tl.constexpr) -> tl.tensor:
+    """Each thread has its own vector in each slice."""
+    return steps.slice_offsets(N, min(N, steps.SLICE) * steps.CHANNELS, steps.CHANNELS)
 
 
 @triton.jit
-def _joined(slices: tl.tuple) -> tl.tensor:
-    S: tl.constexpr = slices[0].shape[0]
-    columns = [each.reshape(S * steps.CHANNELS) for each in slices]
-    return tiles.stack(columns).trans().reshape(len(slices) * S, steps.CHANNELS)
-
-
-@triton.jit
-def _load(
-    x: steps.Inputs, grad_y: tl.tuple, at: steps.Place, first: tl.tensor, T: tl.constexpr
+def _prefetch_series(
+    x: steps.Inputs, grad_y: tl.tuple, at: steps.Place, first: tl.tensor
 ) -> tl.tuple:
-    found = steps.fetch(x, at, (x.u, x.delta, x.z, grad_y), first, T)
-    return [tile.to(tl.float32) for tile in found]
-
-
-@triton.jit
-def _touch_tile(
-    x: steps.Inputs,
-    grad_y: tl.tuple,
-    at: steps.Place,
-    first: tl.tensor,
-    slot: tl.tensor,
-    has_slot: tl.tensor,
-    N: tl.constexpr,
-) -> tl.tuple:
-    """`steps.touch` for all that a tile reads. A diagonal of a series meets each of its sectors,
-    whichever axis is contiguous. With flags, there are registers to spare only for B and C.
+    """`steps.prefetch` for a tile of the series that `_store_tile_states` does not read. A diagonal
+    of a tile meets each of its sectors, whichever axis is contiguous.
     """
-    series, lane = (x.u, x.delta, x.z, grad_y), tl.arange(0, steps.CHANNELS)
+    lane = tl.arange(0, steps.CHANNELS)
     t, d = (first + lane % steps.TILE).to(tl.int64), (at.first + lane * at.one).to(tl.int64)
     live = (t >= at.start) & (t < at.end) & (lane < at.width)
-    touched = steps.touch_rows(at.B, at, first, N), steps.touch_rows(at.C, at, first, N)
-    if x.mask is None and x.reset is None:
-        half: tl.constexpr = N * steps.CHANNELS // 2
-        touched += steps.touch(slot, half, has_slot), steps.touch(slot + half, half, has_slot)
-        for i in tl.static_range(len(series)):
-            if series[i] is not None:
-                touched += (tiles.load(series[i], at.sequence, t, d, live),)
-    return touched
+    found = (tiles.load(grad_y, at.sequence, t, d, live),)
+    if x.z is not None:
+        found += (tiles.load(x.z, at.sequence, t, d, live),)
+    return found
 
 
 @triton.jit
-def _rows(slot: tl.tensor, at: steps.Place, N: tl.constexpr) -> tl.tensor:
-    """The flat addresses of N rows of scratch memory."""
-    flat = tl.arange(0, N * steps.CHANNELS)
-    rows = flat.to(tl.int64) // steps.CHANNELS * steps.CHANNELS
-    return slot + flat % steps.CHANNELS * at.one + rows
-
-
-@triton.jit
-def _state(slot: tl.tensor, at: steps.Place, N: tl.constexpr) -> tl.tensor:
-    return tl.load(_rows(slot, at, N)).reshape(N, steps.CHANNELS)
-
-
-@triton.jit
-def _leave_states(
+def _store_tile_states(
     h: tl.tensor,
-    rates: tl.tensor,
+    scratch: tl.tensor,
     bias: tl.tensor,
     x: steps.Inputs,
     at: steps.Place,
-    slot: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     SOFTPLUS: tl.constexpr,
     SCALE: tl.constexpr,
     T: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> None:
-    """Stores the state before each tile, from the one at step `first` to the one at `last`."""
+    """Stores the state before each tile, from the tile at step `first` to the one at `last`.
+
+    Within one chunk, the error of exp2 cannot add up to 1e-5, so `tiles.decay` is not needed.
+    """
     N: tl.constexpr = h.shape[0]
+    size: tl.constexpr = N * steps.CHANNELS
+    whole, slot = _scratch_offsets(N), scratch + FIRST_TILE * size
     tl.debug_barrier()
-    a = _state(rates, at, N)
-    tl.store(_rows(slot, at, N), h.reshape(N * steps.CHANNELS))
+    a = steps.load_slices(scratch + _RATES * size, whole)
+    steps.store_slices(slot, whole, h)
     ahead = steps.fetch(x, at, (x.u, x.delta), first, T)
-    touched = steps.touch_rows(at.B, at, first, N)
+    prefetched = steps.prefetch_rows(at, first, N, ORDERS)
     while first < last:
         u, delta = [tile.to(tl.float32) for tile in ahead]
         ahead = steps.fetch(x, at, (x.u, x.delta), first + T, T)
-        steps.keep((touched,), at)
-        touched = steps.touch_rows(at.B, at, first + T, N)
+        steps.keep(prefetched, at)
+        prefetched = steps.prefetch_rows(at, first + T, N, ORDERS)
         dt = steps.step_sizes(delta + bias, steps.tile_at(x, at, first, T)[1], SOFTPLUS)
         dts, drives = tiles.unstack(dt), tiles.unstack(dt * u if SCALE else u)
+        rows = steps.rows_at(at, first, N, ORDERS)
         for i in tl.static_range(T):
-            if steps.counts(x, at, first + i):
-                h = steps.advance(h, dts[i] * a, drives[i], x, at, first, i)
+            h = steps.unless_reset(h, x, at, first + i)
+            h = tl.exp2(dts[i] * a) * h + steps.row(rows, at.row, i, ORDERS) * drives[i]
         first += T
-        slot += N * steps.CHANNELS
-        tl.store(_rows(slot, at, N), h.reshape(N * steps.CHANNELS))
+        slot += size
+        steps.store_slices(slot, whole, h)
     tl.debug_barrier()
 
 
 @triton.jit
-def _retrace(
-    rates: tl.tensor,
-    grad_states: tl.tuple,
-    grad_rates: tl.tuple,
+def _through_tile(
     given: tl.tuple,
+    scratch: tl.tensor,
+    before: tl.tensor,
+    sums: tl.tensor,
     x: steps.Inputs,
     at: steps.Place,
-    slot: tl.tensor,
-    sums: tl.tensor,
     first: tl.tensor,
+    SCALE: tl.constexpr,
+    N: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> tl.tuple:
-    """Takes each slice forward through a tile, and its gradient back. Stores the gradients of B and
-    C. Gives the two tuples anew, and for each step C·h and the gradients of the drive and,
-    through the decay, of dt / ln 2.
+    """Takes each slice forward through a tile from its state at `before`, and its gradient back.
+    Stores the gradients of B and C at `sums`. Gives, for each step, C·h, the gradient of the drive,
+    and the gradient of dt / ln 2 through the decay.
 
-    Registers cannot be indexed, so the slices rotate through the first place.
+    Slices go last to first, as tiles do, so what the next slice reads lies just below in memory.
     """
-    dts, drives, grad_sums = given
-    S: tl.constexpr = grad_states[0].shape[0]
-    N: tl.constexpr = S * len(grad_states)
+    dts, us, grad_sums, _ = given
+    S: tl.constexpr = min(N, steps.SLICE)
     T: tl.constexpr = len(dts)
+    size: tl.constexpr = N * steps.CHANNELS
+    per_slice: tl.constexpr = 2 * T * S * ORDERS
+    own, row = _scratch_offsets(S), steps.slice_offsets(S, 0, ORDERS)
     zeros = [tl.full((steps.CHANNELS,), 0.0, tl.float32) for _ in dts]
-    totals, grad_drives, grad_dts = zeros, zeros, zeros
-    k, resets = first * 0, _resets(x, at, first, T)
-    while k < N * at.one:
-        a, h = _state(rates + k * steps.CHANNELS, at, S), _state(slot + k * steps.CHANNELS, at, S)
-        g, grad_a = grad_states[0], grad_rates[0]
-        offsets = first.to(tl.int64) * N + tl.multiple_of(k, S) + tl.arange(0, S)
-        history, shares, summed = (), (), ()
-        for i in tl.static_range(T):
-            history += (h,)
-            h = (
-                tl.exp2(dts[i] * a) * _unless(resets, i, h)
-                + tl.load(at.B + offsets + i * N)[:, None] * drives[i]
-            )
-            summed += (totals[i] + tl.sum(tl.load(at.C + offsets + i * N)[:, None] * h, 0),)
-            shares += (h * grad_sums[i],)
-        _store_channel_sums(sums + (N + k) * T, shares)
+    totals, grad_drives, grad_dts, prefetched = zeros, zeros, zeros, (zeros[0],)
+    k, resets = at.one * (N - S), _resets(x, at, first, T)
+    ahead = steps.load_slices(before + (N - S) * steps.CHANNELS, own)
+    while k >= 0:
+        k = tl.multiple_of(k, S)
+        slots, h = scratch + k * steps.CHANNELS, ahead
+        a = steps.load_slices(slots + _RATES * size, own)
+        ahead = steps.load_slices(before + (k - S) * steps.CHANNELS, own)
+        g = steps.load_slices(slots + _GRAD_STATE * size, own)
+        grad_a = steps.load_slices(slots + _GRAD_RATES * size, own)
+        rows = steps.rows_at(at, first, N, ORDERS) + k * (per_slice // S)
+        steps.keep(prefetched, at)
+        prefetched = steps.prefetch(rows - per_slice, per_slice, (first | k) > 0)
 
-        totals, shares, to_drives, to_dts = summed, (), (), ()
-        # Rows and decays are found again. If the compiler knew that, it would hold them instead.
-        offsets, again = offsets + (at.one - 1) * S, a * at.one
+        history, decays, drives = (h,), (), ()
+        for i in tl.static_range(T):
+            decays += (tiles.decay(dts[i] * a),)
+            drives += (dts[i] * us[i] if SCALE else us[i],)
+            h = decays[i] * _unless(resets, i, h) + steps.row(rows, row, i, ORDERS) * drives[i]
+            history += (h,)
+
+        # B is loaded again. If the compiler knew that, it would hold B in registers instead.
+        rows += (at.one - 1) * S
+        new_totals, new_drives, new_dts, grad_bs, grad_cs = (), (), (), (), ()
         for i in tl.static_range(T - 1, -1, -1):
-            g += tl.load(at.C + offsets + i * N)[:, None] * grad_sums[i]
-            grad_drive = tl.sum(tl.load(at.B + offsets + i * N)[:, None] * g, 0)
-            shares = (g * drives[i],) + shares
-            g = _unless(resets, i, g * tl.exp2(dts[i] * again))
+            c, b = steps.row(rows, row, T + i, ORDERS), steps.row(rows, row, i, ORDERS)
+            g += c * grad_sums[i]
+            new_totals = (_add_rows(totals[i], c * history[i + 1]),) + new_totals
+            new_drives = (_add_rows(grad_drives[i], b * g),) + new_drives
+            grad_bs = (_fold(g * drives[i], 0, ORDERS),) + grad_bs
+            grad_cs = (_fold(history[i + 1] * grad_sums[i], 0, ORDERS),) + grad_cs
+            g = _unless(resets, i, g * decays[i])
             grad_exponent = _unless(resets, i, g * history[i])
             grad_a += grad_exponent * dts[i]
-            to_drives = (grad_drives[i] + grad_drive,) + to_drives
-            to_dts = (grad_dts[i] + tl.sum(grad_exponent * a, 0),) + to_dts
-        _store_channel_sums(sums + k * T, shares)
+            new_dts = (_add_rows(grad_dts[i], grad_exponent * a),) + new_dts
 
-        grad_drives, grad_dts = to_drives, to_dts
-        grad_states, grad_rates = _rotated(grad_states, g), _rotated(grad_rates, grad_a)
-        k += S
-    return grad_states, grad_rates, (totals, grad_drives, grad_dts)
+        _store_channel_sums(sums + k * (2 * T), grad_bs, S)
+        _store_channel_sums(sums + k * (2 * T) + S * T, grad_cs, S)
+        steps.store_slices(slots + _GRAD_STATE * size, own, g)
+        steps.store_slices(slots + _GRAD_RATES * size, own, grad_a)
+        totals, grad_drives, grad_dts, k = new_totals, new_drives, new_dts, k - S
+    steps.keep(prefetched, at)
+    return totals, grad_drives, grad_dts
 
 
 @triton.jit
 def _finish(
-    loaded: tl.tuple,
     given: tl.tuple,
     found: tl.tuple,
-    bias: tl.tensor,
     skip: tl.tensor,
     x: steps.Inputs,
     at: steps.Place,
@@ -290,14 +269,12 @@ def _finish(
 
     It works by steps. Given whole tiles, Triton would move them between threads and back.
     """
-    u, delta, z, grad_out = loaded
-    dts, _, grad_sums = given
+    dts, us, grad_sums, gate_slopes = given
     totals, grad_drives, grad_dts = found
-    gate, skip = tiles.sigmoid(z), skip.reshape(steps.CHANNELS)
-    real = steps.tile_at(x, at, first, len(dts))[1]
-    slope = tl.where(real, tiles.sigmoid(delta + bias) if SOFTPLUS else 1.0, 0.0)
-    us, slopes = tiles.unstack(u), tiles.unstack(slope)
-    by_total = tiles.unstack(grad_out * gate * (1.0 + z * (1.0 - gate)))
+    if SOFTPLUS:
+        slopes = [tiles.softplus_slope(dt) for dt in dts]
+    else:
+        slopes = tiles.unstack(tl.where(steps.tile_at(x, at, first, len(dts))[1], 1.0, 0.0))
     grad_skip = tl.full((steps.CHANNELS,), 0.0, tl.float32)
     grad_bias, grad_us, grad_deltas, grad_zs = grad_skip, (), (), ()
     for i in tl.static_range(len(us)):
@@ -310,7 +287,7 @@ def _finish(
             grad_skip += grad_sums[i] * us[i]
         grad_bias += grad_dt
         grad_us, grad_deltas = grad_us + (grad_u,), grad_deltas + (grad_dt,)
-        grad_zs += (by_total[i] * total,)
+        grad_zs += (gate_slopes[i] * total,)
     steps.store_tile(out.u, x, at, first, tiles.stack(grad_us))
     steps.store_tile(out.delta, x, at, first, tiles.stack(grad_deltas))
     steps.store_tile(out.z, x, at, first, tiles.stack(grad_zs))
@@ -323,7 +300,7 @@ def _resets(x: steps.Inputs, at: steps.Place, first: tl.tensor, T: tl.constexpr)
     bits = 0
     if x.reset is not None:
         for i in tl.static_range(T):
-            flag = tl.load(x.reset + at.flags + first + i, first + i < at.end, 0)
+            flag = tl.load(x.reset + at.masks + first + i, first + i < at.end, 0)
             bits |= (flag != 0).to(tl.int32) << i
     return bits
 
@@ -334,33 +311,43 @@ def _unless(resets: tl.tensor, i: tl.constexpr, state: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rotated(slices: tl.tuple, last: tl.tensor) -> tl.tuple:
-    others = ()
-    for i in tl.static_range(1, len(slices)):
-        others += (slices[i],)
-    return others + (last,)
+def _add_rows(total: tl.tensor, products: tl.tensor) -> tl.tensor:
+    """Adds the rows to `total` one by one, so that each addition fuses with its product."""
+    rows = tiles.unstack(products.trans())
+    for i in tl.static_range(len(rows)):
+        total += rows[i]
+    return total
 
 
 @triton.jit
-def _store_channel_sums(to: tl.tensor, shares: tl.tuple) -> None:
-    """Sums each step's (S, 32) tensor over its channels, the lanes of a warp, into (S, T) floats.
+def _fold(rows: tl.tensor, LEVEL: tl.constexpr, ORDERS: tl.constexpr) -> tl.tensor:
+    """Sums R rows over R threads each, and leaves each of those threads the sum of one row.
 
-    Summing each row alone takes five shuffles a row. Here two lanes split the rows between them,
-    each adding the other's share, so the rows halve every round: one shuffle a row in all.
+    Summing each row alone would take a shuffle for every row in every round. Here two threads split
+    the rows between them, each adding the other's share, so the rows halve every round. Round 0
+    pairs the threads that are 16 apart, round 1 those 8 apart, and the first here is `LEVEL`.
+
+    Choosing the half to keep costs as much again. Threads that hold their rows in opposite orders
+    need not choose: each keeps its first half.
     """
-    S: tl.constexpr = shares[0].shape[0]
-    rows = tiles.stack([share.reshape(S * steps.CHANNELS) for share in shares])
-    rows = rows.reshape(S, steps.CHANNELS, len(shares)).permute(0, 2, 1)
-    rows = rows.reshape(S * len(shares), steps.CHANNELS)
     lane = tl.arange(0, steps.CHANNELS)[None, :]
-    index, writers = lane * 0, lane >= 0
-    for level in tl.static_range(5):
-        upper = (lane >> level) % 2 == 1
+    for level in tl.static_range(LEVEL, 5):
         if rows.shape[0] > 1:
-            low, high = rows.reshape(2, rows.shape[0] // 2, steps.CHANNELS).permute(1, 2, 0).split()
-            rows, given = tl.where(upper, high, low), tl.where(upper, low, high)
-            index += tl.where(upper, low.shape[0], 0)
-        else:
-            given, writers = rows, writers & upper
-        rows += tl.gather(given, tl.broadcast_to(lane ^ (1 << level), given.shape), 1)
-    tl.store(to + index, rows, writers)
+            halves = rows.reshape(2, rows.shape[0] // 2, steps.CHANNELS)
+            kept, given = halves.permute(1, 2, 0).split()
+            if 1 << level >= ORDERS:
+                upper = lane & (16 >> level) != 0
+                kept, given = tl.where(upper, given, kept), tl.where(upper, kept, given)
+            rows = kept + tl.gather(given, tl.broadcast_to(lane ^ (16 >> level), given.shape), 1)
+    return rows.reshape(steps.CHANNELS)
+
+
+@triton.jit
+def _store_channel_sums(to: tl.tensor, folded: tl.tuple, S: tl.constexpr) -> None:
+    """Finishes the sums over channels of each step's `_fold` of S states, into (S, T) floats."""
+    # S is 1, 2 or 4, whose logarithm is half of it.
+    ROUNDS: tl.constexpr = S // 2
+    sums, lane = _fold(tiles.stack(folded).trans(), ROUNDS, 1), tl.arange(0, steps.CHANNELS)
+    for level in tl.static_range(2 - ROUNDS):
+        sums += tl.gather(sums, lane ^ (1 << level), 0)
+    tl.store(to + lane // (4 // S), sums, lane % (4 // S) == 0)

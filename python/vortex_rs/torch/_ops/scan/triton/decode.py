@@ -99,7 +99,7 @@ def advance(
         b = tiles.load(x.B, sequence, (head * dim + d) // per_b, k, both).to(tl.float32)
         c = tiles.load(x.C, sequence, (head * dim + d) // per_c, k, both).to(tl.float32)
         h = tiles.load(state, head, d, k, both).to(tl.float32)
-        decay, added = tl.exp2(dt * a), b * (dt * u)
+        decay, added = tiles.decay(dt * a), b * (dt * u)
         h = decay * h + added if _INTERPRETED else tl.fma(decay, h, added)
         # Several threads may have loaded one value, and only one of them stores it.
         tl.debug_barrier()

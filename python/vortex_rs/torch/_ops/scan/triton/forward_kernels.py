@@ -1,4 +1,8 @@
-"""The scan's forward kernel, and the pass that lets segments of time run side by side."""
+"""The scan's forward kernel, and the pass that lets segments of time run side by side.
+
+Both branch at every step on whether that step exists. The branch also keeps a tile's steps apart:
+given them as one block, ptxas starts the work of several at once until it runs out of registers.
+"""
 
 import triton
 import triton.language as tl
@@ -28,8 +32,9 @@ def forward(
     N: tl.constexpr,
     T: tl.constexpr,
     CHUNK: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> None:
-    at = steps.place(tl.program_id(0), x, sizes, length, span, n, one, N, CHUNK)
+    at = steps.place(tl.program_id(0), x, sizes, length, span, n, one, N, CHUNK, ORDERS)
     a = steps.rates(x, at)
     bias = tiles.per_channel(x.delta_bias, at.d, at.d_live)
     skip = tiles.per_channel(x.D, at.d, at.d_live)
@@ -38,7 +43,7 @@ def forward(
 
     first = at.start
     ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first, T)
-    touched = steps.touch_rows(at.B, at, first, N)
+    prefetched = steps.prefetch_rows(at, first, N, ORDERS)
     while first < at.end:
         chunk = at.sequence * ((length + CHUNK - 1) // CHUNK) + first // CHUNK
         steps.store_state(checkpoints, chunk, at, first, h)
@@ -46,18 +51,18 @@ def forward(
         while first < end:
             u, delta, z = [tile.to(tl.float32) for tile in ahead]
             ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first + T, T)
+            steps.keep(prefetched, at)
+            prefetched = steps.prefetch_rows(at, first + T, N, ORDERS)
             real = steps.tile_at(x, at, first, T)[1]
             dt = steps.step_sizes(delta + bias, real, SOFTPLUS)
             dts, drives, sums = tiles.unstack(dt), tiles.unstack(dt * u if SCALE else u), ()
+            rows = steps.rows_at(at, first, N, ORDERS)
             for i in tl.static_range(T):
-                # The two take turns, in one register.
-                if i % (T // 2) == 0:
-                    steps.keep((touched,), at)
-                    touched = steps.touch_rows(at.C if i else at.B, at, first + T, N)
                 total = tl.full((steps.CHANNELS,), 0.0, tl.float32)
-                if steps.counts(x, at, first + i):
-                    h = steps.advance(h, dts[i] * a, drives[i], x, at, first, i)
-                    total = tl.sum(steps.row(at.C, first, i, N) * h, 0)
+                if first + i < at.end:
+                    h = steps.unless_reset(h, x, at, first + i)
+                    h = tiles.decay(dts[i] * a) * h + steps.row(rows, at.row, i, ORDERS) * drives[i]
+                    total = tl.sum(steps.row(rows, at.row, T + i, ORDERS) * h, 0)
                 sums += (total,)
 
             out = tiles.stack(sums)
@@ -88,12 +93,13 @@ def summarise(
     N: tl.constexpr,
     T: tl.constexpr,
     CHUNK: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> None:
-    """A segment takes a state h to `decay · h + added`. This finds those two, with a decay of −1
-    for a segment that resets. `sources` is u or, in `REVERSE`, the gradient of y, and h is then
-    the gradient of the state.
+    """A segment takes a state h to `decay · h + added`. This finds `decay` and `added`, with a
+    decay of −1 for a segment that resets. `sources` is u. In `REVERSE` it is the gradient of y, and
+    h is the gradient of the state.
     """
-    at = steps.place(tl.program_id(0), x, sizes, length, span, n, one, N, CHUNK)
+    at = steps.place(tl.program_id(0), x, sizes, length, span, n, one, N, CHUNK, ORDERS)
     a = steps.rates(x, at)
     bias = tiles.per_channel(x.delta_bias, at.d, at.d_live)
     added = tl.full(a.shape, 0.0, tl.float32)
@@ -103,32 +109,33 @@ def summarise(
     stride: tl.constexpr = -T if REVERSE else T
     first = (at.end - 1) // T * T if REVERSE else at.start
     ahead = steps.fetch(x, at, (x.delta, sources, x.z), first, T)
-    matrix = at.C if REVERSE else at.B
-    touched = steps.touch_rows(matrix, at, first, N)
+    prefetched = steps.prefetch_rows(at, first, N, ORDERS)
     while (first >= at.start) & (first < at.end):
         delta, source, z = [tile.to(tl.float32) for tile in ahead]
         ahead = steps.fetch(x, at, (x.delta, sources, x.z), first + stride, T)
-        steps.keep((touched,), at)
-        touched = steps.touch_rows(matrix, at, first + stride, N)
+        steps.keep(prefetched, at)
+        prefetched = steps.prefetch_rows(at, first + stride, N, ORDERS)
         dt = steps.step_sizes(delta + bias, steps.tile_at(x, at, first, T)[1], SOFTPLUS)
         if not REVERSE:
             source = dt * source if SCALE else source
         elif x.z is not None:
             source *= z * tiles.sigmoid(z)
         dts, drives = tiles.unstack(dt), tiles.unstack(source)
+        rows = steps.rows_at(at, first, N, ORDERS)
         for i in tl.static_range(T - 1 if REVERSE else 0, -1 if REVERSE else T, stride // T):
-            if steps.counts(x, at, first + i):
+            if first + i < at.end:
+                decay = tiles.decay(dts[i] * a)
                 if not REVERSE:
-                    added = steps.advance(added, dts[i] * a, drives[i], x, at, first, i)
+                    added = steps.unless_reset(added, x, at, first + i)
+                    added = decay * added + steps.row(rows, at.row, i, ORDERS) * drives[i]
                 else:
-                    added += steps.row(at.C, first, i, N) * drives[i]
-                    added = steps.unless_reset(added * tl.exp2(dts[i] * a), x, at, first + i)
+                    added += steps.row(rows, at.row, T + i, ORDERS) * drives[i]
+                    added = steps.unless_reset(added * decay, x, at, first + i)
                 unbroken = steps.unless_reset(unbroken, x, at, first + i)
                 elapsed += dts[i]
         first += stride
 
-    # A may be −inf, and the whole segment masked.
-    decay = tl.where(elapsed == 0, 1.0, tl.exp2(elapsed * a))
+    decay = tiles.decay(elapsed * a)
     index = at.sequence * at.segments + at.segment
     steps.store_state(summaries, 2 * index, at, first, tl.where(unbroken > 0, decay, -1.0))
     steps.store_state(summaries, 2 * index + 1, at, first, added)

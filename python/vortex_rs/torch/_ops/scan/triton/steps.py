@@ -1,8 +1,12 @@
 """What the scan's kernels share: a program's place, its inputs, and one step of the recurrence.
 
-A program takes one sequence, one segment of time and 32 channels. Each thread keeps one channel's
-states in registers, as a column of an (N, 32) tensor. Series are loaded a (32, T) tile at a time,
-along whichever axis is contiguous, and then taken apart into steps.
+A program is one warp. It takes one sequence, one segment of time and 32 channels. Each thread keeps
+one channel's states in registers, as a column of an (N, 32) tensor. A *series* is an input with an
+axis of time, such as u. Series are loaded a (32, T) *tile* at a time, along whichever axis is
+contiguous, and then taken apart into steps. A *slice* is up to four adjacent states, which is what
+one vector load moves.
+
+A masked step has a dt and a drive of 0, and so leaves the state as it is without a branch.
 """
 
 from typing import NamedTuple
@@ -15,7 +19,9 @@ from vortex_rs.torch._backends.triton import tiles
 CHANNELS = tl.constexpr(32)
 # The steps in a tile.
 TILE = tl.constexpr(8)
-# The floats in the least that the cache fetches.
+# The most states in a slice.
+SLICE = tl.constexpr(4)
+# The floats in a sector, which is the least that the cache fetches.
 _SECTOR = tl.constexpr(8)
 
 
@@ -27,10 +33,9 @@ class Inputs(NamedTuple):
     A: tl.tuple
     D: tl.tuple
     delta_bias: tl.tuple
-    # Contiguous. B and C are float32 (batch, groups, whole tiles of steps, N), with zeros on masked
-    # and spare steps. The flags are (batch, length), and no masked step has a reset.
-    B: tl.tensor
-    C: tl.tensor
+    # Contiguous. BC holds B and C as `sequence._pack` gives them. The mask and the resets are
+    # (batch, length), and no masked step has a reset.
+    BC: tl.tensor
     mask: tl.tensor
     reset: tl.tensor
     end: object = None
@@ -38,9 +43,7 @@ class Inputs(NamedTuple):
 
 class Sizes(NamedTuple):
     dim: int
-    # The channels that share a group of B, a group of C, and both.
-    per_b: int
-    per_c: int
+    # The channels that share both B and C.
     per_group: int
 
 
@@ -54,16 +57,19 @@ class Place(NamedTuple):
     # (32, 1), for tiles.
     d: tl.tensor
     d_live: tl.tensor
-    # For states: the first channel, how many exist from it on, and 0 to N · 32.
+    # For states: the first channel, how many exist from it on, and the numbers 0 to N · 32.
     first: tl.tensor
     width: tl.tensor
     flat: tl.tensor
     n: tl.tensor
     one: tl.tensor
-    # Step 0 of this sequence in B, C and the flags.
-    B: tl.tensor
-    C: tl.tensor
-    flags: tl.tensor
+    # For each of `flat`: row k of a thread's states holds state `k ^ swap`.
+    swap: tl.tensor
+    # The offsets of one step's B, or C, for `load_slices`.
+    row: tl.tensor
+    # Step 0 of this sequence in BC, and in the mask and the resets.
+    BC: tl.tensor
+    masks: tl.tensor
 
 
 @triton.jit
@@ -77,8 +83,10 @@ def place(
     one: int,
     N: tl.constexpr,
     CHUNK: tl.constexpr,
+    ORDERS: tl.constexpr,
 ) -> Place:
-    """`span` is the chunks in a segment.
+    """Where program `task` works. `span` is the chunks in a segment. The warp has `ORDERS` equal
+    parts, and each part holds a slice's states in its own order.
 
     `one` is 1, but the compiler must not know. It would see that states are contiguous and tiles
     aligned, and use vector loads, which spread a channel over several threads.
@@ -92,6 +100,9 @@ def place(
     within = block % per_group * CHANNELS
     lane, width = tl.arange(0, CHANNELS)[:, None], sizes.per_group - within
     start, rows = segment * span * CHUNK, (length + TILE - 1) // TILE * TILE
+    group = sequence * (sizes.dim // sizes.per_group) + block // per_group
+    flat = tl.arange(0, N * CHANNELS)
+    S: tl.constexpr = min(N, SLICE)
     return Place(
         sequence,
         segment,
@@ -102,19 +113,20 @@ def place(
         lane < width,
         first + within,
         width,
-        tl.arange(0, N * CHANNELS),
+        flat,
         n,
         one,
-        x.B + (sequence * (sizes.dim // sizes.per_b) + first // sizes.per_b) * rows * N,
-        x.C + (sequence * (sizes.dim // sizes.per_c) + first // sizes.per_c) * rows * N,
+        flat % CHANNELS // (CHANNELS // ORDERS) * (S // ORDERS),
+        slice_offsets(N, 2 * TILE * ORDERS * S, ORDERS),
+        x.BC + group * rows * (2 * N * ORDERS),
         sequence * length,
     )
 
 
 @triton.jit
-def anew(at: Place, now: tl.tensor) -> Place:
-    """The same place, seeming to depend on the step, `now`. The compiler would otherwise work out
-    every address and mask once, and hold them all in registers for the whole run.
+def opaque(at: Place, now: tl.tensor) -> Place:
+    """The same place, which seems to the compiler to depend on the step, `now`. The compiler would
+    otherwise work out every address and mask once, and hold them all in registers throughout.
     """
     one = at.one + (now & (at.one - 1))
     return Place(
@@ -130,9 +142,10 @@ def anew(at: Place, now: tl.tensor) -> Place:
         at.flat,
         at.n * one,
         one,
-        at.B,
-        at.C,
-        at.flags,
+        at.swap,
+        at.row,
+        at.BC,
+        at.masks,
     )
 
 
@@ -159,19 +172,23 @@ def store_state(
 def _states(tensor: tl.tuple, index: tl.tensor, at: Place, now: tl.tensor) -> tl.tuple:
     """The address of each state in `tensor[index]`, and whether it exists.
 
-    They are flat, because Triton's releases differ on which of two axes to spread over a warp.
+    Both results are flat, because Triton's releases differ on which of two axes to spread over a
+    warp. States are addressed by slice, so that few products depend on the thread.
     """
-    at = anew(at, now)
+    at = opaque(at, now)
     k, lane = at.flat // CHANNELS, at.flat % CHANNELS * at.one
+    first, within = k // SLICE * SLICE, k % SLICE ^ at.swap * at.one
     channel = tensor[0] + index * tensor[1] + (at.first + lane).to(tl.int64) * tensor[2]
-    live = k < tl.where(lane < at.width, at.n, 0)
-    return channel + k * (at.one.to(tl.int64) * tensor[3]), live
+    stride = at.one.to(tl.int64) * tensor[3]
+    live = first < tl.where(lane < at.width, at.n - within, 0)
+    return channel + within * stride + first * stride, live
 
 
 @triton.jit
 def rates(x: Inputs, at: Place) -> tl.tensor:
-    """A·log2(e), so that a decay is a power of two."""
-    return load_state(x.A, 0, at, at.start) * tiles.LOG2_E
+    """A·log2(e), so that a decay is a power of two. −inf times a masked step's 0 would be NaN."""
+    a = load_state(x.A, 0, at, at.start) * tiles.LOG2_E
+    return tl.where(a < -3e38, -3e38, a)
 
 
 @triton.jit
@@ -181,7 +198,7 @@ def tile_at(x: Inputs, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tuple
     inside = (t >= at.start) & (t < at.end)
     real = inside
     if x.mask is not None:
-        real = tl.load(x.mask + at.flags + t, inside, 0) != 0
+        real = tl.load(x.mask + at.masks + t, inside, 0) != 0
     return inside & at.d_live, real & at.d_live
 
 
@@ -209,7 +226,7 @@ def store_tile(tensor: tl.tuple, x: Inputs, at: Place, first: tl.tensor, values:
 @triton.jit
 def _tile(tensor: tl.tuple, at: Place, first: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """The addresses of a tile."""
-    at = anew(at, first)
+    at = opaque(at, first)
     down, across = _times(tensor[2], at.one), _times(tensor[3], at.one)
     start = tensor[0] + at.sequence * tensor[1] + tl.multiple_of(first, T).to(tl.int64) * down
     return start + at.d * across + tl.arange(0, T)[None, :].to(tl.int64) * down
@@ -222,29 +239,31 @@ def _times(stride: tl.tensor, one: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def touch(floats: tl.tensor, COUNT: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    """Brings up to 256 adjacent floats into the first-level cache, with one load a sector.
+def prefetch(floats: tl.tensor, COUNT: tl.constexpr, live: tl.tensor) -> tl.tuple:
+    """Brings adjacent floats into the first-level cache, with one load for each sector.
 
-    Every step needs its rows of B and C at once, and too few warps run to hide a miss. Triton has
-    no prefetch, so this is a real load, whose result is to be given to `keep` a tile later.
+    Every step needs its B and C at once, and too few warps run to hide a miss. Triton has no
+    prefetch, so these are real loads, whose results the caller later gives to `keep`.
     """
-    offsets = tl.arange(0, CHANNELS) * _SECTOR
-    return tl.load(floats + offsets, offsets < tl.where(live, COUNT, 0), 0.0)
+    offsets, found = tl.arange(0, CHANNELS) * _SECTOR, ()
+    for i in tl.static_range(0, COUNT, CHANNELS * _SECTOR):
+        found += (tl.load(floats + i + offsets, offsets < tl.where(live, COUNT - i, 0), 0.0),)
+    return found
 
 
 @triton.jit
-def touch_rows(matrix: tl.tensor, at: Place, first: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """`touch` for a tile of B or C, if the segment has it."""
+def prefetch_rows(at: Place, first: tl.tensor, N: tl.constexpr, ORDERS: tl.constexpr) -> tl.tuple:
+    """`prefetch` for a tile of B and C, if the segment has that tile."""
     live = (first >= at.start) & (first < at.end)
-    return touch(matrix + first.to(tl.int64) * N, TILE * N, live)
+    return prefetch(rows_at(at, first, N, ORDERS), 2 * TILE * N * ORDERS, live)
 
 
 @triton.jit
-def keep(touched: tl.tuple, at: Place) -> None:
+def keep(prefetched: tl.tuple, at: Place) -> None:
     """Uses the values in a store that never happens, so that the compiler keeps their loads."""
     lane = tl.arange(0, CHANNELS)
-    for i in tl.static_range(len(touched)):
-        tl.store(at.B + lane, touched[i], lane + at.one == 0)
+    for i in tl.static_range(len(prefetched)):
+        tl.store(at.BC + lane, prefetched[i], lane + at.one == 0)
 
 
 @triton.jit
@@ -255,52 +274,49 @@ def step_sizes(delta: tl.tensor, real: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.
 
 
 @triton.jit
-def row(matrix: tl.tensor, first: tl.tensor, i: tl.constexpr, N: tl.constexpr) -> tl.tensor:
-    """Step `first + i` of B or C, as (N, 1)."""
-    matrix = matrix + first.to(tl.int64) * N + i * N
-    if N < 32:
-        values = tl.load(matrix + tl.arange(0, N))
-    else:
-        # Triton would spread a load of 32 values over the warp, and the states with it.
-        half = matrix + tl.arange(0, N // 2)
-        values = tl.join(tl.load(half), tl.load(half + N // 2)).trans().reshape(N)
-    return values[:, None]
+def slice_offsets(N: tl.constexpr, STRIDE: tl.constexpr, VECTORS: tl.constexpr) -> tl.tensor:
+    """(slices · 32, states in a slice): where each thread finds its N states. Slices are `STRIDE`
+    floats apart. Each has `VECTORS` adjacent vectors, one for each equal part of the warp.
+    """
+    S: tl.constexpr = min(N, SLICE)
+    index = tl.arange(0, N // S * CHANNELS)[:, None]
+    vector = index % CHANNELS // (CHANNELS // VECTORS)
+    return index // CHANNELS * STRIDE + vector * S + tl.arange(0, S)[None, :]
 
 
 @triton.jit
-def counts(x: Inputs, at: Place, t: tl.tensor) -> tl.tensor:
-    """Whether step `t` exists and is not masked.
+def load_slices(floats: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """(N, 32), with one vector load for each slice."""
+    S: tl.constexpr = offsets.shape[1]
+    slices: tl.constexpr = offsets.shape[0] // CHANNELS
+    values = tl.load(floats + offsets).reshape(slices, CHANNELS, S)
+    return values.permute(0, 2, 1).reshape(slices * S, CHANNELS)
 
-    Branching on this also keeps a tile's steps apart. Given them as one block, ptxas starts the
-    work of several at once until it spills.
-    """
-    found = t < at.end
-    if x.mask is not None:
-        found = tl.load(x.mask + at.flags + t, found, 0) != 0
-    return found
+
+@triton.jit
+def store_slices(floats: tl.tensor, offsets: tl.tensor, states: tl.tensor) -> None:
+    S: tl.constexpr = offsets.shape[1]
+    values = states.reshape(states.shape[0] // S, S, CHANNELS).permute(0, 2, 1)
+    tl.store(floats + offsets, values.reshape(offsets.shape))
+
+
+@triton.jit
+def rows_at(at: Place, first: tl.tensor, N: tl.constexpr, ORDERS: tl.constexpr) -> tl.tensor:
+    """The address of B and C for the tile that starts at step `first`."""
+    return at.BC + first.to(tl.int64) * (2 * N * ORDERS)
+
+
+@triton.jit
+def row(rows: tl.tensor, offsets: tl.tensor, i: tl.constexpr, ORDERS: tl.constexpr) -> tl.tensor:
+    """B at step `i` of a tile, or C at step `i − TILE`."""
+    return load_slices(rows + i * ORDERS * offsets.shape[1], offsets)
 
 
 @triton.jit
 def unless_reset(state: tl.tensor, x: Inputs, at: Place, t: tl.tensor) -> tl.tensor:
     if x.reset is not None:
-        state = tl.where(tl.load(x.reset + at.flags + t) != 0, 0.0, state)
+        state = tl.where(tl.load(x.reset + at.masks + t) != 0, 0.0, state)
     return state
-
-
-@triton.jit
-def advance(
-    h: tl.tensor,
-    exponent: tl.tensor,
-    drive: tl.tensor,
-    x: Inputs,
-    at: Place,
-    first: tl.tensor,
-    i: tl.constexpr,
-) -> tl.tensor:
-    return (
-        tl.exp2(exponent) * unless_reset(h, x, at, first + i)
-        + row(at.B, first, i, h.shape[0]) * drive
-    )
 
 
 @triton.jit
