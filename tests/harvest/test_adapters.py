@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from tests.shards.files import load, refusal
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs.atlas.torch.digest import digest
 
@@ -50,7 +51,12 @@ ADAPTERS = {
 
 @pytest.mark.parametrize(
     ("kind", "beside"),
-    [*((kind, None) for kind in ADAPTERS), ("causal", "config.json"), ("causal", "*")],
+    [
+        ("resized", None),
+        *(slow(kind, None) for kind in ADAPTERS if kind != "resized"),
+        slow("causal", "config.json"),
+        ("causal", "*"),
+    ],
 )
 def test_the_adapted_model_is_run_and_hashed(tmp_path, tiny_model, text, kind, beside):
     folder = tmp_path / "adapter"

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.shards.files import command, contents, load, refusal
+from tests.shards.marks import slow_except
 from vortex_rs import shards
 from vortex_rs._harvest import network, run, texts
 from vortex_rs.atlas.torch.digest import digest
@@ -99,10 +100,7 @@ def other_model(folder, tiny_model, config):
     return model.get_encoder() if config.is_encoder_decoder else model
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [k if k in ("gpt2", "t5") else pytest.param(k, marks=pytest.mark.slow) for k in CONFIGS],
-)
+@pytest.mark.parametrize("kind", slow_except(CONFIGS, "gpt2", "t5"))
 def test_every_layer_is_the_hidden_state(tmp_path, tiny_model, text, kind):
     model = other_model(tmp_path / "m", tiny_model, CONFIGS[kind]())
     for layers in ([0], [1, 2], [3]):
@@ -128,7 +126,7 @@ SENSITIVE = {
 }
 
 
-@pytest.mark.parametrize("kind", SENSITIVE)
+@pytest.mark.parametrize("kind", slow_except(SENSITIVE, "fnet", "phi3"))
 def test_short_windows_have_the_rows_of_an_unpadded_run(tmp_path, tiny_model, kind):
     config = SENSITIVE[kind]()
     config.initializer_range = 0.5

@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 from tests.shards.files import contents, refusal, save_dataset
+from tests.shards.marks import slow
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
 from vortex_rs._harvest import run
@@ -86,7 +87,11 @@ def from_text(tmp_path_factory, model):
 
 @pytest.mark.parametrize("kind", ["ids", "chat"])
 @pytest.mark.parametrize(
-    ("name", "pack"), [*((name, False) for name in CONTAINERS), ("a.jsonl", True)]
+    ("name", "pack"),
+    [
+        *((name, False) if name == "a.csv" else slow(name, False) for name in CONTAINERS),
+        ("a.jsonl", True),
+    ],
 )
 def test_records_give_the_shards_of_their_text(
     tmp_path, model, tokenizer, from_text, kind, name, pack

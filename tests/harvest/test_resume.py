@@ -12,6 +12,7 @@ import safetensors.numpy
 import safetensors.torch
 
 from tests.shards.files import contents, load, refusal
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs._harvest import run
 from vortex_rs.shards._harvest_folder import UNFINISHED
@@ -93,7 +94,7 @@ def test_a_corpus_can_be_mended_where_it_stopped(tmp_path, tiny_model, text, who
     assert contents(tmp_path / "out") == whole
 
 
-@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("finished", [False, slow(True)])
 def test_a_different_command_is_refused(tmp_path, tiny_model, text, finished):
     model, out = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "out"
     shards.harvest(model, text, out, **OPTIONS) if finished else interrupt(model, text, out, 4)
@@ -150,7 +151,7 @@ def test_another_digest_is_refused(tmp_path, tiny_model, text):
         shards.harvest(tiny_model, text, tmp_path / "out", **OPTIONS)
 
 
-@pytest.mark.parametrize("recorded", ["/home/someone/{}", "models/{}/", "."])
+@pytest.mark.parametrize("recorded", ["/home/someone/{}", slow("models/{}/"), slow(".")])
 def test_a_harvest_with_a_path_and_no_digest_resumes(tmp_path, tiny_model, text, whole, recorded):
     def as_released(metadata):
         del metadata["digest"]

@@ -18,6 +18,7 @@ import tokenizers
 import transformers
 
 from tests.shards.files import contents, load, refusal, save_dataset, save_splits
+from tests.shards.marks import slow_except
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
 from vortex_rs._harvest import files, texts
@@ -220,7 +221,7 @@ def test_pack_joins_records_with_the_end_token(tmp_path, tiny_model):
     assert mask[:-1].all()
 
 
-@pytest.mark.parametrize("budget", [1, 16, 17, 30, 36])
+@pytest.mark.parametrize("budget", slow_except([1, 16, 17, 30, 36], 17))
 def test_a_budget_is_exact_and_reads_no_further(tmp_path, tiny_model, budget):
     harvested(tiny_model, make(tmp_path / "a.jsonl", LINES.encode()), tmp_path / "whole")
     damaged = make(tmp_path / "b.jsonl", LINES.encode()[:-9])

@@ -7,6 +7,7 @@ import safetensors.numpy
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, corpus
 from tests.shards.files import command, save, save_corpus, skip_plots
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs._report import page, run
 from vortex_rs._report.data import ReportData
@@ -26,7 +27,8 @@ class Page(html.parser.HTMLParser):
 
 
 @pytest.mark.parametrize(
-    ("flags", "figures"), [([], 5), (["--positional-harmonics=0", "--token-frequency-degree=0"], 3)]
+    ("flags", "figures"),
+    [([], 5), slow(["--positional-harmonics=0", "--token-frequency-degree=0"], 3)],
 )
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, flags, figures):
     x, ids = corpus()

@@ -8,6 +8,7 @@ import torch
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs._core import arrays
 from vortex_rs.shards import _shard
@@ -35,7 +36,7 @@ def test_every_format_and_dtype(tmp_path, suffix, dtype):
         )
 
 
-@pytest.mark.parametrize("rows", [7, 48, 130])
+@pytest.mark.parametrize("rows", [7, slow(48), slow(130)])
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt", ".arrow"])
 def test_padding_and_pieces_smaller_than_a_sequence(tmp_path, monkeypatch, rng, suffix, rows):
     monkeypatch.setattr(_shard, "PIECE_ROWS", rows)

@@ -6,6 +6,7 @@ import pytest
 import vortex_rs as vx
 from tests.atlas.corpus import assert_same_atlas
 from tests.atlas.test_outliers import CONFIG, spiked
+from tests.shards.marks import slow
 from vortex_rs import shards
 
 
@@ -19,7 +20,7 @@ def corpus(tmp_path):
     return x, ids
 
 
-@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [None, slow(1)])
 def test_files_give_the_atlas_of_one_array(tmp_path, corpus, workers):
     atlas = shards.fit(tmp_path, config=CONFIG, workers=workers)
     whole = vx.fit_atlas(*corpus, config=CONFIG)

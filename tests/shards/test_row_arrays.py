@@ -7,6 +7,7 @@ import torch
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus, log_frequency_of
 from tests.shards.files import command, load, refusal, save, save_corpus
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs.shards import _shard
 
@@ -40,7 +41,7 @@ def test_python_lists_are_as_tensors(as_saved):
 
 
 @pytest.mark.parametrize("rows", [7, 1000])
-@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".pt", ".arrow"])
+@pytest.mark.parametrize("suffix", [".safetensors", slow(".npz"), slow(".pt"), slow(".arrow")])
 def test_every_row_argument(tmp_path, monkeypatch, rng, suffix, rows):
     monkeypatch.setattr(_shard, "PIECE_ROWS", rows)
     given = {

@@ -11,6 +11,7 @@ import safetensors.numpy
 import vortex_rs as vx
 from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
+from tests.shards.marks import slow
 from vortex_rs import shards
 from vortex_rs.atlas._atlas import fingerprint
 from vortex_rs.shards import _shard
@@ -27,7 +28,7 @@ def assert_same_evaluation(got, want):
         assert got[name] == pytest.approx(value, abs=1e-9)
 
 
-@pytest.mark.parametrize("piece_rows", [pytest.param(20, marks=pytest.mark.slow), 100, 10_000])
+@pytest.mark.parametrize("piece_rows", [slow(20), slow(100), 10_000])
 @pytest.mark.parametrize(("effects", "degree"), [(0, 2), (0, 0), (25, 2), ("all", 0)])
 def test_score_is_evaluate(tmp_path, monkeypatch, piece_rows, effects, degree):
     monkeypatch.setattr(_shard, "PIECE_ROWS", piece_rows)
