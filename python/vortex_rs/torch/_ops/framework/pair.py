@@ -87,6 +87,9 @@ class OperatorPair(Base[Inputs, Results]):
         size = torch.sym_max(math.prod(kernels.checkpoint_shape(x)), 2) if keep else 0
         checkpoints = x[0].new_empty(size, dtype=state_dtype(x[0]))
         if is_real:
+            if size == 2:
+                # The kernels do not write the padding, and outputs must be deterministic.
+                checkpoints.zero_()
             kernels.forward(x, results, self.unflatten(checkpoints, backend, x) if keep else None)
         return *results, checkpoints
 
