@@ -90,4 +90,7 @@ def test_a_training_program_of_the_first_release():
     layer, x = VortexSSM(4, 3), torch.linspace(0, 99, 280).sin().view(1, 70, 4)
     layer.load_state_dict({k.removeprefix("layer."): v for k, v in program.state_dict.items()})
     loss = layer(x).sin().sum()
-    assert_all_near(program.module()(x), [loss, *torch.autograd.grad(loss, layer.parameters())])
+    # `module()` does not support a program that returns gradients.
+    weights = [program.state_dict[name] for name in program.graph_signature.parameters]
+    got = program.graph_module(*weights, x)
+    assert_all_near(got, [loss, *torch.autograd.grad(loss, layer.parameters())])

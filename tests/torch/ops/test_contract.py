@@ -465,11 +465,11 @@ def test_vmap_over_sequences_makes_one_call(spec, backend, monkeypatch):
     assert len(calls) == 1
 
 
+SECOND_DERIVATIVE = r"second derivative.*use_backend\('ref"
+
+
 @each(is_kernel, is_differentiable)
-@pytest.mark.parametrize(
-    "compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_fallback])]
-)
-def test_second_derivatives_of_kernels_raise_and_say_what_to_do(spec, backend, compiled):
+def test_second_derivatives_of_kernels_raise_and_say_what_to_do(spec, backend):
     p = Problem(spec, backend, backend.name)
 
     def tangent_of_a_gradient(weight):
@@ -477,18 +477,22 @@ def test_second_derivatives_of_kernels_raise_and_say_what_to_do(spec, backend, c
         with forward_ad.dual_level():
             torch.autograd.grad(total, weight, forward_ad.make_dual(total.detach(), total.detach()))
 
-    seconds = [
-        func.jacrev(func.grad(p.total)),
-        functools.partial(hessian, p.total),
-        tangent_of_a_gradient,
-    ]
-    if compiled:
-        torch.compiler.reset()
-        twice = func.grad(lambda weight: func.grad(p.total)(weight).sum())
-        seconds = [torch.compile(twice, backend="aot_eager")]
-    for second in seconds:
-        with pytest.raises(NotImplementedError, match=r"second derivative.*use_backend\('ref"):
+    seconds = func.jacrev(func.grad(p.total)), functools.partial(hessian, p.total)
+    for second in (*seconds, tangent_of_a_gradient):
+        with pytest.raises(NotImplementedError, match=SECOND_DERIVATIVE):
             second(p.weight)
+
+
+@pytest.mark.slow
+@needs_eager_fallback
+@each(is_kernel, lambda spec, backend: spec.operator is _ops.SCAN)
+def test_a_compiled_second_derivative_raises_too(spec, backend):
+    """One operator is enough, because only the framework's routing decides this."""
+    torch.compiler.reset()
+    p = Problem(spec, backend, backend.name)
+    twice = func.grad(lambda weight: func.grad(p.total)(weight).sum())
+    with pytest.raises(NotImplementedError, match=SECOND_DERIVATIVE):
+        torch.compile(twice, backend="aot_eager")(p.weight)
 
 
 @each(is_fast, is_plain, is_differentiable)
