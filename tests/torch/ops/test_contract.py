@@ -71,6 +71,9 @@ def example(spec, backend, length=None, **sizes):
     """The spec's example, on the backend's device."""
     if length is not None and spec.time_axis is not None:
         sizes[spec.time_axis] = length
+        if backend.interpreted:
+            # The interpreter's time grows with both sizes, so a longer input has one sequence.
+            sizes[spec.batch_axis] = 1
     return backend.put(spec.example(**sizes))
 
 
@@ -157,13 +160,13 @@ def test_empty_axes(spec, backend):
 
 @each()
 def test_the_same_bits_every_time_and_for_any_thread_count(spec, backend):
-    if backend.name == "rust":
+    if is_kernel(spec, backend.name) and not backend.interpreted:
         arguments = example(spec, backend, **spec.large)
     else:
         arguments = example(spec, backend, 20 if backend.interpreted else 70)
     vx.set_num_threads(1)
     first = evaluate(spec, on(spec, backend.name), arguments)
-    for threads in (1, 2, 5):
+    for threads in (5,) if backend.interpreted else (1, 2, 5):
         vx.set_num_threads(threads)
         assert all(map(torch.equal, first, evaluate(spec, on(spec, backend.name), arguments)))
 
