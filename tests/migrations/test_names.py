@@ -23,9 +23,6 @@ def unpickled_name(module, name):
 def test_every_row_has_a_target(module):
     for name, target in MOVED[module].items():
         home, _, attribute = target.partition(":")
-        # The rows name a gated norm for every family, and only some families have one.
-        if module == "vortex_rs.mamba._norms" and name.endswith("Gated"):
-            continue
         assert callable(getattr(importlib.import_module(home), attribute))
         assert callable(unpickled_name(module, name))
 

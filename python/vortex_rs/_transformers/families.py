@@ -116,7 +116,7 @@ _BY_CLASS = {
 class Match(NamedTuple):
     """A class of transformers' that is in the table."""
 
-    base: type[Any]
+    base: Any
     family: Family
     role: Role
 

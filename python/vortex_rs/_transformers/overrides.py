@@ -21,8 +21,10 @@ def for_module(match: Match) -> dict[str, Any]:
         kind = family.mixer_kind
         return {"forward": kind.forward if kind.wrapper is None else _wrap(base, kind.wrapper)}
     if role == "backbone":
-        options = {"is_hybrid": family.has_attention, "drops_kwargs": match.drops_kwargs}
-        return {"forward": _wrap(base, functools.partial(backbone.run, **options))}
+        run = functools.partial(
+            backbone.run, is_hybrid=family.has_attention, drops_kwargs=match.drops_kwargs
+        )
+        return {"forward": _wrap(base, run)}
     methods = generation.make_methods(base)
     if match.drops_kwargs:
         methods["forward"] = _wrap(base, _call_with_packed_kwargs)

@@ -63,7 +63,7 @@ def _switch_hooks(mixer: nn.Module, family: Family) -> None:
 
 def _new_class(module: nn.Module, match: Match) -> type[Any] | None:
     """The class that the module is to have, or None if it keeps its own."""
-    cls = type(module)
+    cls: Any = type(module)
     if match.role == "layer" or _is_left_alone(module, match):
         return None
     if not match.replaces_forward:

@@ -47,6 +47,8 @@ class MambaConfig:
 
 
 class CausalLMOutput(NamedTuple):
+    """The result of `MambaLMHeadModel.forward`."""
+
     logits: Tensor
 
 
