@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._core import arrays as _arrays
+from vortex_rs._core import arrays
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.shapes import check_shapes
 from vortex_rs._core.threads import threads_for
@@ -54,10 +54,10 @@ def selective_scan(
     required = {"u": u, "delta": delta, "A": A, "B": B, "C": C}
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "initial_state": initial_state}
     given = required | {name: value for name, value in optional.items() if value is not None}
-    arrays = {name: _arrays.floats(name, value) for name, value in given.items()}
+    floats = {name: arrays.floats(name, value) for name, value in given.items()}
     flags = {"reset": _flags("reset", reset), "mask": _flags("mask", mask)}
     inputs = SimpleNamespace(
-        **dict.fromkeys(optional) | {name: _arrays.for_kernel(x) for name, x in arrays.items()},
+        **dict.fromkeys(optional) | {name: arrays.for_kernel(x) for name, x in floats.items()},
         **flags,
         delta_softplus=bool(delta_softplus),
         scale_input=bool(scale_input),
@@ -65,17 +65,17 @@ def selective_scan(
     check_shapes(inputs)
     inputs.B, inputs.C = (x[:, :, None] if x.ndim == 3 else x for x in (inputs.B, inputs.C))
 
-    y = np.empty(arrays["u"].shape, arrays["u"].dtype)
-    final_state = np.empty((len(y), *inputs.A.shape), _arrays.wide_dtype(y))
+    y = np.empty(floats["u"].shape, floats["u"].dtype)
+    final_state = np.empty((len(y), *inputs.A.shape), arrays.wide_dtype(y))
     threads = threads_for(is_torch=False)
-    _native.scan_forward(inputs, _arrays.for_kernel(y), final_state, None, threads)
+    _native.scan_forward(inputs, arrays.for_kernel(y), final_state, None, threads)
     return y, final_state
 
 
 def _flags(name: str, value: ArrayLike | None) -> Array | None:
     if value is None:
         return None
-    array = _arrays.to_numpy(name, value)
+    array = arrays.to_numpy(name, value)
     if array.dtype != np.bool_:
         raise TypeError(f"{name} has dtype {array.dtype}; expected bool")
     return array

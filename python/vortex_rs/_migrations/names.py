@@ -151,7 +151,7 @@ class _Loader:
 
         created = ModuleType(spec.name)
         vars(created)["__getattr__"] = look_up
-        spec.loader = self._loader or self
+        spec.loader = self._loader or self  # type: ignore[assignment]
         return created
 
     def exec_module(self, module: ModuleType) -> None:

@@ -6,8 +6,7 @@ from typing import Self
 import numpy as np
 
 from vortex_rs import _native
-from vortex_rs._core import arrays as _arrays
-from vortex_rs._core.arrays import Array
+from vortex_rs._core.arrays import Array, dense
 from vortex_rs._core.threads import threads_for
 from vortex_rs.atlas._blocks.base import Block, Columns, Setup, design_of
 from vortex_rs.atlas._config import AtlasConfig, check_effects_size
@@ -31,7 +30,7 @@ class Tokens(Block):
     noise_floor: float | None
 
     def __post_init__(self) -> None:
-        vars(self)["table"] = _arrays.dense(self.table, np.float64)
+        vars(self)["table"] = dense(self.table, np.float64)
         self.table.flags.writeable = False
 
     @classmethod

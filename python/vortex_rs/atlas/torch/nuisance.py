@@ -49,14 +49,14 @@ class Nuisance(nn.Module):
 
     def __getstate__(self) -> State:
         """The terms' classes are private, so a pickle holds each term's kind and attributes."""
-        module = super().__getstate__()
+        module = super().__getstate__()  # type: ignore[no-untyped-call]
         children = module["_modules"] = dict(module["_modules"])
         own = [children.pop("waves"), *children.pop("terms")]
         return with_version({"module": module, "terms": [terms.to_plain(term) for term in own]})
 
     def __setstate__(self, state: State) -> None:
         state = current_state(self, state, nuisance_state)
-        super().__setstate__(state["module"])
+        super().__setstate__(state["module"])  # type: ignore[no-untyped-call]
         self.waves, *others = (terms.from_plain(*term) for term in state["terms"])
         self.terms = nn.ModuleList(others)
         self.terms.training = self.training
