@@ -74,7 +74,7 @@ class VortexSSM(nn.Module):
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(layer_state(state))
+        super().__setstate__(layer_state(state))  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -24,7 +24,7 @@ CONV = Operator[ConvInputs, ConvResults](
     kernels=_KERNELS,
     vmap_folds=("batch", "dim"),
 )
-CONV_STEP = StepOperator(
+CONV_STEP = StepOperator[ConvStepInputs, ConvStepResults](
     "conv_step",
     ConvStepInputs,
     ConvStepResults,

@@ -101,8 +101,8 @@ class OperatorPair(Base[Inputs, Results]):
             self.check(x, grad_results)
             if checkpoints is not None:
                 checkpoints = self.unflatten(checkpoints, backend, x)
-            count = len(self.inputs.tensors)
-            gradients = self.inputs.type(*map(found.get, x._fields[:count]), *x[count:])
+            tensors = [found.get(field.name) for field in self.inputs.tensors]
+            gradients = self.inputs.type(*tensors, *x[len(tensors) :])
             self.kernels(backend).backward(
                 x, checkpoints, self.results.type(*grad_results), gradients
             )

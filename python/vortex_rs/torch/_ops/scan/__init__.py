@@ -30,7 +30,7 @@ SCAN = _scan("scan", allocate=inputs.allocate, plain={"reference": reference.sca
 SCAN_AS_MAMBA = _scan(
     "scan_as_mamba", allocate=inputs.allocate_as_mamba, plain={"reference": reference.scan_as_mamba}
 )
-SCAN_STEP = StepOperator(
+SCAN_STEP = StepOperator[ScanStepInputs, ScanStepResults](
     "scan_step",
     ScanStepInputs,
     ScanStepResults,

@@ -18,7 +18,7 @@ SSD = Operator[SsdInputs, SsdResults](
     checkpoint_axes="batch checkpoints heads n head_dim",
     vmap_folds=("batch", "heads groups"),
 )
-SSD_STEP = StepOperator(
+SSD_STEP = StepOperator[SsdStepInputs, SsdStepResults](
     "ssd_step",
     SsdStepInputs,
     SsdStepResults,
