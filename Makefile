@@ -29,6 +29,7 @@ lint: $(VENV)/.has-dev build
 	cargo clippy --release --all-targets -- --deny warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench build
