@@ -31,6 +31,7 @@ lint: $(VENV)/.has-dev build
 	$(BIN)/ruff check
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest vortex_rs._native
 
 bench: $(VENV)/.has-bench build
 	$(BIN)/python -m benches $(SUITES)
