@@ -5,10 +5,13 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-floors lint bench gpu gpu-suite wheel check-installs build
+.PHONY: demo quick test test-floors lint bench gpu gpu-suite wheel check-installs build
 
 demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
+
+quick: $(VENV)/.has-dev build
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --quiet -m "not slow" -k "not triton"
 
 test: $(VENV)/.has-dev $(VENV)-saelens/.ready lint
 	cargo test --release --workspace
