@@ -57,10 +57,8 @@ gpu:
 
 gpu-suite:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest tests/scan -k "triton or chunked" \
-		--ignore tests/scan/test_accelerate.py --ignore tests/scan/test_hooks.py \
-		--ignore tests/scan/test_sharding.py --ignore tests/scan/test_install.py \
-		--ignore tests/scan/test_language_model.py
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 12 -k "triton or chunked or cuda" \
+		tests/test_cuda.py tests/torch tests/mamba tests/transformers tests/atlas/torch
 	$(PYTHON) -m benches gpu_peers
 
 build: $(BIN)/uv
