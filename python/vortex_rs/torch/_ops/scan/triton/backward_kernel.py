@@ -109,12 +109,14 @@ def backward(
     at = steps.place(task * one, x, sizes, length, span * one, n, one, N, CHUNK, ORDERS)
     index = at.sequence * at.segments + at.segment
     tl.debug_barrier()
-    steps.store_state(out.A, index, at, end, steps.load_slices(scratch + _GRAD_RATES * size, whole))
+    steps.store_state(
+        out.A, index, at, task, steps.load_slices(scratch + _GRAD_RATES * size, whole)
+    )
     tiles.store(out.D, index, at.d, 0, grad_skip[:, None], at.d_live)
     tiles.store(out.delta_bias, index, at.d, 0, grad_bias[:, None], at.d_live)
     if at.segment == 0:
         g = steps.load_slices(scratch + _GRAD_STATE * size, whole)
-        steps.store_state(out.initial_state, at.sequence, at, end, g)
+        steps.store_state(out.initial_state, at.sequence, at, task, g)
 
 
 @triton.jit
