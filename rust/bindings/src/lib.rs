@@ -7,15 +7,8 @@ use pyo3::prelude::*;
 
 mod array;
 mod atlas;
-mod bus_error;
-mod conv;
-mod memory;
-mod norm;
+mod ops;
 mod runtime;
-mod scan;
-mod ssd;
-mod threads;
-mod token;
 
 #[pymodule(gil_used = true)]
 mod _native {
@@ -25,24 +18,24 @@ mod _native {
         design_matrix, distinct, extent, norms, regress_jointly, solve_symmetric, spread,
     };
     #[pymodule_export]
-    use super::bus_error::explain_bus_errors;
+    use super::ops::conv::{conv_backward, conv_forward, conv_step};
     #[pymodule_export]
-    use super::conv::{conv_backward, conv_forward, conv_step};
+    use super::ops::fused_decode::token_step;
     #[pymodule_export]
-    use super::norm::{norm_backward, norm_forward};
+    use super::ops::norm::{norm_backward, norm_forward};
+    #[pymodule_export]
+    use super::ops::scan::{scan_backward, scan_forward, scan_step};
+    #[pymodule_export]
+    use super::ops::ssd::{ssd_backward, ssd_forward, ssd_step};
+    #[pymodule_export]
+    use super::runtime::bus_error::explain_bus_errors;
+    #[pymodule_export]
+    use super::runtime::threads::available_cpus;
     #[pymodule_export]
     use super::runtime::{available_isas, isa};
-    #[pymodule_export]
-    use super::scan::{scan_backward, scan_forward, scan_step};
-    #[pymodule_export]
-    use super::ssd::{ssd_backward, ssd_forward, ssd_step};
-    #[pymodule_export]
-    use super::threads::available_cpus;
-    #[pymodule_export]
-    use super::token::token_step;
 
     #[pymodule_export]
-    const CHUNK: usize = vortex_core::CHUNK;
+    const CHUNK: usize = vortex_core::runtime::CHUNK;
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");

@@ -10,17 +10,7 @@
 #[allow(unsafe_code)]
 pub mod array;
 pub mod atlas;
-pub mod conv;
-pub mod error;
-pub mod memory;
-pub mod norm;
-mod plan;
-pub mod pool;
-pub mod scan;
+pub mod ops;
+pub mod runtime;
 #[allow(unsafe_code)]
 pub mod simd;
-mod slots;
-pub mod ssd;
-pub mod token;
-
-pub use plan::{CHUNK, Steps};

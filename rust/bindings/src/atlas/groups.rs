@@ -11,8 +11,8 @@ use super::design::Design;
 use super::moments::Moments;
 use super::to_numpy;
 use crate::array::Array;
+use crate::runtime::threads::Threads;
 use crate::runtime::{python_error, run};
-use crate::threads::Threads;
 
 /// It changes in place, so the Python layer lets one thread use it at a time.
 #[pyclass(module = "vortex_rs._native")]

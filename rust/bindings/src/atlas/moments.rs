@@ -7,15 +7,15 @@ use numpy::{
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use vortex_core::atlas::{self, Grouping, Mean, Model};
-use vortex_core::memory;
+use vortex_core::runtime::memory;
 
 use super::design::Design;
 use super::groups::Groups;
 use super::outliers::Histogram;
 use super::{Matrix, Vector, matrix, to_numpy};
 use crate::array::Array;
+use crate::runtime::threads::Threads;
 use crate::runtime::{python_error, run};
-use crate::threads::Threads;
 
 /// Immutable, so that a failed update cannot leave a fitter half changed.
 #[pyclass(frozen, module = "vortex_rs._native")]

@@ -7,7 +7,7 @@ use vortex_core::atlas;
 use super::Vector;
 use crate::array::Array;
 use crate::runtime::run;
-use crate::threads::Threads;
+use crate::runtime::threads::Threads;
 
 #[pyfunction]
 pub fn norms(

@@ -7,7 +7,7 @@ use vortex_core::atlas::{self, Mode, Prediction};
 use super::design::Design;
 use crate::array::Array;
 use crate::runtime::run;
-use crate::threads::Threads;
+use crate::runtime::threads::Threads;
 
 #[pyclass(frozen, module = "vortex_rs._native")]
 pub struct Predictor(atlas::Predictor);

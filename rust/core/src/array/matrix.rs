@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{DType, Output, View};
-use crate::plan::pieces;
+use crate::runtime::plan::pieces;
 use crate::simd::{MAX_LANES, Matrix, Vector, outlined, prefetch};
 
 const LINE: usize = 64;

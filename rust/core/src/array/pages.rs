@@ -2,8 +2,8 @@
 //! that fills them.
 
 use super::Output;
-use crate::error::Result;
-use crate::pool::Workers;
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
 
 impl Output<'_> {
     /// Asks for huge pages, as NumPy does and torch does not.

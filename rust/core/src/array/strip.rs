@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{DType, Output, View};
-use crate::plan::pieces;
+use crate::runtime::plan::pieces;
 use crate::simd::{Bytes, MAX_LANES, Real, Vector, outlined};
 
 /// The rows in a full strip.

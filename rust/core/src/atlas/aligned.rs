@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut, Range};
 
 use crate::array::Output;
-use crate::error::{Error, Result};
+use crate::runtime::error::{Error, Result};
 
 /// The values in a cache line, which are also the lanes of the widest `f64` vector.
 pub(super) const LINE: usize = 8;

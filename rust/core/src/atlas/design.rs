@@ -4,7 +4,7 @@
 //! and rows of a table. Slices that give a value for each row are in C order.
 
 use crate::array::View;
-use crate::error::Error;
+use crate::runtime::error::Error;
 use crate::simd::prefetch;
 
 /// The dense columns of the default atlas, for which the passes have loops of their own.

@@ -15,9 +15,9 @@ use super::groups::{GroupSums, Sums};
 use super::moments::{Mean, Moments};
 use super::regress::{Equations, Model, Regression, System, residual_squares};
 use super::solve::COPIES;
-use crate::error::{Error, Result};
-use crate::memory;
-use crate::pool::Workers;
+use crate::runtime::error::{Error, Result};
+use crate::runtime::memory;
+use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, prefetch};
 
 /// Effects in each matrix product, whose sums stay in cache.

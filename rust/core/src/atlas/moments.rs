@@ -2,8 +2,8 @@
 
 use faer::{MatMut, MatRef};
 
-use crate::error::Result;
-use crate::memory;
+use crate::runtime::error::Result;
+use crate::runtime::memory;
 
 /// Column means, each kept as one of the column's values plus an offset. Differences of two means
 /// near 1e9 then keep the precision of the offsets, and a constant column has no variance at all.

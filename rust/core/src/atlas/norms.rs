@@ -4,8 +4,8 @@
 //! That is four times less work than widening, which lets a fit take them in its own pass.
 
 use crate::array::{DType, InOrder, Output, Rows, View};
-use crate::error::Result;
-use crate::pool::Workers;
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Real, Simd, Vector, outlined};
 
 /// Rows read side by side, so that their sums do not wait for each other.

@@ -5,8 +5,8 @@
 
 use super::aligned::{Aligned, LINE};
 use super::design::Waves;
-use crate::error::Result;
-use crate::pool::Workers;
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector};
 
 /// A table of every position is kept if it has at most this many values, and terms in them.

@@ -4,7 +4,7 @@ use faer::{Mat, MatRef};
 
 use super::moments::Moments;
 use super::solve::{COPIES, Factorization, Pivots, find_pivots, ladder, noise_cut};
-use crate::error::{Error, Result};
+use crate::runtime::error::{Error, Result};
 
 /// A column is dropped when the kept ones leave less than this share of its squared norm.
 const RANK_CUT: f64 = 1e-10;

@@ -8,7 +8,7 @@ use faer::linalg::matmul::matmul;
 use faer::linalg::solvers::Solve;
 use faer::{Accum, Mat, MatRef, Par, Side};
 
-use crate::error::{Error, Result};
+use crate::runtime::error::{Error, Result};
 
 /// At most how many copies of its matrix and its right side a solve holds at once.
 pub(super) const COPIES: usize = 8;
@@ -186,7 +186,7 @@ fn equilibrate(a: MatRef<f64>) -> Vec<f64> {
 
 /// Solves `a x = b` for a finite, symmetric `a`, by the first rung that passes its checks.
 pub fn solve_symmetric(a: MatRef<f64>, b: MatRef<f64>) -> Result<(Mat<f64>, Factorization)> {
-    crate::memory::require(COPIES * a.nrows() * (a.nrows() + b.ncols()))?;
+    crate::runtime::memory::require(COPIES * a.nrows() * (a.nrows() + b.ncols()))?;
     let (size, scales) = (a.nrows(), equilibrate(a));
     let scaled = Mat::from_fn(size, size, |i, j| a[(i, j)] * scales[i] * scales[j]);
     for (i, j) in (0..size).flat_map(|i| (0..i).map(move |j| (i, j))) {

@@ -1,7 +1,7 @@
 //! Which instruction sets this CPU has, and running a kernel on one.
 
 use super::Kernel;
-use crate::error::{Error, Result};
+use crate::runtime::error::{Error, Result};
 
 /// An instruction set that this CPU supports. There is no way to make any other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -12,8 +12,8 @@ use crate::array::{DType, Rows, View};
 use crate::atlas::aligned::Aligned;
 use crate::atlas::design::Design;
 use crate::atlas::order::sorted_by;
-use crate::error::Result;
-use crate::pool::Workers;
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector, prefetch};
 
 /// Rows read side by side.

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use super::Sorted;
 use crate::atlas::aligned::{Aligned, LINE};
-use crate::error::Result;
+use crate::runtime::error::Result;
 
 /// The most values in a task's sums. More than this are pushed out of cache by the rows of `x`.
 const VALUES: usize = 3 << 14;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use self::store::Store;
 use super::aligned::LINE;
-use crate::error::Result;
-use crate::pool::Workers;
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector};
 
 mod add;

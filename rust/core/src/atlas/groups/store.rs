@@ -1,7 +1,7 @@
 //! A table of rows that grows without moving them, so that growing never costs a copy.
 
 use crate::atlas::aligned::Aligned;
-use crate::error::Result;
+use crate::runtime::error::Result;
 
 /// Segments double in size up to this many values.
 const SEGMENT: usize = 1 << 23;

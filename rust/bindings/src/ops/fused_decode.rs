@@ -1,0 +1,80 @@
+//! One token through a whole layer.
+
+use pyo3::prelude::*;
+use vortex_core::ops::fused_decode::{self, Linear, State, Token};
+
+use crate::array::{Array, by_name, view};
+use crate::runtime::run;
+use crate::runtime::threads::Threads;
+
+by_name! {
+    struct Inputs {
+        x: Array,
+        y: Array,
+        history: Array,
+        state: Array,
+        new_history: Option<Array>,
+        new_state: Option<Array>,
+        in_weight: Array,
+        in_bias: Option<Array>,
+        x_weight: Array,
+        x_bias: Option<Array>,
+        dt_weight: Array,
+        dt_bias: Option<Array>,
+        out_weight: Array,
+        out_bias: Option<Array>,
+        taps: Array,
+        conv_bias: Option<Array>,
+        A: Array,
+        D: Array,
+        A_is_log: bool,
+        scale_input: bool,
+        silu: bool,
+    }
+}
+
+fn linear<'a>(weight: &'a Array, bias: &'a Option<Array>) -> Linear<'a> {
+    Linear { weight: weight.view(), bias: view(bias) }
+}
+
+fn state<'a>(before: &'a Array, after: &'a Option<Array>) -> PyResult<State<'a>> {
+    Ok(State { before: before.view(), after: after.as_ref().unwrap_or(before).output()? })
+}
+
+/// Gives false, having changed nothing, if any array does not suit it. The caller's usual path
+/// then computes the step, or names the fault. Ctrl-C waits, so that no state is left half updated.
+#[pyfunction]
+pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
+    let py = inputs.py();
+    let given: Inputs = match inputs.extract() {
+        Ok(given) => given,
+        Err(error) if error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
+            return Ok(false);
+        }
+        Err(error) => return Err(error),
+    };
+    let (x, y) = (given.x.view(), given.y.output()?);
+    // x and y may be (batch, 1, d_model).
+    let has_length = x.shape()[1] == 1 && y.view().shape()[1] == 1;
+    let token = Token {
+        x: if has_length { x.at(1, 0) } else { x },
+        y: if has_length { y.at(1, 0) } else { y },
+        history: state(&given.history, &given.new_history)?,
+        state: state(&given.state, &given.new_state)?,
+        in_proj: linear(&given.in_weight, &given.in_bias),
+        x_proj: linear(&given.x_weight, &given.x_bias),
+        dt_proj: linear(&given.dt_weight, &given.dt_bias),
+        out_proj: linear(&given.out_weight, &given.out_bias),
+        taps: given.taps.view(),
+        conv_bias: view(&given.conv_bias),
+        a: given.A.view(),
+        d: given.D.view(),
+        a_is_log: given.A_is_log,
+        scale_input: given.scale_input,
+        silu: given.silu,
+    };
+    if !token.is_consistent() {
+        return Ok(false);
+    }
+    run(py, threads, false, |workers| fused_decode::step(workers, &token)).map(|()| true)
+}

@@ -1,0 +1,7 @@
+//! One file for each operator of `vortex_core::ops`. Python allocates all of their results.
+
+pub mod conv;
+pub mod fused_decode;
+pub mod norm;
+pub mod scan;
+pub mod ssd;

@@ -1,0 +1,65 @@
+//! Runs a kernel without the GIL, on the chosen instruction set, and converts its errors.
+
+pub mod bus_error;
+pub mod threads;
+
+use std::sync::OnceLock;
+
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+use vortex_core::runtime::error::{Error, Result};
+use vortex_core::runtime::pool::{Team, Workers};
+use vortex_core::simd::Isa;
+
+use self::threads::Threads;
+
+pyo3::import_exception!(vortex_rs._errors, RowError);
+
+pub fn python_error(error: Error) -> PyErr {
+    match error {
+        Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()),
+        Error::Row { before, row, after } => RowError::new_err((before, row, after)),
+        _ => PyValueError::new_err(error.to_string()),
+    }
+}
+
+/// Reads the environment, so it must be called with the GIL, which Python holds to change it.
+fn chosen_isa() -> PyResult<Isa> {
+    let cap = std::env::var("VORTEX_RS_ISA").ok().filter(|name| !name.is_empty());
+    Isa::widest(cap.as_deref()).map_err(python_error)
+}
+
+#[pyfunction]
+pub fn isa() -> PyResult<&'static str> {
+    Ok(chosen_isa()?.name())
+}
+
+#[pyfunction]
+pub fn available_isas() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
+/// If `interruptible`, Ctrl-C stops the kernel. Otherwise it is raised after the kernel ends.
+pub fn run<T: Send>(
+    py: Python,
+    threads: Threads,
+    interruptible: bool,
+    kernel: impl FnOnce(&Workers) -> Result<T> + Send,
+) -> PyResult<T> {
+    let raised = OnceLock::new();
+    let interrupted = || {
+        if interruptible && let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
+            let _ = raised.set(error);
+        }
+        raised.get().is_some()
+    };
+    let team = threads.team();
+    let team = team.as_ref().map(|team| team as Team);
+    let workers =
+        Workers::new(chosen_isa()?, threads.size, team, &interrupted).map_err(python_error)?;
+    let result = py.detach(|| kernel(&workers));
+    match raised.get() {
+        Some(error) => Err(error.clone_ref(py)),
+        None => result.map_err(python_error),
+    }
+}

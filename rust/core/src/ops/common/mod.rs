@@ -1,0 +1,3 @@
+//! What several operators share.
+
+pub(crate) mod slots;

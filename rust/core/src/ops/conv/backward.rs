@@ -1,0 +1,147 @@
+//! The backward pass. It takes chunks last to first.
+
+use std::marker::PhantomData;
+
+use super::tape::{Source, Tape};
+use super::{Conv, Task};
+use crate::array::{DType, Lookahead, Output, Share, View, map_pages};
+use crate::runtime::error::Result;
+use crate::runtime::plan::{
+    Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked, pieces,
+};
+use crate::runtime::pool::Workers;
+use crate::simd::{Kernel, Real, Simd, Vector, math};
+
+/// The gradients of a backward pass. Each has the shape of what it is named after.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    pub grad_y: View<'a>,
+    pub grad_final_state: Option<View<'a>>,
+    pub grad_x: Output<'a>,
+    pub grad_weight: Output<'a>,
+    pub grad_bias: Option<Output<'a>>,
+    pub grad_initial_state: Option<Output<'a>>,
+}
+
+pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
+    map_pages(workers, [arrays.grad_x])?;
+    match conv.x.dtype() {
+        DType::F64 => backward_as::<f64>(workers, conv, arrays),
+        _ => backward_as::<f32>(workers, conv, arrays),
+    }
+}
+
+fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
+    let [dim, width, ..] = conv.weight.shape();
+    let blocks = Blocks::for_sums(&conv.x, dim, WIDEST_BLOCK);
+    let mut totals = [width, 1].map(|count| Sums::<T>::zeros(dim, count));
+    workers.reduce(
+        blocks.len(),
+        conv.work().saturating_mul(2),
+        |index, stop| {
+            let task = Task { conv, block: blocks.get(index), stop };
+            workers.isa.run((task, arrays, PhantomData::<T>))
+        },
+        |index, parts| {
+            for (total, part) in totals.iter_mut().zip(&parts) {
+                total.add(blocks.get(index).channels.start, part);
+            }
+        },
+    )?;
+    totals[0].write(&arrays.grad_weight);
+    arrays.grad_bias.inspect(|bias| totals[1].write(bias));
+    Ok(())
+}
+
+impl<T: Real> Kernel for (Task<'_>, &Backward<'_>, PhantomData<T>) {
+    type Output = Result<[Sums<T>; 2]>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Self::Output {
+        self.0.backward::<T::Vector<S>>(self.1)
+    }
+}
+
+impl Task<'_> {
+    /// Gives the block's share of the gradients of the weight and the bias.
+    #[inline(always)]
+    fn backward<V: Vector>(&self, arrays: &Backward) -> Result<[Sums<V::Scalar>; 2]> {
+        let Task { conv, block, stop } = self;
+        let (mut tape, history) = (Tape::<V>::new(conv, block), conv.history());
+        let (mut initial, mut before) =
+            (PerStrip::load(None, block, history), vec![V::zero(); history]);
+        let mut grad_state = PerStrip::<V>::load(None, block, history);
+        let mut grad_weight = PerStrip::<V>::load(None, block, history + 1);
+        let mut grad_bias = PerStrip::<V>::load(None, block, 1);
+        let [mut values, mut grad_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
+        let mut ahead = [conv.x, arrays.grad_y, arrays.grad_x.view()]
+            .map(|view| Lookahead::new(view, V::LANES, 1));
+        let mut grad_tape = Vec::new();
+
+        for sequence in block.sequences.clone() {
+            tape.start(sequence, &mut initial);
+            grad_state.reload(arrays.grad_final_state.map(|state| state.at(0, sequence)), block);
+            let (y, x) = (arrays.grad_y.at(0, sequence), arrays.grad_x.at(0, sequence));
+            for steps in pieces(0..conv.x.shape()[1], CHUNK).rev() {
+                stop.check()?;
+                tape.plan(&steps);
+                let next = Block::next_chunk(sequence, &steps, conv.x.shape()[1], false);
+                let sources = tape.sources(steps.start);
+                for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                    let band = Band { sequence, steps: steps.clone(), channels: channels.clone() };
+                    block.aim(&mut ahead, &band, next);
+                    for (slot, source) in before.chunks_mut(1).zip(&sources) {
+                        match *source {
+                            Source::Zero => slot[0] = V::zero(),
+                            Source::Initial(index) => slot[0] = initial[strip][index],
+                            Source::Step(t) => tape.x.load(t, &channels, slot),
+                        }
+                    }
+                    let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
+                    tape.load(&before, steps.start, &channels, values);
+                    y.load(steps.start, &channels, grad_y);
+                    tape.convolve(strip, values, Share::new(&ahead, 0));
+                    if conv.silu {
+                        for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
+                            *grad_y = *grad_y * math::silu(*value).1;
+                        }
+                    }
+
+                    grad_tape.clear();
+                    grad_tape.resize(tape.values.len() - history, V::zero());
+                    grad_tape.extend_from_slice(&grad_state[strip]);
+                    for (run, &start) in tape.runs.iter().zip(&tape.starts) {
+                        let grad_y = &grad_y[run.steps.clone()];
+                        for (tap, &weight) in tape.weight[strip].iter().enumerate() {
+                            let window = start - history + tap..;
+                            let seen =
+                                tape.values[window.clone()].iter().zip(&mut grad_tape[window]);
+                            let mut sum = V::zero();
+                            for (&grad_y, (&value, grad_value)) in grad_y.iter().zip(seen) {
+                                sum = grad_y.mul_add(value, sum);
+                                *grad_value = grad_y.mul_add(weight, *grad_value);
+                            }
+                            grad_weight[strip][tap] = grad_weight[strip][tap] + sum;
+                        }
+                        let mut sum = V::zero();
+                        for &grad_y in grad_y {
+                            sum = sum + grad_y;
+                        }
+                        grad_bias[strip][0] = grad_bias[strip][0] + sum;
+                    }
+                    grad_state[strip].copy_from_slice(&grad_tape[..history]);
+                    for (run, &start) in tape.runs.iter().zip(&tape.starts) {
+                        values[run.steps.clone()]
+                            .copy_from_slice(&grad_tape[start..][..run.steps.len()]);
+                    }
+                    clear_masked(&tape.runs, values);
+                    x.store(steps.start, &channels, values);
+                }
+            }
+            if let Some(initial) = arrays.grad_initial_state {
+                grad_state.store(initial.at(0, sequence), block);
+            }
+        }
+        Ok([grad_weight.sums(block), grad_bias.sums(block)])
+    }
+}

@@ -1,0 +1,74 @@
+//! The forward pass.
+
+use std::marker::PhantomData;
+
+use super::tape::Tape;
+use super::{Conv, Task};
+use crate::array::{DType, Lookahead, Output, Share, map_pages};
+use crate::runtime::error::Result;
+use crate::runtime::plan::{
+    Band, Block, Blocks, CHUNK, PerStrip, WIDEST_BLOCK, clear_masked, pieces,
+};
+use crate::runtime::pool::Workers;
+use crate::simd::{Kernel, Real, Simd, Vector, math};
+
+pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output) -> Result<()> {
+    map_pages(workers, [*y])?;
+    let threads = workers.threads_for(conv.work());
+    let blocks = Blocks::for_threads(&conv.x, conv.x.shape()[2], WIDEST_BLOCK, threads);
+    workers.for_each(blocks.len(), conv.work(), |index, stop| {
+        let task = Task { conv, block: blocks.get(index), stop };
+        match conv.x.dtype() {
+            DType::F64 => workers.isa.run((task, [y, final_state], PhantomData::<f64>)),
+            _ => workers.isa.run((task, [y, final_state], PhantomData::<f32>)),
+        }
+    })
+}
+
+impl<T: Real> Kernel for (Task<'_>, [&Output<'_>; 2], PhantomData<T>) {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<()> {
+        self.0.forward::<T::Vector<S>>(self.1)
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn forward<V: Vector>(&self, [y, final_state]: [&Output; 2]) -> Result<()> {
+        let Task { conv, block, stop } = self;
+        let (mut tape, mut values) = (Tape::<V>::new(conv, block), [V::zero(); CHUNK]);
+        let (mut state, length) = (PerStrip::load(None, block, conv.history()), conv.x.shape()[1]);
+        let mut ahead = [conv.x, y.view()].map(|view| Lookahead::new(view, V::LANES, 1));
+        for sequence in block.sequences.clone() {
+            tape.start(sequence, &mut state);
+            for steps in pieces(0..length, CHUNK) {
+                stop.check()?;
+                tape.plan(&steps);
+                let next = Block::next_chunk(sequence, &steps, conv.x.shape()[1], true);
+                for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                    let band = Band { sequence, steps: steps.clone(), channels: channels.clone() };
+                    block.aim(&mut ahead, &band, next);
+                    let values = &mut values[..steps.len()];
+                    tape.load(&state[strip], steps.start, &channels, values);
+                    state[strip].copy_from_slice(tape.latest());
+                    tape.convolve(strip, values, Share::new(&ahead, 0));
+                    if conv.silu {
+                        let (groups, rest) = values.as_chunks_mut::<4>();
+                        for group in groups {
+                            *group = math::silu_all(group).0;
+                        }
+                        for value in rest {
+                            *value = math::silu(*value).0;
+                        }
+                    }
+                    clear_masked(&tape.runs, values);
+                    y.at(0, sequence).store(steps.start, &channels, values);
+                }
+            }
+            state.store(final_state.at(0, sequence), block);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! The causal depthwise convolution, with the scan's masks and resets.
+
+mod backward;
+mod forward;
+mod step;
+mod tape;
+
+pub use backward::{Backward, backward};
+pub use forward::forward;
+pub use step::{Step, step};
+
+use crate::array::View;
+use crate::runtime::plan::{Block, Steps};
+use crate::runtime::pool::Stop;
+
+/// The arguments that the forward and backward passes share.
+#[derive(Clone, Copy)]
+pub struct Conv<'a> {
+    /// `(batch, length, dim)`. Arithmetic is in `f64` if this is.
+    pub x: View<'a>,
+    /// `(dim, width)`, with the last tap on the newest step.
+    pub weight: View<'a>,
+    /// `(dim)`.
+    pub bias: Option<View<'a>>,
+    /// `(batch, dim, width - 1)`: earlier inputs, oldest first.
+    pub initial_state: Option<View<'a>>,
+    pub silu: bool,
+    pub steps: Steps<'a>,
+}
+
+impl Conv<'_> {
+    fn history(&self) -> usize {
+        self.weight.shape()[1] - 1
+    }
+
+    fn work(&self) -> usize {
+        let [batch, length, dim, _] = self.x.shape();
+        (batch * length.max(1) * dim).saturating_mul(self.weight.shape()[1])
+    }
+}
+
+struct Task<'a> {
+    conv: &'a Conv<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
+}

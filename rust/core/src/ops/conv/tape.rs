@@ -1,0 +1,126 @@
+//! The inputs that a chunk can see, laid out on a tape: the history before it, then its unmasked
+//! steps, with a history of zeros ahead of each reset. On the tape the convolution is a plain one.
+
+use std::ops::Range;
+
+use super::Conv;
+use crate::array::{Share, View};
+use crate::runtime::plan::{Block, PerStrip, Run};
+use crate::simd::Vector;
+
+/// Where one value of the history before a chunk comes from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Zero,
+    Initial(usize),
+    Step(usize),
+}
+
+/// One strip of one chunk, laid out for the convolution.
+pub struct Tape<'a, V> {
+    conv: &'a Conv<'a>,
+    block: &'a Block,
+    sequence: usize,
+    /// The current sequence.
+    pub x: View<'a>,
+    pub weight: PerStrip<V>,
+    bias: PerStrip<V>,
+    pub runs: Vec<Run>,
+    /// Where each run lies in `values`.
+    pub starts: Vec<usize>,
+    pub values: Vec<V>,
+}
+
+impl<'a, V: Vector> Tape<'a, V> {
+    #[inline(always)]
+    pub fn new(conv: &'a Conv, block: &'a Block) -> Self {
+        Tape {
+            conv,
+            block,
+            sequence: block.sequences.start,
+            x: conv.x.at(0, block.sequences.start),
+            weight: PerStrip::load(Some(conv.weight), block, conv.history() + 1),
+            bias: PerStrip::load(conv.bias, block, 1),
+            runs: Vec::new(),
+            starts: Vec::new(),
+            values: Vec::new(),
+        }
+    }
+
+    /// Turns to a sequence, and fills `state` with the history before it.
+    #[inline(always)]
+    pub fn start(&mut self, sequence: usize, state: &mut PerStrip<V>) {
+        (self.sequence, self.x) = (sequence, self.conv.x.at(0, sequence));
+        state.reload(self.conv.initial_state.map(|state| state.at(0, sequence)), self.block);
+    }
+
+    /// Lays out a chunk. The zeros that this leaves ahead of resets are never overwritten.
+    #[inline(always)]
+    pub fn plan(&mut self, steps: &Range<usize>) {
+        let first = self.sequence * self.x.shape()[0] + steps.start;
+        self.conv.steps.runs(first, steps.len(), &mut self.runs);
+        self.starts.clear();
+        let mut end = self.conv.history();
+        for run in &self.runs {
+            end += if run.reset { self.conv.history() } else { 0 };
+            self.starts.push(end);
+            end += run.steps.len();
+        }
+        self.values.clear();
+        self.values.resize(end, V::zero());
+    }
+
+    /// The history before the planned chunk, which starts at `step`.
+    pub fn sources(&self, step: usize) -> Vec<Source> {
+        let (steps, first) = (self.conv.steps, self.sequence * self.x.shape()[0]);
+        let (mut sources, mut missing) =
+            (vec![Source::Zero; self.conv.history()], self.conv.history());
+        // A chunk of padding reads no history. Not searching for it keeps long padding linear.
+        if self.runs.is_empty() {
+            return sources;
+        }
+        for t in (0..step).rev().filter(|t| steps.counts(first + t)).take(missing) {
+            missing -= 1;
+            sources[missing] = Source::Step(t);
+            if steps.resets(first + t) {
+                return sources;
+            }
+        }
+        let found = sources.len() - missing;
+        (0..missing).for_each(|slot| sources[slot] = Source::Initial(slot + found));
+        sources
+    }
+
+    /// Fills the tape, using `spare`, which has room for the chunk.
+    #[inline(always)]
+    pub fn load(&mut self, history: &[V], step: usize, channels: &Range<usize>, spare: &mut [V]) {
+        self.values[..history.len()].copy_from_slice(history);
+        self.x.load(step, channels, spare);
+        for (run, &start) in self.runs.iter().zip(&self.starts) {
+            self.values[start..][..run.steps.len()].copy_from_slice(&spare[run.steps.clone()]);
+        }
+    }
+
+    /// The history after the chunk.
+    #[inline(always)]
+    pub fn latest(&self) -> &[V] {
+        &self.values[self.values.len() - self.conv.history()..]
+    }
+
+    /// Writes each unmasked step's result, before the activation.
+    #[inline(always)]
+    pub fn convolve(&self, strip: usize, results: &mut [V], ahead: Share) {
+        let (weight, bias) = (&self.weight[strip], self.bias[strip][0]);
+        for (run, &start) in self.runs.iter().zip(&self.starts) {
+            let windows = self.values[start + 1 - weight.len()..].windows(weight.len());
+            for (t, window) in run.steps.clone().zip(windows) {
+                ahead.fetch::<1>(t);
+                let mut sum = bias;
+                for (&weight, &value) in weight.iter().zip(window) {
+                    sum = weight.mul_add(value, sum);
+                }
+                results[t] = sum;
+            }
+        }
+    }
+}

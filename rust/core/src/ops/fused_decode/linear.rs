@@ -1,0 +1,167 @@
+//! A linear layer on a few rows, which takes as long as reading its weight.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::array::{DType, Output, Rows, View};
+use crate::runtime::error::Result;
+use crate::runtime::plan::pieces;
+use crate::runtime::pool::Workers;
+use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector};
+
+/// Rows of the weight that are read side by side.
+const TOGETHER: usize = 4;
+/// The values of the weight in a task.
+const PER_TASK: usize = 1 << 16;
+/// What reading one of them costs, against an operation on registers.
+const COST: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Linear<'a> {
+    /// `(outputs, inputs)`.
+    pub weight: View<'a>,
+    /// `(outputs)`.
+    pub bias: Option<View<'a>>,
+}
+
+impl Linear<'_> {
+    /// Whether it has these sizes and this dtype, and rows that can be read in place.
+    pub(super) fn maps(&self, inputs: usize, outputs: usize, dtype: DType) -> bool {
+        (self.weight.shape(), self.weight.dtype()) == ([outputs, inputs, 1, 1], dtype)
+            && (inputs == 1 || self.weight.is_dense_along(1))
+            && self
+                .bias
+                .is_none_or(|bias| (bias.shape(), bias.dtype()) == ([outputs, 1, 1, 1], dtype))
+    }
+
+    /// From `(batch, inputs)` to `(batch, outputs)`.
+    pub(super) fn apply(&self, workers: &Workers, x: View, y: Output) -> Result<()> {
+        let [outputs, inputs, ..] = self.weight.shape();
+        let size = PER_TASK.div_ceil(inputs).next_multiple_of(MAX_LANES);
+        workers.for_each(outputs.div_ceil(size), outputs * inputs * COST, |index, _| {
+            let task =
+                Task { linear: self, x, y, rows: index * size..outputs.min((index + 1) * size) };
+            match x.dtype() {
+                DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
+                _ => workers.isa.run((task, PhantomData::<f32>)),
+            }
+            Ok(())
+        })
+    }
+}
+
+struct Task<'a> {
+    linear: &'a Linear<'a>,
+    x: View<'a>,
+    y: Output<'a>,
+    rows: Range<usize>,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) {
+        let Task { linear: Linear { weight, bias }, x, y, rows } = self;
+        let ([batch, inputs, ..], weight) = (x.shape(), weight.with_axis(0));
+        let (vectors, last) = (inputs.div_ceil(V::LANES), weight.shape()[1] - 1);
+        let mut values = vec![V::zero(); batch * vectors];
+        for (i, row) in values.chunks_mut(vectors).enumerate() {
+            x.load_row(i, row);
+        }
+        // For each sequence and row, products that are still to be summed over the lanes.
+        let mut lanes = vec![[V::zero(); MAX_LANES]; batch];
+        for some in pieces(rows.clone(), V::LANES) {
+            for first in some.clone().step_by(TOGETHER) {
+                let mut rows = [last; 2 * TOGETHER];
+                (0..2 * TOGETHER).for_each(|i| rows[i] = last.min(first + i));
+                let tile = Tile {
+                    these: weight.rows(&rows, last),
+                    next: weight.rows(&rows[TOGETHER..], last),
+                    whole: weight.whole_vectors::<V>(),
+                    first: first - some.start,
+                };
+                for (values, lanes) in
+                    values.chunks(V::TILE * vectors).zip(lanes.chunks_mut(V::TILE))
+                {
+                    match lanes.len() {
+                        1 => tile.multiply::<V, 1>(values, lanes, weight.dtype()),
+                        2 => tile.multiply::<V, 2>(values, lanes, weight.dtype()),
+                        3 => tile.multiply::<V, 3>(values, lanes, weight.dtype()),
+                        _ => tile.multiply::<V, 4>(values, lanes, weight.dtype()),
+                    }
+                }
+            }
+            for (i, lanes) in lanes.iter().enumerate() {
+                let mut sum = V::sum_each(lanes);
+                if let Some(bias) = bias {
+                    sum = sum + bias.transposed().vector(0, &some);
+                }
+                y.store(i, &some, &[sum]);
+            }
+        }
+    }
+}
+
+struct Tile<'a> {
+    these: Rows<'a, TOGETHER>,
+    next: Rows<'a, TOGETHER>,
+    whole: usize,
+    /// Where these rows go among a sequence's lanes.
+    first: usize,
+}
+
+impl Tile<'_> {
+    /// Multiplies the rows by `S` sequences.
+    #[inline(always)]
+    fn multiply<V: Vector, const S: usize>(
+        &self,
+        values: &[V],
+        lanes: &mut [[V; MAX_LANES]],
+        dtype: DType,
+    ) {
+        let (mut sums, count) = ([[V::zero(); TOGETHER]; S], values.len() / S);
+        // Each dtype gets a loop of its own.
+        match dtype {
+            DType::F16 => self.add(0..self.whole, Some(DType::F16), values, &mut sums),
+            DType::BF16 => self.add(0..self.whole, Some(DType::BF16), values, &mut sums),
+            _ => self.add(0..self.whole, Some(V::Scalar::DTYPE), values, &mut sums),
+        }
+        self.add(self.whole..count, None, values, &mut sums);
+        for s in 0..S {
+            lanes[s][self.first..][..TOGETHER].copy_from_slice(&sums[s]);
+        }
+    }
+
+    #[inline(always)]
+    fn add<V: Vector, const S: usize>(
+        &self,
+        vectors: Range<usize>,
+        whole: Option<DType>,
+        values: &[V],
+        sums: &mut [[V; TOGETHER]; S],
+    ) {
+        let mut rows = [&values[..0]; S];
+        for s in 0..S {
+            rows[s] = &values[s * (values.len() / S)..][..vectors.end];
+        }
+        for j in vectors {
+            if let Some(dtype) = whole {
+                self.next.prefetch(j * V::LANES, dtype);
+            }
+            let found = self.these.read::<V>(j * V::LANES, whole);
+            for s in 0..S {
+                for i in 0..TOGETHER {
+                    sums[s][i] = found[i].mul_add(rows[s][j], sums[s][i]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! One token through a whole first-generation layer, projections included.
+//!
+//! The weights push everything else out of the cache. Between separate calls, Python and torch
+//! would therefore take about as long as the products themselves.
+
+mod linear;
+
+pub use linear::Linear;
+
+use crate::array::{Output, View};
+use crate::ops::{conv, scan};
+use crate::runtime::error::Result;
+use crate::runtime::pool::Workers;
+
+/// A state as it is, and where it is to go, which may be the same place.
+#[derive(Clone, Copy)]
+pub struct State<'a> {
+    pub before: View<'a>,
+    pub after: Output<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Token<'a> {
+    /// `(batch, d_model)`, as is `y`. Each projection has its dtype, and rounds to that.
+    pub x: View<'a>,
+    pub y: Output<'a>,
+    /// `(batch, dim, kept)`, as in [`conv::Step`].
+    pub history: State<'a>,
+    /// `(batch, dim, n)`.
+    pub state: State<'a>,
+
+    /// To the convolution's input, and then the gate.
+    pub in_proj: Linear<'a>,
+    /// To the low-rank delta, B and C.
+    pub x_proj: Linear<'a>,
+    /// Its bias is added without rounding.
+    pub dt_proj: Linear<'a>,
+    pub out_proj: Linear<'a>,
+    /// `(dim, 1, width)`.
+    pub taps: View<'a>,
+    pub conv_bias: Option<View<'a>>,
+    /// `(dim, n)`.
+    pub a: View<'a>,
+    pub d: View<'a>,
+
+    /// As in [`scan::Step`] and [`conv::Step`].
+    pub a_is_log: bool,
+    pub scale_input: bool,
+    pub silu: bool,
+}
+
+impl Token<'_> {
+    /// Whether the shapes and dtypes agree. [`step`] needs that.
+    pub fn is_consistent(&self) -> bool {
+        let ([batch, d_model, ..], [dim, n, ..]) = (self.x.shape(), self.a.shape());
+        let (rank, width) = (self.dt_proj.weight.shape()[1], self.taps.shape()[2]);
+        let kept = self.history.before.shape()[2];
+        let shapes = [
+            (self.x, [batch, d_model, 1]),
+            (self.y.view(), [batch, d_model, 1]),
+            (self.history.before, [batch, dim, kept]),
+            (self.history.after.view(), [batch, dim, kept]),
+            (self.state.before, [batch, dim, n]),
+            (self.state.after.view(), [batch, dim, n]),
+            (self.taps, [dim, 1, width]),
+            (self.conv_bias.unwrap_or(self.d), [dim, 1, 1]),
+            (self.a, [dim, n, 1]),
+            (self.d, [dim, 1, 1]),
+        ];
+        let projections = [
+            (self.in_proj, 2 * dim, d_model),
+            (self.x_proj, rank + 2 * n, dim),
+            (self.dt_proj, dim, rank),
+            (self.out_proj, d_model, dim),
+        ];
+        shapes.iter().all(|(view, [a, b, c])| view.shape() == [*a, *b, *c, 1])
+            && projections.iter().all(|(each, to, from)| each.maps(*from, *to, self.x.dtype()))
+            && [batch, d_model, dim, n, rank, width].iter().all(|&size| size > 0)
+            && kept + 1 >= width
+    }
+}
+
+pub fn step(workers: &Workers, token: &Token) -> Result<()> {
+    assert!(token.is_consistent());
+    let (batch, [dim, n, ..]) = (token.x.shape()[0], token.a.shape());
+    let rank = token.dt_proj.weight.shape()[1];
+    let widths = [2 * dim, dim, rank + 2 * n, dim, dim];
+    let (mut room, mut next) = (Vec::new(), 0);
+    let all = Output::zeros(&mut room, token.x.dtype(), batch, widths.iter().sum());
+    let [both, u, mixed, delta, scanned] = widths.map(|width| {
+        next += width;
+        all.part(1, next - width..next)
+    });
+
+    token.in_proj.apply(workers, token.x, both)?;
+    let convolution = conv::Step {
+        x: both.view().part(1, 0..dim).with_axis(1),
+        state: token.history.after,
+        before: Some(token.history.before),
+        weight: token.taps.at(1, 0),
+        bias: token.conv_bias,
+        silu: token.silu,
+        cache_seqlens: None,
+        conv_state_indices: None,
+    };
+    conv::step(workers, &convolution, &u.with_axis(1))?;
+    token.x_proj.apply(workers, u.view(), mixed)?;
+    Linear { bias: None, ..token.dt_proj }.apply(workers, mixed.view().part(1, 0..rank), delta)?;
+    let scan = scan::Step {
+        state: token.state.after.with_axis(1),
+        before: Some(token.state.before.with_axis(1)),
+        x: u.view().with_axis(1),
+        dt: delta.view().with_axis(1),
+        z: Some(both.view().part(1, dim..2 * dim).with_axis(1)),
+        a: token.a.with_axis(0),
+        a_is_log: token.a_is_log,
+        b: mixed.view().part(1, rank..rank + n).with_axis(1),
+        c: mixed.view().part(1, rank + n..rank + 2 * n).with_axis(1),
+        d: Some(token.d.with_axis(0)),
+        dt_bias: token.dt_proj.bias.map(|bias| bias.with_axis(0)),
+        dt_softplus: true,
+        scale_input: token.scale_input,
+        state_batch_indices: None,
+    };
+    scan::step(workers, &scan, &scanned.with_axis(1))?;
+    token.out_proj.apply(workers, scanned.view(), token.y)
+}

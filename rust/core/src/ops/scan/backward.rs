@@ -1,0 +1,177 @@
+//! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
+
+use std::marker::PhantomData;
+
+use super::forward::advance_all;
+use super::inputs::{Inputs, SOFTPLUS_COST};
+use super::retrace::Retrace;
+use super::totals::{PartialSums, PerStep, Totals};
+use super::{Checkpoints, Scan};
+use crate::array::{DType, Lookahead, Output, Pace, View, map_pages};
+use crate::runtime::error::Result;
+use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
+use crate::runtime::pool::{Stop, Workers};
+use crate::simd::{Kernel, Real, Simd, Vector};
+
+/// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    pub checkpoints: Checkpoints<View<'a>>,
+    pub grad_y: View<'a>,
+    pub grad_final_state: Option<View<'a>>,
+
+    pub grad_u: Output<'a>,
+    pub grad_delta: Output<'a>,
+    pub grad_a: Output<'a>,
+    pub grad_b: Output<'a>,
+    pub grad_c: Output<'a>,
+    pub grad_d: Option<Output<'a>>,
+    pub grad_z: Option<Output<'a>>,
+    pub grad_delta_bias: Option<Output<'a>>,
+    pub grad_initial_state: Option<Output<'a>>,
+}
+
+pub fn backward(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
+    assert!(arrays.checkpoints.interval.is_multiple_of(CHUNK));
+    let large = arrays.grad_z.into_iter().chain([arrays.grad_u, arrays.grad_delta]);
+    large.clone().for_each(|array| array.prefer_huge_pages());
+    let large = large.filter(|_| !scan.is_time_contiguous());
+    map_pages(workers, large.chain([arrays.grad_b, arrays.grad_c]))?;
+    match scan.u.dtype() {
+        DType::F64 => backward_as::<f64>(workers, scan, arrays),
+        _ => backward_as::<f32>(workers, scan, arrays),
+    }
+}
+
+fn backward_as<T: Real>(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
+    let blocks = Blocks::for_sums(&scan.u, scan.channels_per_group(), scan.widest_block());
+    let mut totals = Totals::<T>::new(scan, arrays);
+    let work = scan.work().saturating_mul(3);
+    let tasks = scan.tasks(&blocks, workers.threads_for(work));
+    workers.reduce(
+        tasks.len(),
+        work,
+        |index, stop| {
+            let task = |index| Task { scan, arrays, block: blocks.get(index), stop };
+            let each = tasks[index].clone().map(task);
+            each.map(|task| workers.isa.run((task, PhantomData::<T>))).collect::<Result<Vec<_>>>()
+        },
+        |index, parts| {
+            for (index, part) in tasks[index].clone().zip(parts) {
+                totals.add(blocks.get(index), part);
+            }
+        },
+    )?;
+    totals.write(workers)
+}
+
+struct Task<'a> {
+    scan: &'a Scan<'a>,
+    arrays: &'a Backward<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = Result<PartialSums<T>>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<PartialSums<T>> {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
+        let Task { scan, arrays, block, stop } = self;
+        let (n, [_, length, dim, _]) = (scan.n(), scan.u.shape());
+        let mut inputs = Inputs::<V>::new(scan, block, true);
+        let mut grad = Retrace::new(scan, arrays, block, inputs.strips());
+        let interval = arrays.checkpoints.interval;
+        // The states before each chunk of the interval that is being retraced.
+        let mut starts = vec![PerStrip::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
+        let written = [Some(arrays.grad_u), Some(arrays.grad_delta), arrays.grad_z];
+        let [u, delta, z] = written.map(|output| output.map(|output| output.view()));
+        let mut ahead = inputs.lookaheads(&[Some(arrays.grad_y), u, delta, z]);
+
+        // A block that has a whole group writes its gradient of B or C. Others give their part.
+        let shared = [arrays.grad_b, arrays.grad_c].map(|output| {
+            let per_group = dim / output.view().shape()[2];
+            (output.at(2, block.channels.start / per_group), block.channels.len() < per_group)
+        });
+        let part = || PerStep::zeros(block.sequences.len(), length, n);
+        let mut per_step = shared.map(|(_, is_part)| is_part.then(part));
+
+        for (index, sequence) in block.sequences.clone().enumerate() {
+            grad.state.reload(arrays.grad_final_state.map(|last| last.at(0, sequence)), block);
+            for steps in pieces(0..length, CHUNK).rev() {
+                stop.check_before(inputs.chunk_work())?;
+                if steps.end == length || steps.end % interval == 0 {
+                    self.find_starts(sequence, steps.start, &mut inputs, &mut starts, &mut ahead)?;
+                }
+                let next = Block::next_chunk(sequence, &steps, length, false);
+                inputs.load_chunk(sequence, steps.clone(), next);
+                for channels in inputs.bands() {
+                    block.aim(
+                        &mut ahead,
+                        &Band { channels: channels.clone(), ..inputs.band.clone() },
+                        next,
+                    );
+                    let mut pace = Pace::new(&ahead, grad.cost());
+                    inputs.load_band::<true>(
+                        channels,
+                        &mut grad.replayed_y,
+                        pace.share(SOFTPLUS_COST),
+                    );
+                    grad.run(&inputs, &starts[steps.start % interval / CHUNK], pace);
+                }
+                let mut parts = per_step.iter_mut();
+                grad.store_sums(&shared.map(|(whole, _)| match parts.next() {
+                    Some(Some(part)) => part.chunk_mut(index, &steps),
+                    _ => whole.at(0, sequence).part(0, steps.clone()).transposed(),
+                }));
+            }
+            if let Some(initial) = arrays.grad_initial_state {
+                grad.state.store(initial.at(0, sequence), block);
+            }
+        }
+        let per_channel = [grad.a.sums(block), grad.d.sums(block), grad.bias.sums(block)];
+        Ok(PartialSums { per_channel, per_step })
+    }
+
+    /// Runs from the last checkpoint, or the initial state, to the chunk at step `last`.
+    #[inline(always)]
+    fn find_starts<V: Vector>(
+        &self,
+        sequence: usize,
+        last: usize,
+        inputs: &mut Inputs<V>,
+        starts: &mut [PerStrip<V>],
+        ahead: &mut [Lookahead],
+    ) -> Result<()> {
+        let Task { scan, arrays, block, stop } = self;
+        let Checkpoints { states, interval } = arrays.checkpoints;
+        let saved = match last / interval {
+            0 => scan.initial_state.map(|state| state.at(0, sequence)),
+            past => Some(states.at(0, sequence).at(0, past - 1).transposed()),
+        };
+        starts[0].reload(saved, block);
+        for (chunk, steps) in pieces(last - last % interval..last, CHUNK).enumerate() {
+            stop.check()?;
+            let next = (sequence, steps.end);
+            inputs.load_chunk(sequence, steps, next);
+            let (before, after) = starts.split_at_mut(chunk + 1);
+            after[0].clone_from(&before[chunk]);
+            let mut buffers = Buffer::zeros(inputs.strips() + 1);
+            let (spare, y) = buffers.split_at_mut(1);
+            for channels in inputs.bands() {
+                block.aim(ahead, &Band { channels: channels.clone(), ..inputs.band.clone() }, next);
+                let mut pace = Pace::new(ahead, SOFTPLUS_COST + scan.n());
+                inputs.load_band::<false>(channels, y, pace.share(SOFTPLUS_COST));
+                advance_all(inputs, &mut after[0], y, &mut spare[0], &mut pace);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,204 @@
+//! The forward pass.
+
+use std::marker::PhantomData;
+
+use super::inputs::{Inputs, SOFTPLUS_COST};
+use super::series::{GROUP, Reader, Writer};
+use super::{Checkpoints, Scan};
+use crate::array::{DType, Lookahead, Output, Pace, Share, map_pages};
+use crate::runtime::error::Result;
+use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
+use crate::runtime::pool::{Stop, Workers};
+use crate::simd::{Kernel, Real, Simd, Vector, math, outlined};
+
+/// States updated together. Their exps overlap, and they share the loads of each step.
+const TOGETHER: usize = 4;
+/// Steps between two flushes of nearly denormal states.
+pub(super) const FLUSH_EVERY: usize = 16;
+
+/// The arrays of a forward pass, besides its inputs.
+#[derive(Clone, Copy)]
+pub struct Forward<'a> {
+    /// `(batch, dim, n)`.
+    pub final_state: Output<'a>,
+    /// `(batch, length, dim)`.
+    pub y: Output<'a>,
+    pub checkpoints: Option<Checkpoints<Output<'a>>>,
+}
+
+pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
+    let y = Some(arrays.y).filter(|_| !scan.is_time_contiguous());
+    map_pages(workers, arrays.checkpoints.map(|saved| saved.states).into_iter().chain(y))?;
+    arrays.y.prefer_huge_pages();
+    let threads = workers.threads_for(scan.work());
+    let blocks =
+        Blocks::for_threads(&scan.u, scan.channels_per_group(), scan.widest_block(), threads);
+    let tasks = scan.tasks(&blocks, threads);
+    workers.for_each(tasks.len(), scan.work(), |index, stop| {
+        tasks[index].clone().try_for_each(|index| {
+            let task = Task { scan, arrays, block: blocks.get(index), stop };
+            match scan.u.dtype() {
+                DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
+                _ => workers.isa.run((task, PhantomData::<f32>)),
+            }
+        })
+    })
+}
+
+struct Task<'a> {
+    scan: &'a Scan<'a>,
+    arrays: &'a Forward<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<()> {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) -> Result<()> {
+        let Task { scan, arrays, block, stop } = self;
+        let (n, length) = (scan.n(), scan.u.shape()[1]);
+        let mut inputs = Inputs::<V>::new(scan, block, false);
+        let mut states = PerStrip::<V>::load(None, block, n);
+        let mut ahead = inputs.lookaheads(&[Some(arrays.y.view())]);
+        let (mut y, mut spare) = (Buffer::zeros(inputs.strips()), Buffer::zeros(inputs.strips()));
+        let cost = SOFTPLUS_COST + n + usize::from(scan.z.is_some());
+
+        for sequence in block.sequences.clone() {
+            states.reload(scan.initial_state.map(|state| state.at(0, sequence)), block);
+            for steps in pieces(0..length, CHUNK) {
+                stop.check_before(inputs.chunk_work())?;
+                let next = Block::next_chunk(sequence, &steps, length, true);
+                inputs.load_chunk(sequence, steps.clone(), next);
+                for channels in inputs.bands() {
+                    block.aim(
+                        &mut ahead,
+                        &Band { channels: channels.clone(), ..inputs.band.clone() },
+                        next,
+                    );
+                    let mut pace = Pace::new(&ahead, cost);
+                    inputs.load_band::<false>(channels, &mut y, pace.share(SOFTPLUS_COST));
+                    advance_all(&inputs, &mut states, &mut y, &mut spare[0], &mut pace);
+                    self.finish(&inputs, &mut y, &mut spare, pace.share(1));
+                }
+                if let Some(Checkpoints { states: saved, interval }) = arrays.checkpoints
+                    && (steps.end % interval == 0 || steps.end == length)
+                    && steps.start / interval < saved.view().shape()[1]
+                {
+                    let checkpoint = saved.at(0, sequence).at(0, steps.start / interval);
+                    states.store(checkpoint.transposed(), block);
+                }
+            }
+            states.store(arrays.final_state.at(0, sequence), block);
+        }
+        Ok(())
+    }
+
+    /// Gates y and writes it.
+    #[inline(always)]
+    fn finish<V: Vector>(
+        &self,
+        inputs: &Inputs<V>,
+        y: &mut [Buffer<V>],
+        spare: &mut [Buffer<V>],
+        ahead: &[Lookahead],
+    ) {
+        let Inputs { band, runs, .. } = inputs;
+        let (output, mut z) = (Writer::new(&self.arrays.y, band, runs), None);
+        if let Some(given) = &self.scan.z {
+            z = Some(Reader::new(given, band, spare));
+        }
+        for t in inputs.groups().filter(|_| z.is_some() || output.is_in_place()) {
+            for s in 0..band.width::<V>() {
+                Share::new(ahead, s).fetch::<GROUP>(t);
+                let mut some = y[s].get(t);
+                if let Some(z) = &z {
+                    math::gate_all(&mut some, &z.read(s, t, &spare[s]));
+                }
+                output.write(s, t, some, &mut y[s]);
+            }
+        }
+        output.finish(band, runs, y);
+    }
+}
+
+/// Takes a band's states through the chunk, adding to `y`.
+#[inline(always)]
+pub(super) fn advance_all<V: Vector>(
+    inputs: &Inputs<V>,
+    states: &mut PerStrip<V>,
+    y: &mut [Buffer<V>],
+    spare: &mut Buffer<V>,
+    pace: &mut Pace,
+) {
+    outlined!(V, {
+        let (before, n) = (*pace, inputs.b.len());
+        for s in 0..inputs.band.width::<V>() {
+            let (state, y, together) = (&mut states[inputs.first + s], &mut y[s], n - n % TOGETHER);
+            *pace = before;
+            let is_moderate = together > 0 && inputs.is_moderate(s);
+            for k in (0..together).step_by(TOGETHER) {
+                let ahead = Share::new(pace.share(TOGETHER), s);
+                match is_moderate {
+                    true => advance::<V, TOGETHER, true>(inputs, s, k, state, y, spare, ahead),
+                    false => advance::<V, TOGETHER, false>(inputs, s, k, state, y, spare, ahead),
+                }
+            }
+            for k in together..n {
+                inputs.decays(s, k, spare, Share::new(pace.share(1), s));
+                advance::<V, 1, false>(inputs, s, k, state, y, spare, Share::new(&[], s));
+            }
+        }
+    })
+}
+
+/// Takes states `first..first + K` of the band's strip `s` through the chunk in registers, adding
+/// their share to `y`. A single state is given its decays.
+#[inline(always)]
+fn advance<V: Vector, const K: usize, const IS_MODERATE: bool>(
+    inputs: &Inputs<V>,
+    s: usize,
+    first: usize,
+    state: &mut [V],
+    y: &mut Buffer<V>,
+    given: &Buffer<V>,
+    ahead: Share,
+) {
+    let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
+    let (dts, drives) = (&inputs.dt[s], &inputs.drive[s]);
+    let (mut a, mut h) = ([V::zero(); K], [V::zero(); K]);
+    a.copy_from_slice(&inputs.a[inputs.first + s][first..][..K]);
+    h.copy_from_slice(&state[first..][..K]);
+    for run in &inputs.runs {
+        if run.reset {
+            h = [V::zero(); K];
+        }
+        for steps in pieces(run.steps.clone(), FLUSH_EVERY) {
+            ahead.fetch_rest(&steps);
+            for t in steps.start..steps.end.min(CHUNK) {
+                ahead.fetch_first::<1>(t);
+                let (drive, mut sum) = (drives[t], y[t]);
+                let decays = if K == 1 {
+                    [given[t]; K]
+                } else {
+                    math::decays_if::<V, K, IS_MODERATE>(dts[t], &a)
+                };
+                for k in 0..K {
+                    h[k] = decays[k].mul_add(h[k], V::splat(b[k][t]) * drive);
+                    sum = V::splat(c[k][t]).mul_add(h[k], sum);
+                }
+                y[t] = sum;
+            }
+            math::flush_all(&mut h);
+        }
+    }
+    state[first..][..K].copy_from_slice(&h);
+}

@@ -1,0 +1,104 @@
+//! The selective scan.
+//!
+//! Channels sit in the vector lanes. A task takes a block of channels, and walks each sequence's
+//! time in chunks of 64 steps. Within a chunk it copies one vector of channels (a strip) to
+//! the stack, so the recurrence itself never sees a dtype, a stride or a distant cache line.
+
+mod backward;
+mod forward;
+mod inputs;
+mod retrace;
+mod series;
+mod step;
+mod totals;
+
+pub use backward::{Backward, backward};
+pub use forward::{Forward, forward};
+pub use step::{Step, step};
+
+use std::ops::Range;
+
+use crate::array::View;
+use crate::runtime::plan::{Blocks, Steps, WIDEST_BLOCK};
+use crate::simd::MAX_LANES;
+
+/// The state after each `interval` of steps, from which the backward pass recomputes.
+#[derive(Clone, Copy)]
+pub struct Checkpoints<Array> {
+    /// `(batch, intervals, n, dim)`. The last interval need not have one.
+    pub states: Array,
+    /// A multiple of [`crate::runtime::CHUNK`].
+    pub interval: usize,
+}
+
+/// The arguments that the forward and backward passes share.
+#[derive(Clone, Copy)]
+pub struct Scan<'a> {
+    /// `(batch, length, dim)`, as are `delta` and `z`. Arithmetic is in `f64` if this is.
+    pub u: View<'a>,
+    pub delta: View<'a>,
+    pub z: Option<View<'a>>,
+    /// `(dim, n)`.
+    pub a: View<'a>,
+    /// `(batch, length, groups, n)`, as is `c`.
+    pub b: View<'a>,
+    pub c: View<'a>,
+    /// `(dim)`, as is `delta_bias`.
+    pub d: Option<View<'a>>,
+    pub delta_bias: Option<View<'a>>,
+    /// `(batch, dim, n)`.
+    pub initial_state: Option<View<'a>>,
+    pub delta_softplus: bool,
+    pub scale_input: bool,
+    pub steps: Steps<'a>,
+}
+
+impl Scan<'_> {
+    fn n(&self) -> usize {
+        self.a.shape()[1]
+    }
+
+    /// The number of state updates.
+    fn work(&self) -> usize {
+        let [batch, length, dim, _] = self.u.shape();
+        (batch * length.max(1) * dim).saturating_mul(self.n().max(1))
+    }
+
+    fn is_time_contiguous(&self) -> bool {
+        self.u.is_dense_along(1) && !self.u.is_dense_along(2)
+    }
+
+    /// The blocks that each task takes. Where time is contiguous, consecutive blocks write adjacent
+    /// memory. A task then has huge pages of its own, and fills each while it is still in cache
+    /// from being cleared.
+    fn tasks(&self, blocks: &Blocks, threads: usize) -> Vec<Range<usize>> {
+        let most =
+            if self.is_time_contiguous() { WIDEST_BLOCK / self.widest_block().max(1) } else { 1 };
+        let (mut tasks, mut next) = (Vec::new(), 0);
+        while next < blocks.len() {
+            let count = ((blocks.len() - next) / (2 * threads)).min(most).max(1);
+            tasks.push(next..next + count);
+            next += count;
+        }
+        tasks
+    }
+
+    /// Where time is contiguous, each channel is a stream for memory to follow. A block then has
+    /// only enough of them to make its copy of B and C worth while.
+    fn widest_block(&self) -> usize {
+        if self.is_time_contiguous() { MAX_LANES * self.n() } else { WIDEST_BLOCK }
+    }
+
+    fn channels_per_group(&self) -> usize {
+        channels_per_group(self.u.shape()[2], self.b.shape()[2], self.c.shape()[2])
+    }
+}
+
+/// Runs of this many channels share both their group of B and their group of C.
+fn channels_per_group(dim: usize, groups_of_b: usize, groups_of_c: usize) -> usize {
+    let (mut a, mut b) = (dim / groups_of_b, dim / groups_of_c);
+    while b > 0 {
+        (a, b) = (b, a % b);
+    }
+    a
+}

@@ -1,0 +1,289 @@
+//! The backward pass of one band of one chunk: its states forward, and then their gradients back.
+
+use std::f64::consts::LN_2;
+use std::ops::Range;
+
+use super::forward::FLUSH_EVERY;
+use super::inputs::{Inputs, SOFTPLUS_COST};
+use super::series::{GROUP, Reader, Writer};
+use super::{Backward, Scan};
+use crate::array::{Lookahead, Output, Pace, Share};
+use crate::runtime::plan::{BAND, Block, Buffer, CHUNK, PerStrip, pieces};
+use crate::simd::{Vector, math, outlined};
+
+/// A block's gradients as they build up. Fields are named after what they are the gradient of.
+pub struct Retrace<'a, V> {
+    scan: &'a Scan<'a>,
+    arrays: &'a Backward<'a>,
+    strips: usize,
+    pub state: PerStrip<V>,
+    pub a: PerStrip<V>,
+    pub d: PerStrip<V>,
+    pub bias: PerStrip<V>,
+    /// Of B and C, by state and step of the chunk, summed over the strips but not over the lanes.
+    /// A block of one strip has nothing to carry, and uses the same few for every state.
+    unsummed: [Vec<Buffer<V>>; 2],
+    /// The same, summed, by piece of the chunk and state. A piece has a step in each lane.
+    summed: [Vec<V>; 2],
+    /// For each strip of the band. Of z, but for the factor y; of y before the gate; of the drive;
+    /// and of `dt / ln 2`.
+    z: Vec<Buffer<V>>,
+    y: Vec<Buffer<V>>,
+    drive: Vec<Buffer<V>>,
+    dt: Vec<Buffer<V>>,
+
+    /// Not gradients. For each strip of the band, y before the gate.
+    pub replayed_y: Vec<Buffer<V>>,
+    /// For each state that is being retraced, each step's decay; then the states that those act on.
+    history: Vec<Buffer<V>>,
+}
+
+impl<'a, V: Vector> Retrace<'a, V> {
+    #[inline(always)]
+    pub fn new(scan: &'a Scan, arrays: &'a Backward, block: &Block, band: usize) -> Self {
+        let (n, strips) = (scan.n(), block.channels.len().div_ceil(V::LANES));
+        let slots = if strips == 1 { V::TILE } else { n };
+        let summed = vec![V::zero(); CHUNK / V::LANES * n];
+        Retrace {
+            scan,
+            arrays,
+            strips,
+            state: PerStrip::load(None, block, n),
+            a: PerStrip::load(None, block, n),
+            d: PerStrip::load(None, block, 1),
+            bias: PerStrip::load(None, block, 1),
+            unsummed: [Buffer::zeros(slots), Buffer::zeros(slots)],
+            summed: [summed.clone(), summed],
+            z: Buffer::zeros(band),
+            y: Buffer::zeros(band),
+            drive: Buffer::zeros(band),
+            dt: Buffer::zeros(band),
+            replayed_y: Buffer::zeros(band),
+            history: Buffer::zeros(2 * V::TILE),
+        }
+    }
+
+    /// What [`Inputs::load_band`] and [`Retrace::run`] ask of their pace.
+    #[inline(always)]
+    pub fn cost(&self) -> usize {
+        SOFTPLUS_COST + 2 * self.scan.n() + 2
+    }
+
+    /// Given the skip term in `replayed_y` and the states before the chunk, writes the gradients
+    /// of u, delta and z.
+    #[inline(always)]
+    pub fn run(&mut self, inputs: &Inputs<V>, start: &PerStrip<V>, mut before: Pace) {
+        outlined!(V, {
+            self.enter(inputs, before.share(1));
+            let (n, mut pace) = (self.scan.n(), before);
+            for s in 0..inputs.band.width::<V>() {
+                let (start, together) = (&start[inputs.first + s], n - n % V::TILE);
+                pace = before;
+                for k in (0..together).step_by(V::TILE) {
+                    let ahead = [(); 2].map(|()| Share::new(pace.share(V::TILE), s));
+                    match V::TILE {
+                        4 => self.states::<4>(inputs, s, k, start, ahead),
+                        _ => self.states::<2>(inputs, s, k, start, ahead),
+                    }
+                }
+                for k in together..n {
+                    inputs.decays(s, k, &mut self.history[0], Share::new(pace.share(1), s));
+                    let ahead = [Share::new(&[], s), Share::new(pace.share(1), s)];
+                    self.states::<1>(inputs, s, k, start, ahead);
+                }
+            }
+            self.leave(inputs, pace.share(1));
+        })
+    }
+
+    /// Writes a chunk's gradients of B and C, which are `(n, steps)`, after its last band.
+    #[inline(always)]
+    pub fn store_sums(&self, outputs: &[Output; 2]) {
+        for (output, summed) in outputs.iter().zip(&self.summed) {
+            let steps = pieces(0..output.view().shape()[1], V::LANES);
+            for (some, sums) in steps.zip(summed.chunks(self.scan.n())) {
+                output.store(0, &some, sums);
+            }
+        }
+    }
+
+    /// Takes the gradient of y back through the gate.
+    #[inline(always)]
+    fn enter(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
+        let grad_y = Reader::new(&self.arrays.grad_y, &inputs.band, &mut self.y);
+        let mut z = None;
+        if let Some(given) = &self.scan.z {
+            z = Some(Reader::new(given, &inputs.band, &mut self.z));
+        }
+        for t in inputs.groups() {
+            for s in 0..inputs.band.width::<V>() {
+                Share::new(ahead, s).fetch::<GROUP>(t);
+                let mut grad = grad_y.read(s, t, &self.y[s]);
+                if let Some(z) = &z {
+                    let (gates, mut slopes) = math::silu_all(&z.read(s, t, &self.z[s]));
+                    for i in 0..GROUP {
+                        (grad[i], slopes[i]) = (grad[i] * gates[i], grad[i] * slopes[i]);
+                    }
+                    self.z[s].set(t, slopes);
+                }
+                self.y[s].set(t, grad);
+                self.drive[s].set(t, [V::zero(); GROUP]);
+                self.dt[s].set(t, [V::zero(); GROUP]);
+            }
+        }
+    }
+
+    /// Turns the band's gradients into those of u, delta and z, and writes them.
+    #[inline(always)]
+    fn leave(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
+        let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
+        let Inputs { band, runs, first, .. } = inputs;
+        let u = Writer::new(&self.arrays.grad_u, band, runs);
+        let delta = Writer::new(&self.arrays.grad_delta, band, runs);
+        let z = self.arrays.grad_z.map(|grad_z| Writer::new(&grad_z, band, runs));
+        // Masked steps and spare ones may hold NaN, and must stay out of the sums.
+        let mut counts = [false; CHUNK];
+        runs.iter().for_each(|run| counts[run.steps.clone()].fill(true));
+        let mut sums = [[V::zero(); 2]; BAND];
+        for t in inputs.groups() {
+            for s in 0..band.width::<V>() {
+                Share::new(ahead, s).fetch::<GROUP>(t);
+                let [mut grad_u, mut grad_dt, grad_y]: [[V; GROUP]; 3] =
+                    [self.drive[s].get(t), self.dt[s].get(t), self.y[s].get(t)];
+                let [values, dt, slope]: [[V; GROUP]; 3] =
+                    [inputs.u[s].get(t), inputs.dt[s].get(t), inputs.slope[s].get(t)];
+                let (d, [mut grad_d, mut grad_bias]) = (inputs.d[first + s][0], sums[s]);
+                for i in 0..GROUP {
+                    grad_dt[i] = grad_dt[i] * V::constant(LN_2);
+                    if scale_input {
+                        grad_dt[i] = grad_u[i].mul_add(values[i], grad_dt[i]);
+                        grad_u[i] = grad_u[i] * dt[i];
+                    }
+                    if given_d.is_some() {
+                        grad_u[i] = d.mul_add(grad_y[i], grad_u[i]);
+                    }
+                    if delta_softplus {
+                        grad_dt[i] = grad_dt[i] * slope[i];
+                    }
+                    if counts[t + i] {
+                        grad_d = grad_y[i].mul_add(values[i], grad_d);
+                        grad_bias = grad_bias + grad_dt[i];
+                    }
+                }
+                sums[s] = [grad_d, grad_bias];
+                u.write(s, t, grad_u, &mut self.drive[s]);
+                delta.write(s, t, grad_dt, &mut self.dt[s]);
+                if let Some(z) = &z {
+                    let (mut grad_z, y) = (self.z[s].get(t), self.replayed_y[s].get::<GROUP>(t));
+                    for i in 0..GROUP {
+                        grad_z[i] = grad_z[i] * y[i];
+                    }
+                    z.write(s, t, grad_z, &mut self.z[s]);
+                }
+            }
+        }
+        for s in 0..band.width::<V>() {
+            self.d[first + s][0] = self.d[first + s][0] + sums[s][0];
+            self.bias[first + s][0] = self.bias[first + s][0] + sums[s][1];
+        }
+        u.finish(band, runs, &mut self.drive);
+        delta.finish(band, runs, &mut self.dt);
+        if let Some(z) = &z {
+            z.finish(band, runs, &mut self.z);
+        }
+    }
+
+    /// Takes states `first..first + K` of the band's strip `s` forward through the chunk, then
+    /// their gradients back. A single state's decays are already there.
+    #[inline(always)]
+    fn states<const K: usize>(
+        &mut self,
+        inputs: &Inputs<V>,
+        s: usize,
+        first: usize,
+        start: &[V],
+        ahead: [Share; 2],
+    ) {
+        let (strip, dts, drives) = (inputs.first + s, &inputs.dt[s], &inputs.drive[s]);
+        let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
+        let slot = if self.strips == 1 { 0 } else { first };
+        let [grad_b, grad_c] = &mut self.unsummed;
+        let (grad_b, grad_c) = (&mut grad_b[slot..][..K], &mut grad_c[slot..][..K]);
+        let (grad_ys, ys, history) =
+            (&self.y[s], &mut self.replayed_y[s], &mut self.history[..2 * K]);
+        let [mut a, mut h, mut grad_h, mut grad_a] = [[V::zero(); K]; 4];
+        a.copy_from_slice(&inputs.a[strip][first..][..K]);
+        h.copy_from_slice(&start[first..][..K]);
+        for run in &inputs.runs {
+            if run.reset {
+                h = [V::zero(); K];
+            }
+            for steps in pieces(run.steps.clone(), FLUSH_EVERY) {
+                ahead[0].fetch_rest(&steps);
+                for t in steps.start..steps.end.min(CHUNK) {
+                    ahead[0].fetch_first::<1>(t);
+                    let (drive, grad_y, mut y) = (drives[t], grad_ys[t], ys[t]);
+                    let decays = if K == 1 { [history[0][t]; K] } else { math::decays(dts[t], &a) };
+                    for k in 0..K {
+                        (history[k][t], history[K + k][t]) = (decays[k], h[k]);
+                        h[k] = decays[k].mul_add(h[k], V::splat(b[k][t]) * drive);
+                        y = V::splat(c[k][t]).mul_add(h[k], y);
+                        grad_c[k][t] = grad_y.mul_add(h[k], grad_c[k][t]);
+                    }
+                    ys[t] = y;
+                }
+                math::flush_all(&mut h);
+            }
+        }
+
+        let (grad_drives, grad_dts) = (&mut self.drive[s], &mut self.dt[s]);
+        grad_h.copy_from_slice(&self.state[strip][first..][..K]);
+        for run in inputs.runs.iter().rev() {
+            for steps in pieces(run.steps.clone(), FLUSH_EVERY).rev() {
+                ahead[1].fetch_rest(&steps);
+                for t in (steps.start..steps.end.min(CHUNK)).rev() {
+                    ahead[1].fetch_first::<1>(t);
+                    let (dt, drive, grad_y) = (dts[t], drives[t], grad_ys[t]);
+                    let (mut grad_drive, mut grad_dt) = (grad_drives[t], grad_dts[t]);
+                    for k in 0..K {
+                        let grad_after = V::splat(c[k][t]).mul_add(grad_y, grad_h[k]);
+                        grad_b[k][t] = grad_after.mul_add(drive, grad_b[k][t]);
+                        grad_drive = V::splat(b[k][t]).mul_add(grad_after, grad_drive);
+                        grad_h[k] = grad_after * history[k][t];
+                        let grad_exponent = grad_h[k] * history[K + k][t];
+                        grad_a[k] = grad_exponent.mul_add(dt, grad_a[k]);
+                        grad_dt = grad_exponent.mul_add(a[k], grad_dt);
+                    }
+                    (grad_drives[t], grad_dts[t]) = (grad_drive, grad_dt);
+                }
+                math::flush_all(&mut grad_h);
+            }
+            if run.reset {
+                grad_h = [V::zero(); K];
+            }
+        }
+        self.state[strip][first..][..K].copy_from_slice(&grad_h);
+        for k in 0..K {
+            self.a[strip][first + k] = self.a[strip][first + k] + grad_a[k];
+        }
+        if strip + 1 == self.strips {
+            self.sum_lanes(slot, first..first + K, inputs.band.steps.len());
+        }
+    }
+
+    /// Moves these states from `unsummed`, where they start at `slot`, to `summed`.
+    #[inline(always)]
+    fn sum_lanes(&mut self, slot: usize, states: Range<usize>, steps: usize) {
+        for (unsummed, summed) in self.unsummed.iter_mut().zip(&mut self.summed) {
+            for (k, lanes) in states.clone().zip(&mut unsummed[slot..]) {
+                for piece in 0..steps.div_ceil(V::LANES) {
+                    let lanes = &mut lanes[piece * V::LANES..][..V::LANES];
+                    summed[piece * self.scan.n() + k] = V::sum_each(lanes);
+                    for lane in lanes {
+                        *lane = V::zero();
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The gradients that are sums over blocks. They are added in the blocks' order.
+
+use std::ops::Range;
+
+use super::{Backward, Scan};
+use crate::array::Output;
+use crate::runtime::error::Result;
+use crate::runtime::plan::{Block, CHUNK, Sums, pieces};
+use crate::runtime::pool::Workers;
+use crate::simd::{Kernel, Real, Simd, Vector};
+
+/// The steps that one task writes.
+const STEPS_PER_TASK: usize = 64 * CHUNK;
+
+/// A gradient of B or C for some sequences, laid out in the order in which a block finds it.
+pub struct PerStep<T> {
+    /// `(sequences · chunks · n, steps of a chunk)`.
+    sums: Sums<T>,
+    chunks: usize,
+    n: usize,
+}
+
+impl<T: Real> PerStep<T> {
+    pub fn zeros(sequences: usize, length: usize, n: usize) -> Self {
+        let chunks = length.div_ceil(CHUNK);
+        PerStep { sums: Sums::zeros(sequences * chunks * n, length.min(CHUNK)), chunks, n }
+    }
+
+    fn first_row(&self, sequence: usize, step: usize) -> usize {
+        (sequence * self.chunks + step / CHUNK) * self.n
+    }
+
+    /// `(n, steps)`.
+    #[inline(always)]
+    pub fn chunk_mut(&mut self, sequence: usize, steps: &Range<usize>) -> Output<'_> {
+        let first = self.first_row(sequence, steps.start);
+        self.sums.output().part(0, first..first + self.n).part(1, 0..steps.len())
+    }
+}
+
+/// One block's share.
+pub struct PartialSums<T> {
+    /// Of A, D and delta_bias.
+    pub per_channel: [Sums<T>; 3],
+    /// Of B and C, unless the block has the whole group.
+    pub per_step: [Option<PerStep<T>>; 2],
+}
+
+pub struct Totals<'a, T> {
+    arrays: &'a Backward<'a>,
+    per_channel: [Sums<T>; 3],
+    /// For B and C, each sum so far, with the `(sequences, length, n)` that it is for.
+    per_step: [Vec<(PerStep<T>, Output<'a>)>; 2],
+}
+
+impl<'a, T: Real> Totals<'a, T> {
+    pub fn new(scan: &Scan, arrays: &'a Backward) -> Self {
+        let per_channel = [scan.n(), 1, 1].map(|count| Sums::zeros(scan.u.shape()[2], count));
+        Totals { arrays, per_channel, per_step: [Vec::new(), Vec::new()] }
+    }
+
+    pub fn add(&mut self, Block { sequences, channels }: Block, part: PartialSums<T>) {
+        for (total, part) in self.per_channel.iter_mut().zip(&part.per_channel) {
+            total.add(channels.start, part);
+        }
+        let outputs = [self.arrays.grad_b, self.arrays.grad_c];
+        for ((totals, output), part) in self.per_step.iter_mut().zip(outputs).zip(part.per_step) {
+            let Some(part) = part else { continue };
+            let per_group = self.arrays.grad_y.shape()[2] / output.view().shape()[2];
+            match totals.last_mut() {
+                Some((total, _)) if channels.start % per_group != 0 => {
+                    total.sums.add(0, &part.sums)
+                }
+                _ => {
+                    let group = output.at(2, channels.start / per_group);
+                    totals.push((part, group.part(0, sequences.clone())));
+                }
+            }
+        }
+    }
+
+    pub fn write(self, workers: &Workers) -> Result<()> {
+        let Backward { grad_a, grad_b, grad_c, grad_d, grad_delta_bias, grad_y, .. } = *self.arrays;
+        for (total, output) in self.per_channel.iter().zip([Some(grad_a), grad_d, grad_delta_bias])
+        {
+            output.inspect(|output| total.write(output));
+        }
+        let ([batch, length, dim, _], n) = (grad_y.shape(), grad_a.view().shape()[1]);
+        // With no channels there is no block, and the sums are empty.
+        for output in [grad_b, grad_c].iter().filter(|_| dim == 0) {
+            for (sequence, step) in (0..batch).flat_map(|i| (0..length).map(move |t| (i, t))) {
+                let (output, zeros) = (output.at(0, sequence).at(0, step), vec![0.0; n]);
+                (0..output.view().shape()[0]).for_each(|group| output.set_row(group, &zeros));
+            }
+        }
+        let mut copies = Vec::new();
+        for (total, output) in self.per_step.iter().flatten() {
+            copies.extend(
+                pieces(0..length, STEPS_PER_TASK).map(|steps| Copying(total, output, steps)),
+            );
+        }
+        workers.for_each(copies.len(), batch * length * n * 4, |index, _| {
+            workers.isa.run(&copies[index]);
+            Ok(())
+        })
+    }
+}
+
+/// Some steps of a sum, to their `(sequences, length, n)`.
+struct Copying<'a, T>(&'a PerStep<T>, &'a Output<'a>, Range<usize>);
+
+impl<T: Real> Kernel for &Copying<'_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        let Copying(total, to, steps) = self;
+        let (from, mut strip) = (total.sums.view(), vec![T::Vector::<S>::zero(); total.n]);
+        for sequence in 0..to.view().shape()[0] {
+            for some in pieces(steps.clone(), T::Vector::<S>::LANES) {
+                let within = some.start % CHUNK..some.start % CHUNK + some.len();
+                from.load(total.first_row(sequence, some.start), &within, &mut strip);
+                to.at(0, sequence).transposed().store(0, &some, &strip);
+            }
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! The backward pass. It takes windows last to first, and recomputes their states from checkpoints.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::forward::FLUSH_EVERY;
+use super::head::{Head, load_states};
+use super::retrace::{Retrace, sum_lanes};
+use super::span::{Group, Span, Window};
+use super::{Block, Checkpoints, SPAN, Ssd};
+use crate::array::{DType, Output, Upcoming, View, map_pages};
+use crate::runtime::error::Result;
+use crate::runtime::plan::{Sums, pieces};
+use crate::runtime::pool::{Stop, Workers};
+use crate::simd::{Kernel, Matrix, Real, Simd, Vector, math};
+
+/// Blocks depend on the shape alone, and so do the bits of the sums over them.
+const BLOCKS: usize = 8;
+
+/// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    pub checkpoints: Checkpoints<View<'a>>,
+    pub grad_y: View<'a>,
+    pub grad_final_state: Option<View<'a>>,
+
+    pub grad_x: Output<'a>,
+    pub grad_dt: Output<'a>,
+    pub grad_a: Output<'a>,
+    pub grad_b: Output<'a>,
+    pub grad_c: Output<'a>,
+    pub grad_d: Option<Output<'a>>,
+    pub grad_z: Option<Output<'a>>,
+    pub grad_dt_bias: Option<Output<'a>>,
+    pub grad_initial_state: Option<Output<'a>>,
+}
+
+pub fn backward(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
+    assert!(arrays.checkpoints.interval.is_multiple_of(SPAN));
+    map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
+    match ssd.x.dtype() {
+        DType::F64 => backward_as::<f64>(workers, ssd, arrays),
+        _ => backward_as::<f32>(workers, ssd, arrays),
+    }
+}
+
+fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
+    let ([batch, length, heads, head_dim], [_, _, groups, n]) = (ssd.x.shape(), ssd.b.shape());
+    let blocks = ssd.blocks(BLOCKS);
+    let mut per_head = [1, head_dim, 1].map(|count| Sums::<f64>::zeros(heads, count));
+    let mut per_step = vec![None::<[Sums<T>; 2]>; batch * groups];
+    workers.reduce(
+        blocks.len(),
+        ssd.work().saturating_mul(3),
+        |index, stop| {
+            workers.isa.run((Task { ssd, arrays, block: &blocks[index], stop }, PhantomData::<T>))
+        },
+        |index, part: PartialSums<T>| {
+            let Block { sequence, group, heads } = &blocks[index];
+            for (total, part) in per_head.iter_mut().zip(&part.per_head) {
+                total.add(heads.start, part);
+            }
+            match &mut per_step[sequence * groups + group] {
+                Some(totals) => {
+                    totals.iter_mut().zip(&part.per_step).for_each(|(a, b)| a.add(0, b))
+                }
+                first => *first = Some(part.per_step),
+            }
+        },
+    )?;
+    for (total, output) in
+        per_head.iter().zip([Some(arrays.grad_a), arrays.grad_d, arrays.grad_dt_bias])
+    {
+        output.inspect(|output| total.write(output));
+    }
+    for (index, totals) in per_step.into_iter().enumerate() {
+        let totals = totals.unwrap_or_else(|| [(); 2].map(|()| Sums::zeros(length, n)));
+        for (total, output) in totals.iter().zip([arrays.grad_b, arrays.grad_c]) {
+            total.write(&output.at(2, index % groups).at(0, index / groups));
+        }
+    }
+    Ok(())
+}
+
+/// One block's share of the gradients that are sums.
+struct PartialSums<T> {
+    /// Of A, D and dt_bias.
+    per_head: [Sums<f64>; 3],
+    /// Of B and C, as `(length, n)`.
+    per_step: [Sums<T>; 2],
+}
+
+struct Task<'a> {
+    ssd: &'a Ssd<'a>,
+    arrays: &'a Backward<'a>,
+    block: &'a Block,
+    stop: &'a Stop<'a>,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = Result<PartialSums<T>>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Result<PartialSums<T>> {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+/// A task's working memory.
+struct Scratch<V: Vector> {
+    window: Window,
+    group: Group<V>,
+    head: Head<V>,
+    retrace: Retrace<V>,
+    ahead: Upcoming,
+    /// `(steps, head_dim)`, as is `z`.
+    y: Matrix<V>,
+    z: Matrix<V>,
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
+        let Task { ssd, arrays, block, stop } = *self;
+        let (n, length, interval) = (ssd.n(), ssd.length(), arrays.checkpoints.interval);
+        let mut scratch = Scratch {
+            window: Window::default(),
+            group: Group::new(n),
+            head: Head::new(ssd),
+            retrace: Retrace::new(ssd),
+            ahead: Upcoming::default(),
+            y: Matrix::zeros(SPAN, ssd.head_dim()),
+            z: Matrix::zeros(SPAN, ssd.head_dim()),
+        };
+        let mut sums = PartialSums {
+            per_head: [1, ssd.head_dim(), 1].map(|count| Sums::zeros(block.heads.len(), count)),
+            per_step: [Sums::zeros(length, n), Sums::zeros(length, n)],
+        };
+        let mut grad_states = load_states::<V>(ssd, block, arrays.grad_final_state);
+        // The states before each window of an interval.
+        let mut starts = vec![grad_states.clone(); interval.min(length).div_ceil(SPAN)];
+
+        for whole in pieces(0..length, interval).rev() {
+            self.find_starts(whole.clone(), &mut starts, &mut scratch)?;
+            for (index, steps) in pieces(whole, SPAN).enumerate().rev() {
+                stop.check()?;
+                self.retrace(
+                    steps.clone(),
+                    &starts[index],
+                    &mut grad_states,
+                    &mut sums,
+                    &mut scratch,
+                );
+                if steps.start % FLUSH_EVERY == 0 {
+                    for state in &mut grad_states {
+                        math::flush_all(state.all());
+                    }
+                }
+            }
+        }
+        if let Some(initial) = arrays.grad_initial_state {
+            for (state, h) in grad_states.iter().zip(block.heads.clone()) {
+                initial.at(0, block.sequence).at(0, h).transposed().store_rows(0, state, 0..n);
+            }
+        }
+        Ok(sums)
+    }
+
+    /// Runs through an interval from its checkpoint, or from the initial state.
+    #[inline(always)]
+    fn find_starts<V: Vector>(
+        &self,
+        whole: Range<usize>,
+        starts: &mut [Vec<Matrix<V>>],
+        scratch: &mut Scratch<V>,
+    ) -> Result<()> {
+        let Task { ssd, arrays, block, stop } = *self;
+        let Scratch { window, group, head, ahead, .. } = scratch;
+        if whole.start == 0 {
+            starts[0] = load_states(ssd, block, ssd.initial_state);
+        } else {
+            let Checkpoints { states, interval } = arrays.checkpoints;
+            let saved = states.at(0, ssd.checkpoint(block, whole.start, interval));
+            for (state, h) in starts[0].iter_mut().zip(block.heads.clone()) {
+                saved.at(0, h).load_rows(0, state, 0..ssd.n());
+            }
+        }
+        for (index, steps) in pieces(whole.start..(whole.end - 1) / SPAN * SPAN, SPAN).enumerate() {
+            stop.check()?;
+            let (before, after) = starts.split_at_mut(index + 1);
+            window.go_to(ssd, block, steps.clone());
+            // Whatever comes before a window's last span is reset.
+            let span = window.spans().next_back();
+            if let Some(span) = &span {
+                group.load_b(ssd, block, span);
+            }
+            for (i, h) in block.heads.clone().enumerate() {
+                after[0][i].all().copy_from_slice(before[index][i].all());
+                if let Some(span) = &span {
+                    span.aim(ahead, &[Some(ssd.x)], block, h, steps.end);
+                    head.load(ssd, block, span, h);
+                    head.advance(group, span, &mut after[0][i], ahead);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the gradients of the states back through one window.
+    #[inline(always)]
+    fn retrace<V: Vector>(
+        &self,
+        steps: Range<usize>,
+        states: &[Matrix<V>],
+        grad_states: &mut [Matrix<V>],
+        sums: &mut PartialSums<V::Scalar>,
+        scratch: &mut Scratch<V>,
+    ) {
+        let Task { ssd, arrays, block, .. } = *self;
+        let Scratch { window, group, head, retrace, ahead, y, z } = scratch;
+        let written =
+            [Some(arrays.grad_x), arrays.grad_z].map(|array| array.map(|array| array.view()));
+        let series = [written[0], written[1], ssd.z, Some(ssd.x), Some(arrays.grad_y)];
+        window.go_to(ssd, block, steps.clone());
+        for array in [arrays.grad_x, arrays.grad_dt].into_iter().chain(arrays.grad_z) {
+            window.clear_masked(block, array);
+        }
+        for span in window.spans().rev() {
+            group.load(ssd, block, &span);
+            retrace.start(group, &span);
+            for (i, h) in block.heads.clone().enumerate() {
+                span.aim(ahead, &series, block, h, steps.start.saturating_sub(SPAN));
+                head.load(ssd, block, &span, h);
+                head.mix(group, &span);
+                span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut retrace.grad_y);
+                if let (Some(from), Some(to)) = (ssd.z, arrays.grad_z) {
+                    head.read(ssd, group, &span, &states[i], y, ahead);
+                    span.load(from.at(2, h).at(0, block.sequence), z);
+                    for t in 0..span.count {
+                        for ((z, &y), grad) in
+                            z[t].iter_mut().zip(&y[t]).zip(&mut retrace.grad_y[t])
+                        {
+                            let (gate, slope) = math::silu(*z);
+                            (*z, *grad) = (*grad * slope * y, *grad * gate);
+                        }
+                    }
+                    span.store(z, to.at(2, h).at(0, block.sequence));
+                }
+                retrace.through(head, group, &span, &states[i], &grad_states[i], ahead);
+                self.leave_head(&span, h, head, retrace, &mut sums.per_head);
+                retrace.retreat(head, group, &span, &mut grad_states[i], ahead);
+            }
+            retrace.finish(group, &span);
+            for (sums, shared) in sums.per_step.iter_mut().zip([&retrace.grad_b, &retrace.grad_c]) {
+                span.store(&shared.total, sums.output());
+            }
+        }
+    }
+
+    /// Turns a head's gradients into those of x and dt, writes them, and adds to its sums.
+    #[inline(always)]
+    fn leave_head<V: Vector>(
+        &self,
+        span: &Span,
+        h: usize,
+        head: &Head<V>,
+        retrace: &mut Retrace<V>,
+        sums: &mut [Sums<f64>; 3],
+    ) {
+        let Task { ssd, arrays, block, .. } = *self;
+        let [grad_a, grad_d, grad_bias] =
+            sums.each_mut().map(|sums| sums.row(h - block.heads.start));
+        let mut through_drive = [V::zero(); SPAN];
+        for (j, channels) in pieces(0..ssd.head_dim(), V::LANES).enumerate() {
+            let (d, mut sum) = (head.d[j], V::zero());
+            for t in 0..span.count.min(SPAN) {
+                let (x, grad_y, grad) =
+                    (head.x[t][j], retrace.grad_y[t][j], &mut retrace.grad_drive[t][j]);
+                through_drive[t] = grad.mul_add(x, through_drive[t]);
+                *grad = *grad * V::splat(head.dt[t]);
+                if ssd.d.is_some() {
+                    (*grad, sum) = (d.mul_add(grad_y, *grad), x.mul_add(grad_y, sum));
+                }
+            }
+            for (total, lane) in grad_d[channels].iter_mut().zip(sum.lanes()) {
+                *total += lane.to_f64();
+            }
+        }
+        span.store(&retrace.grad_drive, arrays.grad_x.at(2, h).at(0, block.sequence));
+        let (through_drive, a) = (sum_lanes(&through_drive), ssd.a.get(h, 0));
+        let to = arrays.grad_dt.at(2, h).at(0, block.sequence);
+        for (t, step) in span.steps().enumerate() {
+            let exponent = retrace.grad_exponent[t];
+            let grad_dt = (exponent * a + through_drive[t].to_f64()) * head.slope[t].to_f64();
+            to.set_row(step, &[grad_dt]);
+            grad_a[0] += exponent * head.dt[t].to_f64();
+            grad_bias[0] += grad_dt;
+        }
+    }
+}

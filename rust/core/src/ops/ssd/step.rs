@@ -1,0 +1,108 @@
+//! One step of decoding, in place.
+//!
+//! It is the scan's step, for an A that is the same for all of a channel's states. States are
+//! adjacent in memory, so here they take the lanes, and need no transposing on the way in and out.
+
+use std::f64::consts::LOG2_E;
+use std::marker::PhantomData;
+
+use crate::array::{DType, Output, Upcoming};
+use crate::ops::common::slots::{Sequence, Slots};
+use crate::ops::scan::{self, Step};
+use crate::runtime::error::Result;
+use crate::runtime::plan::pieces;
+use crate::runtime::pool::Workers;
+use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math};
+
+/// The channels by which prefetching leads.
+const AHEAD: usize = 4;
+
+/// Here `dt`, `a` and `dt_bias` end with the axis of heads, which the groups must divide. The state
+/// gets the bits that [`scan::step`] gives it, and y is added up in another order.
+pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
+    let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
+    assert!(step.before.is_none() && !step.a_is_log && step.scale_input);
+    let step = &Step {
+        dt: step.dt.repeated(2, dim),
+        a: step.a.repeated(1, dim).repeated(2, n),
+        dt_bias: step.dt_bias.map(|bias| bias.repeated(1, dim)),
+        ..*step
+    };
+    assert!([step.b, step.c].iter().all(|each| heads % each.shape()[1] == 0));
+    if n < MAX_LANES || batch * heads * dim == 0 {
+        return scan::step(workers, step, y);
+    }
+    let slots = Slots::new("state_batch_indices", step.state_batch_indices, batch, slots)?;
+    let parts: Vec<usize> = (0..heads).collect();
+    // The states come from memory, which makes an update cost several of the scan's.
+    slots.for_each(workers, &parts, heads * dim * n * 4, |sequence, &head| {
+        let task = Task { step, y, sequence, head };
+        match step.x.dtype() {
+            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
+            _ => workers.isa.run((task, PhantomData::<f32>)),
+        }
+    })
+}
+
+struct Task<'a> {
+    step: &'a Step<'a>,
+    y: &'a Output<'a>,
+    sequence: Sequence,
+    head: usize,
+}
+
+impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        self.0.run::<T::Vector<S>>()
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(&self) {
+        let Task { step, y, sequence: Sequence { index, slot, writes }, head } = *self;
+        let ([_, heads, dim, n], y) = (step.state.view().shape(), y.at(0, index));
+        let Some(slot) = slot else { return y.set_row(head, &vec![0f32; dim]) };
+        let state = step.state.at(0, slot).at(0, head);
+        let mut b = vec![V::zero(); n.div_ceil(V::LANES)];
+        let mut c = b.clone();
+        for (to, from) in [(&mut b, step.b), (&mut c, step.c)] {
+            from.at(0, index).load_row(head / (heads / from.shape()[1]), to);
+        }
+        let in_last = V::constant((n % V::LANES) as f64);
+        let mut ahead = Upcoming::default();
+        ahead.add(state.view(), dim.min(AHEAD)..dim);
+        for channels in pieces(0..dim, V::LANES) {
+            let (x, dt) = step.inputs::<V>(index, head, &channels);
+            let rates = step.a.at(2, 0).vector::<V>(head, &channels) * V::constant(LOG2_E);
+            let (decays, drives) = (math::exp2(dt * rates).lanes(), (dt * x).lanes());
+            let mut sums = [V::zero(); MAX_LANES];
+            for (i, channel) in channels.clone().enumerate() {
+                let (decay, drive) = (V::splat(decays[i]), V::splat(drives[i]));
+                ahead.fetch();
+                let mut sum = V::zero();
+                state.change_row(
+                    channel,
+                    writes,
+                    #[inline(always)]
+                    |k, old: V| {
+                        let mut h = [decay.mul_add(old, b[k] * drive)];
+                        if k == n / V::LANES {
+                            // An infinite drive makes NaN of the spare lanes.
+                            h[0] = V::indices().if_below(in_last, h[0], V::zero());
+                        }
+                        sum = c[k].mul_add(h[0], sum);
+                        math::flush_all(&mut h);
+                        h[0]
+                    },
+                );
+                sums[i] = sum;
+            }
+            let sum = V::sum_each(&sums) + step.skip(head, &channels, x);
+            y.store(head, &channels, &[step.gated(index, head, &channels, sum)]);
+        }
+    }
+}
