@@ -37,6 +37,7 @@ macro_rules! with_dtype {
 mod extent;
 mod in_place;
 mod lookahead;
+mod matmul;
 mod matrix;
 mod pages;
 mod row;
@@ -47,6 +48,7 @@ mod tests;
 pub use extent::extent;
 pub(crate) use in_place::{InPlace, InPlaceOutput};
 pub(crate) use lookahead::{Lookahead, Pace, Share};
+pub(crate) use matmul::{Matrix, Old, Part, Size};
 pub(crate) use matrix::Upcoming;
 pub(crate) use pages::map_pages;
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};

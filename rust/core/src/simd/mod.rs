@@ -81,11 +81,9 @@ mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod product;
 mod scalar;
 
 pub use isa::Isa;
-pub(crate) use product::{Matrix, Old, Part, Size};
 
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;

@@ -3,8 +3,8 @@
 use super::head::{Head, Series, scale_rows, steps_at};
 use super::span::{Group, Span};
 use super::{SPAN, Ssd};
-use crate::array::Upcoming;
-use crate::simd::{Matrix, Old, Part, Real, Size, Vector};
+use crate::array::{Matrix, Old, Part, Size, Upcoming};
+use crate::simd::{Real, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.
 pub struct Shared<V> {

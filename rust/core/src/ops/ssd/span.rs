@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Block, SPAN, Ssd};
-use crate::array::{Output, Upcoming, View};
+use crate::array::{Matrix, Old, Output, Part, Size, Upcoming, View};
 use crate::runtime::plan::Run;
-use crate::simd::{Matrix, Old, Part, Size, Vector};
+use crate::simd::Vector;
 
 /// A stretch of `SPAN` steps, cut at its resets.
 #[derive(Default)]

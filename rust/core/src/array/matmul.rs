@@ -5,8 +5,8 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::{MAX_LANES, Vector};
-use crate::array::Upcoming;
+use super::Upcoming;
+use crate::simd::{MAX_LANES, Vector, outlined};
 
 /// The terms in one turn of the inner loop.
 const UNROLLED: usize = 4;
