@@ -11,7 +11,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
-use vortex_core::array::{DType, MAX_AXES, extent};
+use vortex_core::array::{MAX_AXES, extent};
+use vortex_core::simd::DType;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Element {

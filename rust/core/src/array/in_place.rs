@@ -5,8 +5,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{DType, Output, View};
-use crate::simd::Vector;
+use super::{Output, View};
+use crate::simd::{DType, Vector};
 
 /// Some rows by a few whole vectors of adjacent columns.
 #[derive(Clone, Copy)]

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{DType, Matrix, Output, View};
+use super::{Matrix, Output, View};
 use crate::runtime::plan::pieces;
-use crate::simd::{MAX_LANES, Vector, outlined, prefetch};
+use crate::simd::{DType, MAX_LANES, Vector, outlined, prefetch};
 
 const LINE: usize = 64;
 

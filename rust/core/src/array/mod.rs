@@ -6,9 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use half::{bf16, f16};
-
-use crate::simd::{Real, math::round_for};
+use crate::simd::{DType, Real};
 
 /// Evaluates `$body` with `$constant` bound to the dtype, so that each gets a loop of its own.
 macro_rules! with_dtype {
@@ -53,66 +51,6 @@ pub(crate) use matrix::Upcoming;
 pub(crate) use pages::map_pages;
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
 pub(crate) use strip::STRIP;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum DType {
-    F16,
-    BF16,
-    F32,
-    F64,
-}
-
-impl DType {
-    #[inline(always)]
-    pub const fn size(self) -> usize {
-        match self {
-            DType::F16 | DType::BF16 => 2,
-            DType::F32 => 4,
-            DType::F64 => 8,
-        }
-    }
-
-    /// The smallest magnitude that rounds to infinity.
-    pub fn overflow(self) -> f64 {
-        match self {
-            DType::F16 => 65_520.0,
-            DType::BF16 => 2f64.powi(128) - 2f64.powi(119),
-            DType::F32 => 2f64.powi(128) - 2f64.powi(103),
-            DType::F64 => f64::INFINITY,
-        }
-    }
-
-    /// # Safety
-    /// One value must be readable at `from`.
-    #[inline(always)]
-    pub(crate) unsafe fn read(self, from: *const u8) -> f64 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                DType::F16 => from.cast::<f16>().read_unaligned().to_f32() as f64,
-                DType::BF16 => from.cast::<bf16>().read_unaligned().to_f32() as f64,
-                DType::F32 => from.cast::<f32>().read_unaligned() as f64,
-                DType::F64 => from.cast::<f64>().read_unaligned(),
-            }
-        }
-    }
-
-    /// # Safety
-    /// One value must be writable at `to`.
-    #[inline(always)]
-    pub(crate) unsafe fn write(self, to: *mut u8, value: f64) {
-        let single = round_for(value, self) as f32;
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                DType::F16 => to.cast::<f16>().write_unaligned(f16::from_f32(single)),
-                DType::BF16 => to.cast::<bf16>().write_unaligned(bf16::from_f32(single)),
-                DType::F32 => to.cast::<f32>().write_unaligned(single),
-                DType::F64 => to.cast::<f64>().write_unaligned(value),
-            }
-        }
-    }
-}
 
 pub const MAX_AXES: usize = 4;
 

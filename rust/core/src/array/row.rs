@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::{DType, Output, View};
-use crate::simd::{Vector, prefetch};
+use super::{Output, View};
+use crate::simd::{DType, Vector, prefetch};
 
 #[derive(Clone, Copy)]
 pub struct Rows<'a, const R: usize> {

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::{DType, Output, View};
+use super::{Output, View};
 use crate::runtime::plan::pieces;
-use crate::simd::{Bytes, MAX_LANES, Real, Vector, outlined};
+use crate::simd::{Bytes, DType, MAX_LANES, Real, Vector, outlined};
 
 /// The rows in a full strip.
 pub const STRIP: usize = 64;

@@ -16,11 +16,11 @@ use super::histogram::Histogram;
 use super::moments::{Mean, Moments, add_outer};
 use super::norms::squared_norms;
 use super::order::{by_position, deal};
-use crate::array::{DType, InOrder, Rows, View};
+use crate::array::{InOrder, Rows, View};
 use crate::runtime::error::{Error, Result};
 use crate::runtime::memory;
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, MAX_LANES, Simd, Vector};
+use crate::simd::{DType, Kernel, MAX_LANES, Simd, Vector};
 
 /// Rows sorted at a time. This bounds the index memory, and how far reads jump within a file.
 const SLAB: usize = 1 << 18;

@@ -3,10 +3,10 @@
 //! Norms are only compared with a threshold, so they are summed in `f32` where its range allows.
 //! That is four times less work than widening, which lets a fit take them in its own pass.
 
-use crate::array::{DType, InOrder, Output, Rows, View};
+use crate::array::{InOrder, Output, Rows, View};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, outlined};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, outlined};
 
 /// Rows read side by side, so that their sums do not wait for each other.
 const TOGETHER: usize = 8;

@@ -8,10 +8,10 @@ use super::aligned::{Aligned, LINE};
 use super::design::{Design, Index, USUAL_COLUMNS};
 use super::order::{distinct, sorted_by};
 use super::predictor::Predictor;
-use crate::array::{DType, FLOATS, Output, OutputRows, Rows, View};
+use crate::array::{FLOATS, Output, OutputRows, Rows, View};
 use crate::runtime::error::{Error, Result};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, Simd, Vector, prefetch};
+use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
 /// Values in a table that is made for one call. Positions beyond that are taken in bands.
 const BAND: usize = 1 << 21;

@@ -3,9 +3,8 @@
 use std::arch::x86_64::*;
 
 use super::{
-    EXPONENT_32, EXPONENT_64, Kernel, MAX_LANES, Simd, Vector, math, read_lanes, write_lanes,
+    DType, EXPONENT_32, EXPONENT_64, Kernel, MAX_LANES, Simd, Vector, math, read_lanes, write_lanes,
 };
-use crate::array::DType;
 
 pub struct Avx2;
 

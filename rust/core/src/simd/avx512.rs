@@ -3,8 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bytes, Kernel, MAX_LANES, Simd, Vector, avx2, math, read_lanes, write_lanes};
-use crate::array::DType;
+use super::{Bytes, DType, Kernel, MAX_LANES, Simd, Vector, avx2, math, read_lanes, write_lanes};
 
 pub struct Avx512;
 

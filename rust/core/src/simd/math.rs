@@ -2,8 +2,7 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use super::{Real, Vector};
-use crate::array::DType;
+use super::{DType, Real, Vector};
 
 /// Minimax fit of `2^f` on `[-1/2, 1/2]`. The constant term is exactly 1, because an error in a
 /// decay near 1 compounds over the whole sequence.

@@ -10,8 +10,6 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::array::DType;
-
 /// Defines a vector type with its four arithmetic operators.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector_type {
@@ -77,12 +75,14 @@ pub(crate) use outlined;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod dtype;
 mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod scalar;
 
+pub use dtype::DType;
 pub use isa::Isa;
 
 /// The lanes of the widest vector.

@@ -2,8 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{EXPONENT_32, EXPONENT_64, Simd, Vector, read_lanes, write_lanes};
-use crate::array::DType;
+use super::{DType, EXPONENT_32, EXPONENT_64, Simd, Vector, read_lanes, write_lanes};
 
 pub struct Neon;
 

@@ -1,7 +1,6 @@
 //! Vectors of one lane, for CPUs with no supported instruction set.
 
-use super::{EXPONENT_32, EXPONENT_64, Real, Simd, Vector};
-use crate::array::DType;
+use super::{DType, EXPONENT_32, EXPONENT_64, Real, Simd, Vector};
 
 pub struct Scalar;
 

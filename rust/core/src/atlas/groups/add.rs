@@ -8,13 +8,13 @@ use std::ops::Range;
 
 use super::GroupSums;
 use super::hot::{Hot, HotSums};
-use crate::array::{DType, Rows, View};
+use crate::array::{Rows, View};
 use crate::atlas::aligned::Aligned;
 use crate::atlas::design::Design;
 use crate::atlas::order::sorted_by;
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Simd, Vector, prefetch};
+use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
 /// Rows read side by side.
 const TOGETHER: usize = 8;

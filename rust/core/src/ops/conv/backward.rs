@@ -4,13 +4,13 @@ use std::marker::PhantomData;
 
 use super::tape::{Source, Tape};
 use super::{Conv, Task};
-use crate::array::{DType, Lookahead, Output, Share, View, map_pages};
+use crate::array::{Lookahead, Output, Share, View, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{
     Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked, pieces,
 };
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 /// The gradients of a backward pass. Each has the shape of what it is named after.
 #[derive(Clone, Copy)]

@@ -4,13 +4,13 @@ use std::marker::PhantomData;
 
 use super::tape::Tape;
 use super::{Conv, Task};
-use crate::array::{DType, Lookahead, Output, Share, map_pages};
+use crate::array::{Lookahead, Output, Share, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{
     Band, Block, Blocks, CHUNK, PerStrip, WIDEST_BLOCK, clear_masked, pieces,
 };
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output) -> Result<()> {
     map_pages(workers, [*y])?;

@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::array::{DType, Output, View};
+use crate::array::{Output, View};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{CHUNK, WIDEST_BLOCK, pieces};
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 #[derive(Clone, Copy)]
 pub struct Step<'a> {

@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::array::{DType, Output, Rows, View};
+use crate::array::{Output, Rows, View};
 use crate::runtime::error::Result;
 use crate::runtime::plan::pieces;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector};
+use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector};
 
 /// Rows of the weight that are read side by side.
 const TOGETHER: usize = 4;

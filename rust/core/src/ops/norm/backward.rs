@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 
 use super::{Norm, inner_product};
-use crate::array::{DType, Output, View, map_pages};
+use crate::array::{Output, View, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::Sums;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 /// The arrays of a backward pass, besides its inputs. Each gradient has its array's shape.
 #[derive(Clone, Copy)]

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use super::{Norm, TOGETHER};
-use crate::array::{DType, Output, map_pages};
+use crate::array::{Output, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 /// `y` is like x, and `scale` is `(rows, groups)`.
 pub fn forward(workers: &Workers, norm: &Norm, y: Output, scale: Output) -> Result<()> {

@@ -7,11 +7,11 @@ use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::retrace::Retrace;
 use super::totals::{PartialSums, PerStep, Totals};
 use super::{Checkpoints, Scan};
-use crate::array::{DType, Lookahead, Output, Pace, View, map_pages};
+use crate::array::{Lookahead, Output, Pace, View, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, Real, Simd, Vector};
+use crate::simd::{DType, Kernel, Real, Simd, Vector};
 
 /// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
 #[derive(Clone, Copy)]

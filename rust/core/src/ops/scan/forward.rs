@@ -5,11 +5,11 @@ use std::marker::PhantomData;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Checkpoints, Scan};
-use crate::array::{DType, Lookahead, Output, Pace, Share, map_pages};
+use crate::array::{Lookahead, Output, Pace, Share, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, Real, Simd, Vector, math, outlined};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math, outlined};
 
 /// States updated together. Their exps overlap, and they share the loads of each step.
 const TOGETHER: usize = 4;

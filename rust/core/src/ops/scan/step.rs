@@ -7,12 +7,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::channels_per_group;
-use crate::array::{DType, Output, View};
+use crate::array::{Output, View};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{WIDEST_BLOCK, pieces};
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
 
 /// Exps that overlap.
 const TOGETHER: usize = 4;

@@ -8,11 +8,11 @@ use super::head::{Head, load_states};
 use super::retrace::{Retrace, sum_lanes};
 use super::span::{Group, Span, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
-use crate::array::{DType, Matrix, Output, Upcoming, View, map_pages};
+use crate::array::{Matrix, Output, Upcoming, View, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{Sums, pieces};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 /// Blocks depend on the shape alone, and so do the bits of the sums over them.
 const BLOCKS: usize = 8;

@@ -5,11 +5,11 @@ use std::marker::PhantomData;
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
-use crate::array::{DType, Matrix, Output, Upcoming, map_pages};
+use crate::array::{Matrix, Output, Upcoming, map_pages};
 use crate::runtime::error::Result;
 use crate::runtime::plan::pieces;
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 
 /// Steps between two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 8 * SPAN;

@@ -7,8 +7,8 @@ use std::f64::consts::LOG2_E;
 
 use super::span::{Group, Span};
 use super::{Block, SPAN, Ssd};
-use crate::array::{DType, Matrix, Old, Part, Size, Upcoming, View};
-use crate::simd::{Real, Vector, math};
+use crate::array::{Matrix, Old, Part, Size, Upcoming, View};
+use crate::simd::{DType, Real, Vector, math};
 
 /// One value for each step of a span.
 pub type Series<T> = [T; SPAN];

@@ -6,13 +6,13 @@
 use std::f64::consts::LOG2_E;
 use std::marker::PhantomData;
 
-use crate::array::{DType, Output, Upcoming};
+use crate::array::{Output, Upcoming};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::ops::scan::{self, Step};
 use crate::runtime::error::Result;
 use crate::runtime::plan::pieces;
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, MAX_LANES, Real, Simd, Vector, math};
+use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
 
 /// The channels by which prefetching leads.
 const AHEAD: usize = 4;
