@@ -26,7 +26,12 @@ pub fn python_error(error: Error) -> PyErr {
 /// Reads the environment, so it must be called with the GIL, which Python holds to change it.
 fn chosen_isa() -> PyResult<Isa> {
     let cap = std::env::var("VORTEX_RS_ISA").ok().filter(|name| !name.is_empty());
-    Isa::widest(cap.as_deref()).map_err(python_error)
+    Isa::widest(cap.as_deref()).ok_or_else(|| {
+        let name = cap.unwrap_or_default();
+        PyValueError::new_err(format!(
+            "VORTEX_RS_ISA is {name:?}; expected scalar, neon, avx2 or avx512"
+        ))
+    })
 }
 
 #[pyfunction]

@@ -1,7 +1,6 @@
 //! Which instruction sets this CPU has, and running a kernel on one.
 
 use super::Kernel;
-use crate::runtime::error::{Error, Result};
 
 /// An instruction set that this CPU supports. There is no way to make any other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,15 +53,12 @@ impl Isa {
     }
 
     /// The widest supported instruction set that is no wider than the one named by `cap`.
-    pub fn widest(cap: Option<&str>) -> Result<Isa> {
+    /// Returns `None` if `cap` is not the name of an instruction set.
+    pub fn widest(cap: Option<&str>) -> Option<Isa> {
         let name = cap.unwrap_or(Level::Avx512.name());
-        let Some(cap) = LEVELS.into_iter().find(|level| level.name() == name) else {
-            return Err(Error::Invalid(format!(
-                "VORTEX_RS_ISA is {name:?}; expected scalar, neon, avx2 or avx512"
-            )));
-        };
+        let cap = LEVELS.into_iter().find(|level| level.name() == name)?;
         let allowed = Isa::available().filter(|isa| isa.0 <= cap);
-        Ok(allowed.last().unwrap_or(Isa(Level::Scalar)))
+        Some(allowed.last().unwrap_or(Isa(Level::Scalar)))
     }
 
     pub fn name(self) -> &'static str {
