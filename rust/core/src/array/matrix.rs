@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Matrix, Output, View};
-use crate::runtime::plan::pieces;
+use super::{Matrix, Output, View, pieces};
 use crate::simd::{DType, MAX_LANES, Vector, outlined, prefetch};
 
 const LINE: usize = 64;

@@ -37,7 +37,9 @@ mod in_place;
 mod lookahead;
 mod matmul;
 mod matrix;
-mod pages;
+#[cfg(target_os = "linux")]
+pub(crate) mod pages;
+mod pieces;
 mod row;
 mod strip;
 #[cfg(test)]
@@ -48,7 +50,7 @@ pub(crate) use in_place::{InPlace, InPlaceOutput};
 pub(crate) use lookahead::{Lookahead, Pace, Share};
 pub(crate) use matmul::{Matrix, Old, Part, Size};
 pub(crate) use matrix::Upcoming;
-pub(crate) use pages::map_pages;
+pub(crate) use pieces::pieces;
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
 pub(crate) use strip::STRIP;
 
@@ -217,6 +219,12 @@ impl<'a> Output<'a> {
 
     pub fn view(&self) -> View<'a> {
         self.0
+    }
+
+    /// Asks Linux for huge pages under a large array, as NumPy does and torch does not.
+    pub(crate) fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        pages::Pages::of(self).inspect(pages::Pages::prefer_huge);
     }
 
     #[inline]

@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Output, View};
-use crate::runtime::plan::pieces;
+use super::{Output, View, pieces};
 use crate::simd::{Bytes, DType, MAX_LANES, Real, Vector, outlined};
 
 /// The rows in a full strip.

@@ -4,7 +4,6 @@
 use std::marker::PhantomData;
 
 use super::*;
-use crate::runtime::plan::pieces;
 use crate::simd::{Isa, Kernel, Simd, Vector};
 
 const DTYPES: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];

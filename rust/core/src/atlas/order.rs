@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::design::Waves;
-use crate::runtime::plan::pieces;
+use crate::array::pieces;
 
 /// Sorts rows by bands of positions, and cuts them into tasks of about `size` rows. Few tasks then
 /// share a position.

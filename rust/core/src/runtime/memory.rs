@@ -3,7 +3,7 @@
 //! `Vec` aborts the process when an allocation fails, and faer panics. Neither has a fallible form
 //! of most operations, so a job asks for all that it will need at once, and hands it back untouched.
 
-use crate::runtime::error::{Error, Result};
+use super::error::{Error, Result};
 
 /// For what a job does not count: faer's packing buffers, threads' stacks and small vectors.
 /// With less address space than this, glibc also fails to make a thread's arena. It then tries again

@@ -2,6 +2,7 @@
 
 pub mod error;
 pub mod memory;
+pub(crate) mod pages;
 pub(crate) mod plan;
 pub mod pool;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::array::{Lookahead, Output, STRIP, View};
+use crate::array::{Lookahead, Output, STRIP, View, pieces};
 use crate::simd::{MAX_LANES, Real, Vector};
 
 /// The steps in a chunk.
@@ -19,16 +19,6 @@ const FEWEST_BLOCKS: usize = 16;
 
 /// One value for each step of a chunk.
 pub type Strip<V> = [V; CHUNK];
-
-/// Cuts `range` into pieces of at most `size`.
-#[inline(always)]
-pub fn pieces(
-    range: Range<usize>,
-    size: usize,
-) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator {
-    let end = range.end;
-    range.step_by(size).map(move |start| start..end.min(start + size))
-}
 
 /// One task: some channels, all in the same group, of one sequence or of several short ones.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::runtime::error::{Error, Result};
+use super::error::{Error, Result};
 use crate::simd::Isa;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);

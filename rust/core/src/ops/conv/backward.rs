@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 
 use super::tape::{Source, Tape};
 use super::{Conv, Task};
-use crate::array::{Lookahead, Output, Share, View, map_pages};
+use crate::array::{Lookahead, Output, Share, View, pieces};
 use crate::runtime::error::Result;
+use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{
-    Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked, pieces,
+    Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked,
 };
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};

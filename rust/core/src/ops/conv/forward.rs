@@ -4,11 +4,10 @@ use std::marker::PhantomData;
 
 use super::tape::Tape;
 use super::{Conv, Task};
-use crate::array::{Lookahead, Output, Share, map_pages};
+use crate::array::{Lookahead, Output, Share, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{
-    Band, Block, Blocks, CHUNK, PerStrip, WIDEST_BLOCK, clear_masked, pieces,
-};
+use crate::runtime::pages::map_pages;
+use crate::runtime::plan::{Band, Block, Blocks, CHUNK, PerStrip, WIDEST_BLOCK, clear_masked};
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::array::{Output, View};
+use crate::array::{Output, View, pieces};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{CHUNK, WIDEST_BLOCK, pieces};
+use crate::runtime::plan::{CHUNK, WIDEST_BLOCK};
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

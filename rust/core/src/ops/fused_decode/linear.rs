@@ -3,9 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::array::{Output, Rows, View};
+use crate::array::{Output, Rows, View, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::pieces;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector};
 

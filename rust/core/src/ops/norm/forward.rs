@@ -3,8 +3,9 @@
 use std::marker::PhantomData;
 
 use super::{Norm, TOGETHER};
-use crate::array::{Output, map_pages};
+use crate::array::Output;
 use crate::runtime::error::Result;
+use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

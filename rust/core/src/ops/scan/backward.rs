@@ -7,9 +7,10 @@ use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::retrace::Retrace;
 use super::totals::{PartialSums, PerStep, Totals};
 use super::{Checkpoints, Scan};
-use crate::array::{Lookahead, Output, Pace, View, map_pages};
+use crate::array::{Lookahead, Output, Pace, View, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
+use crate::runtime::pages::map_pages;
+use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector};
 

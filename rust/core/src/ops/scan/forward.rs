@@ -5,9 +5,10 @@ use std::marker::PhantomData;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Checkpoints, Scan};
-use crate::array::{Lookahead, Output, Pace, Share, map_pages};
+use crate::array::{Lookahead, Output, Pace, Share, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip, pieces};
+use crate::runtime::pages::map_pages;
+use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math, outlined};
 

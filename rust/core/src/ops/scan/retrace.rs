@@ -7,8 +7,8 @@ use super::forward::FLUSH_EVERY;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Backward, Scan};
-use crate::array::{Lookahead, Output, Pace, Share};
-use crate::runtime::plan::{BAND, Block, Buffer, CHUNK, PerStrip, pieces};
+use crate::array::{Lookahead, Output, Pace, Share, pieces};
+use crate::runtime::plan::{BAND, Block, Buffer, CHUNK, PerStrip};
 use crate::simd::{Vector, math, outlined};
 
 /// A block's gradients as they build up. Fields are named after what they are the gradient of.

@@ -7,10 +7,10 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::channels_per_group;
-use crate::array::{Output, View};
+use crate::array::{Output, View, pieces};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{WIDEST_BLOCK, pieces};
+use crate::runtime::plan::WIDEST_BLOCK;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Backward, Scan};
-use crate::array::Output;
+use crate::array::{Output, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::{Block, CHUNK, Sums, pieces};
+use crate::runtime::plan::{Block, CHUNK, Sums};
 use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Real, Simd, Vector};
 

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
-use crate::array::{Matrix, Output, Upcoming, map_pages};
+use crate::array::{Matrix, Output, Upcoming, pieces};
 use crate::runtime::error::Result;
-use crate::runtime::plan::pieces;
+use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

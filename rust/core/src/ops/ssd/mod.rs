@@ -19,8 +19,8 @@ pub use backward::{Backward, backward};
 pub use forward::{Forward, forward};
 pub use step::step;
 
-use crate::array::View;
-use crate::runtime::plan::{Steps, pieces};
+use crate::array::{View, pieces};
+use crate::runtime::plan::Steps;
 
 /// The most steps in a span. The triangle's share of the work grows with it.
 pub const SPAN: usize = 32;

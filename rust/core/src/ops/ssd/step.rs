@@ -6,11 +6,10 @@
 use std::f64::consts::LOG2_E;
 use std::marker::PhantomData;
 
-use crate::array::{Output, Upcoming};
+use crate::array::{Output, Upcoming, pieces};
 use crate::ops::common::slots::{Sequence, Slots};
 use crate::ops::scan::{self, Step};
 use crate::runtime::error::Result;
-use crate::runtime::plan::pieces;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
 
