@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use vortex_core::array::{Output, View};
-use vortex_core::runtime::Steps;
+use vortex_core::ops::common::Steps;
 
 use self::memory::{Element, Memory};
 

@@ -6,4 +6,4 @@ pub(crate) mod pages;
 pub(crate) mod plan;
 pub mod pool;
 
-pub use plan::{CHUNK, Steps};
+pub use plan::CHUNK;

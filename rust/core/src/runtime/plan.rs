@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::array::{Lookahead, Output, STRIP, View, pieces};
-use crate::simd::{MAX_LANES, Real, Vector};
+use crate::array::{Lookahead, STRIP, View, pieces};
+use crate::simd::{MAX_LANES, Vector};
 
 /// The steps in a chunk.
 pub const CHUNK: usize = STRIP;
@@ -16,9 +16,6 @@ const BAND_WIDTH: usize = BAND * MAX_LANES;
 const STEPS_PER_BLOCK: usize = 8 * CHUNK;
 /// They do not if that would leave fewer blocks than this.
 const FEWEST_BLOCKS: usize = 16;
-
-/// One value for each step of a chunk.
-pub type Strip<V> = [V; CHUNK];
 
 /// One task: some channels, all in the same group, of one sequence or of several short ones.
 #[derive(Clone)]
@@ -82,45 +79,6 @@ impl Band {
     }
 }
 
-/// A strip with a gap after it. Without the gap, the same step of every strip would have the same
-/// low bits in its address, and the processor would take a load for one that must wait on a store.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Buffer<V>(Strip<V>, V);
-
-impl<V: Vector> Buffer<V> {
-    #[inline(always)]
-    pub fn zeros(count: usize) -> Vec<Self> {
-        vec![Buffer([V::zero(); CHUNK], V::zero()); count]
-    }
-
-    /// `first` is a multiple of `R`, as in [`Buffer::set`].
-    #[inline(always)]
-    pub fn get<const R: usize>(&self, first: usize) -> [V; R] {
-        self.0.as_chunks().0[first / R]
-    }
-
-    #[inline(always)]
-    pub fn set<const R: usize>(&mut self, first: usize, values: [V; R]) {
-        self.0.as_chunks_mut().0[first / R] = values;
-    }
-}
-
-impl<V> std::ops::Deref for Buffer<V> {
-    type Target = Strip<V>;
-    #[inline(always)]
-    fn deref(&self) -> &Strip<V> {
-        &self.0
-    }
-}
-
-impl<V> std::ops::DerefMut for Buffer<V> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Strip<V> {
-        &mut self.0
-    }
-}
-
 pub struct Blocks {
     sequences: Vec<Range<usize>>,
     channels: Vec<Range<usize>>,
@@ -178,162 +136,5 @@ impl Blocks {
         let channels = if row + 1 == self.sequences.len() { &self.last } else { &self.channels };
         let channels = channels[index - row * self.channels.len()].clone();
         Block { sequences: self.sequences[row].clone(), channels }
-    }
-}
-
-/// Which steps count and which start afresh: `(batch, length)` in C order, non-zero for true.
-#[derive(Clone, Copy, Default)]
-pub struct Steps<'a> {
-    pub mask: Option<&'a [u8]>,
-    pub reset: Option<&'a [u8]>,
-}
-
-/// Consecutive unmasked steps, counted from the start of their chunk. Only the first can reset.
-#[derive(Clone)]
-pub struct Run {
-    pub steps: Range<usize>,
-    pub reset: bool,
-}
-
-impl Steps<'_> {
-    pub(crate) fn counts(&self, index: usize) -> bool {
-        self.mask.is_none_or(|mask| mask[index] != 0)
-    }
-
-    pub(crate) fn resets(&self, index: usize) -> bool {
-        self.reset.is_some_and(|reset| reset[index] != 0)
-    }
-
-    /// Finds the runs among the `count` steps from flat index `first` on.
-    pub(crate) fn runs(&self, first: usize, count: usize, runs: &mut Vec<Run>) {
-        runs.clear();
-        if self.mask.is_none() && self.reset.is_none() {
-            return runs.push(Run { steps: 0..count, reset: false });
-        }
-        for t in (0..count).filter(|t| self.counts(first + t)) {
-            let reset = self.resets(first + t);
-            match runs.last_mut() {
-                Some(run) if run.steps.end == t && !reset => run.steps.end += 1,
-                _ => runs.push(Run { steps: t..t + 1, reset }),
-            }
-        }
-    }
-}
-
-/// Zeroes the steps that no run covers.
-#[inline(always)]
-pub fn clear_masked<V: Vector>(runs: &[Run], strip: &mut [V]) {
-    let mut next = 0;
-    for run in runs {
-        strip[next..run.steps.start].fill(V::zero());
-        next = run.steps.end;
-    }
-    strip[next..].fill(V::zero());
-}
-
-/// `count` vectors for each strip of a block: parameters, states or their gradients.
-#[derive(Clone)]
-pub struct PerStrip<V> {
-    vectors: Vec<V>,
-    count: usize,
-}
-
-impl<V: Vector> PerStrip<V> {
-    /// Reads the block's rows of a `(dim, count)` matrix, or zeros if there is none.
-    #[inline(always)]
-    pub fn load(matrix: Option<View>, block: &Block, count: usize) -> Self {
-        let strips = block.channels.len().div_ceil(V::LANES);
-        let mut all = PerStrip { vectors: vec![V::zero(); strips * count], count };
-        if matrix.is_some() {
-            all.reload(matrix, block);
-        }
-        all
-    }
-
-    #[inline(always)]
-    pub fn reload(&mut self, matrix: Option<View>, block: &Block) {
-        let Some(matrix) = matrix else { return self.vectors.fill(V::zero()) };
-        for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-            matrix.transposed().load_all(&channels, &mut self[strip]);
-        }
-    }
-
-    /// Writes the block's rows of a `(dim, count)` matrix.
-    #[inline(always)]
-    pub fn store(&self, matrix: Output, block: &Block) {
-        for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-            matrix.transposed().store(0, &channels, &self[strip]);
-        }
-    }
-
-    /// The block's rows as a matrix of their own.
-    #[inline(always)]
-    pub fn sums(&self, block: &Block) -> Sums<V::Scalar> {
-        let mut sums = Sums::zeros(block.channels.len(), self.count);
-        let whole = Block { sequences: 0..1, channels: 0..block.channels.len() };
-        self.store(sums.output(), &whole);
-        sums
-    }
-
-    #[inline(always)]
-    pub fn scale(&mut self, factor: f64) {
-        for vector in &mut self.vectors {
-            *vector = *vector * V::constant(factor);
-        }
-    }
-}
-
-impl<V> std::ops::Index<usize> for PerStrip<V> {
-    type Output = [V];
-    #[inline(always)]
-    fn index(&self, strip: usize) -> &[V] {
-        &self.vectors[strip * self.count..][..self.count]
-    }
-}
-
-impl<V> std::ops::IndexMut<usize> for PerStrip<V> {
-    #[inline(always)]
-    fn index_mut(&mut self, strip: usize) -> &mut [V] {
-        &mut self.vectors[strip * self.count..][..self.count]
-    }
-}
-
-/// A matrix of gradients that blocks add to in the precision of the arithmetic.
-#[derive(Clone)]
-pub struct Sums<T> {
-    values: Vec<T>,
-    shape: [usize; 2],
-}
-
-impl<T: Real> Sums<T> {
-    pub fn zeros(rows: usize, columns: usize) -> Self {
-        let mut sums = Sums { values: vec![T::default(); rows * columns], shape: [rows, columns] };
-        sums.output().prefer_huge_pages();
-        sums
-    }
-
-    pub fn view(&self) -> View<'_> {
-        View::new(&self.values, &self.shape)
-    }
-
-    pub fn row(&mut self, row: usize) -> &mut [T] {
-        &mut self.values[row * self.shape[1]..][..self.shape[1]]
-    }
-
-    pub fn output(&mut self) -> Output<'_> {
-        Output::new(&mut self.values, &self.shape)
-    }
-
-    /// Adds `part` to the rows from `first` on.
-    pub fn add(&mut self, first: usize, part: &Self) {
-        for (total, &value) in self.values[first * self.shape[1]..].iter_mut().zip(&part.values) {
-            *total = *total + value;
-        }
-    }
-
-    pub fn write(&self, output: &Output) {
-        for (row, values) in self.values.chunks(self.shape[1].max(1)).enumerate() {
-            output.set_row(row, values);
-        }
     }
 }

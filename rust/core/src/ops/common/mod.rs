@@ -1,3 +1,12 @@
 //! What several operators share.
 
-pub(crate) mod slots;
+mod buffers;
+mod masks;
+mod slots;
+mod sums;
+
+pub(crate) use buffers::{Buffer, PerStrip, Strip};
+pub use masks::Steps;
+pub(crate) use masks::{Run, clear_masked};
+pub(crate) use slots::{Sequence, Slots};
+pub(crate) use sums::Sums;

@@ -5,11 +5,10 @@ use std::marker::PhantomData;
 use super::tape::{Source, Tape};
 use super::{Conv, Task};
 use crate::array::{Lookahead, Output, Share, View, pieces};
+use crate::ops::common::{PerStrip, Strip, Sums, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{
-    Band, Block, Blocks, CHUNK, PerStrip, Strip, Sums, WIDEST_BLOCK, clear_masked,
-};
+use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

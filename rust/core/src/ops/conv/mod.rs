@@ -10,7 +10,8 @@ pub use forward::forward;
 pub use step::{Step, step};
 
 use crate::array::View;
-use crate::runtime::plan::{Block, Steps};
+use crate::ops::common::Steps;
+use crate::runtime::plan::Block;
 use crate::runtime::pool::Stop;
 
 /// The arguments that the forward and backward passes share.

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::array::{Output, View, pieces};
-use crate::ops::common::slots::{Sequence, Slots};
+use crate::ops::common::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{CHUNK, WIDEST_BLOCK};
 use crate::runtime::pool::Workers;

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::Conv;
 use crate::array::{Share, View};
-use crate::runtime::plan::{Block, PerStrip, Run};
+use crate::ops::common::{PerStrip, Run};
+use crate::runtime::plan::Block;
 use crate::simd::Vector;
 
 /// Where one value of the history before a chunk comes from.

@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 
 use super::{Norm, inner_product};
 use crate::array::{Output, View};
+use crate::ops::common::Sums;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::Sums;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

@@ -8,9 +8,10 @@ use super::retrace::Retrace;
 use super::totals::{PartialSums, PerStep, Totals};
 use super::{Checkpoints, Scan};
 use crate::array::{Lookahead, Output, Pace, View, pieces};
+use crate::ops::common::{Buffer, PerStrip};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip};
+use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector};
 

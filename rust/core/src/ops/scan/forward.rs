@@ -6,9 +6,10 @@ use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Checkpoints, Scan};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
+use crate::ops::common::{Buffer, PerStrip};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, Buffer, CHUNK, PerStrip};
+use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math, outlined};
 

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::Scan;
 use super::series::{GROUP, Reader};
 use crate::array::{Lookahead, Share, View, pieces};
-use crate::runtime::plan::{BAND, Band, Block, Buffer, CHUNK, PerStrip, Run, Strip};
+use crate::ops::common::{Buffer, PerStrip, Run, Strip};
+use crate::runtime::plan::{BAND, Band, Block, CHUNK};
 use crate::simd::{Real, Vector, math};
 
 /// The time of one step's softplus, where that of a state's update or of the gate is 1.

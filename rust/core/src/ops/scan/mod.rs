@@ -19,7 +19,8 @@ pub use step::{Step, step};
 use std::ops::Range;
 
 use crate::array::View;
-use crate::runtime::plan::{Blocks, Steps, WIDEST_BLOCK};
+use crate::ops::common::Steps;
+use crate::runtime::plan::{Blocks, WIDEST_BLOCK};
 use crate::simd::MAX_LANES;
 
 /// The state after each `interval` of steps, from which the backward pass recomputes.

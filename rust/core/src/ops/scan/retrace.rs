@@ -8,7 +8,8 @@ use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Backward, Scan};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
-use crate::runtime::plan::{BAND, Block, Buffer, CHUNK, PerStrip};
+use crate::ops::common::{Buffer, PerStrip};
+use crate::runtime::plan::{BAND, Block, CHUNK};
 use crate::simd::{Vector, math, outlined};
 
 /// A block's gradients as they build up. Fields are named after what they are the gradient of.

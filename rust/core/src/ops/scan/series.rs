@@ -2,7 +2,8 @@
 //! its layout allows, and otherwise through a copy of each strip.
 
 use crate::array::{InPlace, InPlaceOutput, Output, View};
-use crate::runtime::plan::{Band, Buffer, Run, clear_masked};
+use crate::ops::common::{Buffer, Run, clear_masked};
+use crate::runtime::plan::Band;
 use crate::simd::Vector;
 
 /// Steps whose activations are computed side by side. Spare ones hold stale values, never used.

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::channels_per_group;
 use crate::array::{Output, View, pieces};
-use crate::ops::common::slots::{Sequence, Slots};
+use crate::ops::common::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::WIDEST_BLOCK;
 use crate::runtime::pool::Workers;

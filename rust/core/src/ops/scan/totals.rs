@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::{Backward, Scan};
 use crate::array::{Output, pieces};
+use crate::ops::common::Sums;
 use crate::runtime::error::Result;
-use crate::runtime::plan::{Block, CHUNK, Sums};
+use crate::runtime::plan::{Block, CHUNK};
 use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Real, Simd, Vector};
 

@@ -9,9 +9,9 @@ use super::retrace::{Retrace, sum_lanes};
 use super::span::{Group, Span, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
 use crate::array::{Matrix, Output, Upcoming, View, pieces};
+use crate::ops::common::Sums;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::Sums;
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
 

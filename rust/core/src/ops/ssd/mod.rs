@@ -20,7 +20,7 @@ pub use forward::{Forward, forward};
 pub use step::step;
 
 use crate::array::{View, pieces};
-use crate::runtime::plan::Steps;
+use crate::ops::common::Steps;
 
 /// The most steps in a span. The triangle's share of the work grows with it.
 pub const SPAN: usize = 32;

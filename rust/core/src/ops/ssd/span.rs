@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Old, Output, Part, Size, Upcoming, View};
-use crate::runtime::plan::Run;
+use crate::ops::common::Run;
 use crate::simd::Vector;
 
 /// A stretch of `SPAN` steps, cut at its resets.

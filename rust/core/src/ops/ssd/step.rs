@@ -7,7 +7,7 @@ use std::f64::consts::LOG2_E;
 use std::marker::PhantomData;
 
 use crate::array::{Output, Upcoming, pieces};
-use crate::ops::common::slots::{Sequence, Slots};
+use crate::ops::common::{Sequence, Slots};
 use crate::ops::scan::{self, Step};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;

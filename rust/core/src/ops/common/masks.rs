@@ -1,0 +1,55 @@
+//! Padding and resets, and the runs of steps between them.
+
+use std::ops::Range;
+
+use crate::simd::Vector;
+
+/// Which steps count and which start afresh: `(batch, length)` in C order, non-zero for true.
+#[derive(Clone, Copy, Default)]
+pub struct Steps<'a> {
+    pub mask: Option<&'a [u8]>,
+    pub reset: Option<&'a [u8]>,
+}
+
+/// Consecutive unmasked steps, counted from the start of their chunk. Only the first can reset.
+#[derive(Clone)]
+pub struct Run {
+    pub steps: Range<usize>,
+    pub reset: bool,
+}
+
+impl Steps<'_> {
+    pub(crate) fn counts(&self, index: usize) -> bool {
+        self.mask.is_none_or(|mask| mask[index] != 0)
+    }
+
+    pub(crate) fn resets(&self, index: usize) -> bool {
+        self.reset.is_some_and(|reset| reset[index] != 0)
+    }
+
+    /// Finds the runs among the `count` steps from flat index `first` on.
+    pub(crate) fn runs(&self, first: usize, count: usize, runs: &mut Vec<Run>) {
+        runs.clear();
+        if self.mask.is_none() && self.reset.is_none() {
+            return runs.push(Run { steps: 0..count, reset: false });
+        }
+        for t in (0..count).filter(|t| self.counts(first + t)) {
+            let reset = self.resets(first + t);
+            match runs.last_mut() {
+                Some(run) if run.steps.end == t && !reset => run.steps.end += 1,
+                _ => runs.push(Run { steps: t..t + 1, reset }),
+            }
+        }
+    }
+}
+
+/// Zeroes the steps that no run covers.
+#[inline(always)]
+pub fn clear_masked<V: Vector>(runs: &[Run], strip: &mut [V]) {
+    let mut next = 0;
+    for run in runs {
+        strip[next..run.steps.start].fill(V::zero());
+        next = run.steps.end;
+    }
+    strip[next..].fill(V::zero());
+}
