@@ -5,7 +5,7 @@ use numpy::{IntoPyArray, PyReadonlyArray1};
 use pyo3::prelude::*;
 use vortex_core::atlas;
 
-use super::Matrix;
+use super::convert::Matrix;
 use crate::array::Array;
 
 #[derive(FromPyObject)]

@@ -1,15 +1,12 @@
-//! Sums by group, and the joint fit on them.
+//! Sums of rows by group, such as by token.
 
 use numpy::{
-    IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2,
-    PyUntypedArrayMethods,
+    PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2, PyUntypedArrayMethods,
 };
 use pyo3::prelude::*;
-use vortex_core::atlas::{self, Effects, Grouping, Model, Sums};
+use vortex_core::atlas::{self, Grouping, Sums};
 
 use super::design::Design;
-use super::moments::Moments;
-use super::to_numpy;
 use crate::array::Array;
 use crate::runtime::threads::Threads;
 use crate::runtime::{python_error, run};
@@ -96,65 +93,4 @@ impl GroupSums {
     fn merge(&mut self, py: Python, other: &Self, threads: Threads) -> PyResult<()> {
         run(py, threads, false, |workers| self.0.merge(workers, &other.0))
     }
-}
-
-/// The attributes of `vortex_rs.atlas._blocks.tokens.Problem`.
-#[derive(FromPyObject)]
-pub struct Problem<'py> {
-    moments: Bound<'py, Moments>,
-    sums: PyRef<'py, GroupSums>,
-    layers: Vec<usize>,
-    constants: Vec<Option<PyReadonlyArray1<'py, f64>>>,
-    fourier: usize,
-    ridge: f64,
-    shrinkage: f64,
-}
-
-/// The attributes of `vortex_rs.atlas._groups.Groups`.
-#[derive(FromPyObject)]
-pub struct Groups<'py> {
-    pub sums: PyRefMut<'py, GroupSums>,
-    pub design: Design<'py>,
-    pub groups: PyReadonlyArray1<'py, i64>,
-}
-
-#[pyclass(frozen, get_all, module = "vortex_rs._native")]
-pub struct JointFit {
-    intercept: Py<PyArray1<f64>>,
-    slopes: Py<numpy::PyArray2<f64>>,
-    rank: usize,
-    factorization: &'static str,
-    left: Py<PyArray1<f64>>,
-    left_by_effects: Py<PyArray1<f64>>,
-    noise_left: f64,
-}
-
-/// Writes the effects to `table`.
-#[pyfunction]
-pub fn regress_jointly(
-    py: Python,
-    problem: Problem,
-    mut table: PyReadwriteArray2<f64>,
-    threads: Threads,
-) -> PyResult<JointFit> {
-    let Problem { moments, sums, layers, constants, fourier, ridge, shrinkage } = problem;
-    let (moments, count, table) = (&moments.get().0, table.shape()[0], table.as_slice_mut()?);
-    let columns: Vec<usize> = (0..moments.columns()).collect();
-    let model = Model { columns: &columns, fourier, intercept: 1.0, ridge };
-    let slices = constants.iter().map(|values| values.as_ref().map(|v| v.as_slice()).transpose());
-    let constants = slices.collect::<Result<_, _>>()?;
-    let effects = Effects { sums: &sums.0, count, layers: &layers, constants, shrinkage };
-    let fit = run(py, threads, true, |workers| {
-        atlas::regress_jointly(workers, moments, &model, &effects, table)
-    })?;
-    let vector = |values: Vec<f64>| values.into_pyarray(py).unbind();
-    Ok(JointFit {
-        slopes: to_numpy(py, &fit.regression.slopes).unbind(),
-        intercept: vector(fit.regression.intercept),
-        rank: fit.regression.rank,
-        factorization: fit.regression.factorization.name(),
-        left: vector(fit.left),
-        left_by_effects: vector(fit.left_by_effects),
-        noise_left: fit.noise_left,
-    })
 }

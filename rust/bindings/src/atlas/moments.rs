@@ -1,4 +1,4 @@
-//! Moments: the pass that makes them, and the regression on them.
+//! The moments of some rows, and the regression on those moments.
 
 use numpy::{
     IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2,
@@ -6,16 +6,11 @@ use numpy::{
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vortex_core::atlas::{self, Grouping, Mean, Model};
+use vortex_core::atlas::{self, Mean, Model};
 use vortex_core::runtime::memory;
 
-use super::design::Design;
-use super::groups::Groups;
-use super::outliers::Histogram;
-use super::{Matrix, Vector, matrix, to_numpy};
-use crate::array::Array;
-use crate::runtime::threads::Threads;
-use crate::runtime::{python_error, run};
+use super::convert::{Matrix, Vector, matrix, to_numpy};
+use crate::runtime::python_error;
 
 /// Immutable, so that a failed update cannot leave a fitter half changed.
 #[pyclass(frozen, module = "vortex_rs._native")]
@@ -123,44 +118,4 @@ impl Moments {
         let (constant, slopes) = (constant.as_slice()?, matrix(&slopes)?);
         Ok(py.detach(|| atlas::residual_squares(&self.0, constant, slopes)).into_pyarray(py))
     }
-}
-
-#[pyfunction]
-pub fn accumulate(
-    py: Python,
-    x: Array,
-    design: Design,
-    rows: PyReadonlyArray1<usize>,
-    threads: Threads,
-) -> PyResult<Moments> {
-    let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
-    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows, None, None))
-        .map(Moments)
-}
-
-/// The pass of an atlas's fit, which can also fill `groups` and count the rows' norms.
-#[pyfunction]
-pub fn accumulate_for_fit(
-    py: Python,
-    x: Array,
-    design: Design,
-    rows: PyReadonlyArray1<usize>,
-    threads: Threads,
-    mut groups: Option<Groups>,
-    counts_norms: bool,
-) -> PyResult<(Moments, Histogram)> {
-    let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
-    let summed;
-    let groups = match &mut groups {
-        Some(Groups { sums, design, groups }) => {
-            summed = design.borrow()?;
-            Some((&mut sums.0, Grouping { design: &summed, groups: groups.as_slice()? }))
-        }
-        None => None,
-    };
-    let mut norms = atlas::Histogram::default();
-    let moments = run(py, threads, true, |workers| {
-        atlas::accumulate(workers, &x, &design, rows, groups, counts_norms.then_some(&mut norms))
-    })?;
-    Ok((Moments(moments), Histogram(norms)))
 }

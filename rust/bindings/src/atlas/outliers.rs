@@ -4,7 +4,7 @@ use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use vortex_core::atlas;
 
-use super::Vector;
+use super::convert::Vector;
 use crate::array::Array;
 use crate::runtime::run;
 use crate::runtime::threads::Threads;

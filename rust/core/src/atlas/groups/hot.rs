@@ -6,7 +6,7 @@
 
 use std::cmp::Reverse;
 
-use super::Sorted;
+use super::sorted::Sorted;
 use crate::atlas::aligned::{Aligned, LINE};
 use crate::runtime::error::Result;
 

@@ -10,11 +10,12 @@ use crate::simd::{Kernel, Simd, Vector};
 
 mod add;
 mod hot;
+mod sorted;
 mod store;
 
-pub use add::Grouping;
-pub(super) use add::Sorted;
 pub(super) use hot::{Hot, HotSums};
+pub use sorted::Grouping;
+pub(super) use sorted::Sorted;
 
 /// For each group that has rows: their number, and their sums of `x` and of some design columns.
 ///
