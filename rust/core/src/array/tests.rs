@@ -1,10 +1,8 @@
 //! Every layout, at the very edges of an allocation of its own, so that a memory checker sees any
 //! access past them. docs/development.md has the command.
 
-use std::marker::PhantomData;
-
 use super::*;
-use crate::simd::{Isa, Kernel, Simd, Vector};
+use crate::simd::{Isa, Vector, VectorKernel};
 
 const DTYPES: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 const FILL: u8 = 0x55;
@@ -75,19 +73,12 @@ enum Way {
 
 struct Copying<'a>(View<'a>, Output<'a>, Way);
 
-impl<T: Real> Kernel for (Copying<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Copying<'_> {
+    type Output<T: Real> = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Copying<'_> {
-    #[inline(always)]
-    fn run<V: Vector>(self) {
-        let (Copying(from, to, way), [rows, columns, ..]) = (&self, self.0.shape);
+    fn run<V: Vector>(&self) {
+        let (Copying(from, to, way), [rows, columns, ..]) = (self, self.0.shape);
         let (one_sequence, into) = (as_sequence(*from), Output(as_sequence(to.0)));
         let mut strip = vec![V::zero(); rows];
         for some in pieces(0..columns, V::LANES) {
@@ -156,8 +147,8 @@ fn check_copies(shape: [usize; 2], from: (DType, [isize; 2]), to: (DType, [isize
     for isa in Isa::available() {
         for way in [Way::Strips, Way::AllRows, Way::InPlace, Way::Rows, Way::CopyRow] {
             let [mut narrow, mut wide] = [(); 2].map(|()| Matrix::new(to.0, shape, to.1));
-            isa.run((Copying(source.view(), narrow.output(), way), PhantomData::<f32>));
-            isa.run((Copying(source.view(), wide.output(), way), PhantomData::<f64>));
+            isa.run_as::<f32, _>(Copying(source.view(), narrow.output(), way));
+            isa.run_as::<f64, _>(Copying(source.view(), wide.output(), way));
             let same = narrow.bytes == want.bytes && wide.bytes == want.bytes;
             assert!(same, "{} {way:?} {shape:?} from {from:?} to {to:?}", isa.name());
         }

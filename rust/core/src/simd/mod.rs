@@ -75,6 +75,7 @@ pub(crate) use outlined;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod dispatch;
 mod dtype;
 mod isa;
 pub mod math;
@@ -82,6 +83,8 @@ pub mod math;
 mod neon;
 mod scalar;
 
+pub use dispatch::VectorKernel;
+pub(crate) use dispatch::with_precision;
 pub use dtype::DType;
 pub use isa::Isa;
 

@@ -1,16 +1,14 @@
 //! The backward pass. It takes chunks last to first.
 
-use std::marker::PhantomData;
-
+use super::Conv;
 use super::tape::{Source, Tape};
-use super::{Conv, Task};
 use crate::array::{Lookahead, Output, Share, View, pieces};
 use crate::ops::common::{PerStrip, Strip, Sums, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
-use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::runtime::pool::{Stop, Workers};
+use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
 /// The gradients of a backward pass. Each has the shape of what it is named after.
 #[derive(Clone, Copy)]
@@ -25,10 +23,7 @@ pub struct Backward<'a> {
 
 pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
     map_pages(workers, [arrays.grad_x])?;
-    match conv.x.dtype() {
-        DType::F64 => backward_as::<f64>(workers, conv, arrays),
-        _ => backward_as::<f32>(workers, conv, arrays),
-    }
+    with_precision!(conv.x.dtype(), T => backward_as::<T>(workers, conv, arrays))
 }
 
 fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
@@ -39,8 +34,8 @@ fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Re
         blocks.len(),
         conv.work().saturating_mul(2),
         |index, stop| {
-            let task = Task { conv, block: blocks.get(index), stop };
-            workers.isa.run((task, arrays, PhantomData::<T>))
+            let task = Task { conv, arrays, block: blocks.get(index), stop };
+            workers.isa.run_as::<T, _>(task)
         },
         |index, parts| {
             for (total, part) in totals.iter_mut().zip(&parts) {
@@ -53,20 +48,20 @@ fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Re
     Ok(())
 }
 
-impl<T: Real> Kernel for (Task<'_>, &Backward<'_>, PhantomData<T>) {
-    type Output = Result<[Sums<T>; 2]>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Self::Output {
-        self.0.backward::<T::Vector<S>>(self.1)
-    }
+struct Task<'a> {
+    conv: &'a Conv<'a>,
+    arrays: &'a Backward<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
 }
 
-impl Task<'_> {
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<[Sums<T>; 2]>;
+
     /// Gives the block's share of the gradients of the weight and the bias.
     #[inline(always)]
-    fn backward<V: Vector>(&self, arrays: &Backward) -> Result<[Sums<V::Scalar>; 2]> {
-        let Task { conv, block, stop } = self;
+    fn run<V: Vector>(&self) -> Result<[Sums<V::Scalar>; 2]> {
+        let Task { conv, arrays, block, stop } = self;
         let (mut tape, history) = (Tape::<V>::new(conv, block), conv.history());
         let (mut initial, mut before) =
             (PerStrip::load(None, block, history), vec![V::zero(); history]);

@@ -1,43 +1,39 @@
 //! The forward pass.
 
-use std::marker::PhantomData;
-
+use super::Conv;
 use super::tape::Tape;
-use super::{Conv, Task};
 use crate::array::{Lookahead, Output, Share, pieces};
 use crate::ops::common::{PerStrip, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
-use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::runtime::pool::{Stop, Workers};
+use crate::simd::{Real, Vector, VectorKernel, math};
 
 pub fn forward(workers: &Workers, conv: &Conv, y: &Output, final_state: &Output) -> Result<()> {
     map_pages(workers, [*y])?;
     let threads = workers.threads_for(conv.work());
     let blocks = Blocks::for_threads(&conv.x, conv.x.shape()[2], WIDEST_BLOCK, threads);
     workers.for_each(blocks.len(), conv.work(), |index, stop| {
-        let task = Task { conv, block: blocks.get(index), stop };
-        match conv.x.dtype() {
-            DType::F64 => workers.isa.run((task, [y, final_state], PhantomData::<f64>)),
-            _ => workers.isa.run((task, [y, final_state], PhantomData::<f32>)),
-        }
+        let task = Task { conv, y, final_state, block: blocks.get(index), stop };
+        workers.isa.run_for(conv.x.dtype(), task)
     })
 }
 
-impl<T: Real> Kernel for (Task<'_>, [&Output<'_>; 2], PhantomData<T>) {
-    type Output = Result<()>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Result<()> {
-        self.0.forward::<T::Vector<S>>(self.1)
-    }
+struct Task<'a> {
+    conv: &'a Conv<'a>,
+    y: &'a Output<'a>,
+    final_state: &'a Output<'a>,
+    block: Block,
+    stop: &'a Stop<'a>,
 }
 
-impl Task<'_> {
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<()>;
+
     #[inline(always)]
-    fn forward<V: Vector>(&self, [y, final_state]: [&Output; 2]) -> Result<()> {
-        let Task { conv, block, stop } = self;
+    fn run<V: Vector>(&self) -> Result<()> {
+        let Task { conv, y, final_state, block, stop } = self;
         let (mut tape, mut values) = (Tape::<V>::new(conv, block), [V::zero(); CHUNK]);
         let (mut state, length) = (PerStrip::load(None, block, conv.history()), conv.x.shape()[1]);
         let mut ahead = [conv.x, y.view()].map(|view| Lookahead::new(view, V::LANES, 1));

@@ -11,8 +11,6 @@ pub use step::{Step, step};
 
 use crate::array::View;
 use crate::ops::common::Steps;
-use crate::runtime::plan::Block;
-use crate::runtime::pool::Stop;
 
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
@@ -38,10 +36,4 @@ impl Conv<'_> {
         let [batch, length, dim, _] = self.x.shape();
         (batch * length.max(1) * dim).saturating_mul(self.weight.shape()[1])
     }
-}
-
-struct Task<'a> {
-    conv: &'a Conv<'a>,
-    block: Block,
-    stop: &'a Stop<'a>,
 }

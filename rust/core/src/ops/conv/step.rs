@@ -1,6 +1,5 @@
 //! A few steps of decoding, in place. They have the bits of the forward pass.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::array::{Output, View, pieces};
@@ -8,7 +7,7 @@ use crate::ops::common::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::{CHUNK, WIDEST_BLOCK};
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::simd::{DType, Real, Vector, VectorKernel, math};
 
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
@@ -39,15 +38,14 @@ pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     let work = (length + kept).saturating_mul(dim * step.weight.shape()[1]);
     slots.for_each(workers, &parts, work, |sequence, channels| {
         let task = Task { step, y: Some(y), sequence, channels };
-        match (step.x.dtype(), step.state.view().dtype()) {
-            (DType::F64, _) => workers.isa.run((task, PhantomData::<f64>)),
-            // The state must keep digits that the arithmetic does not have.
-            (_, DType::F64) => {
-                let only_y = Task { sequence: Sequence { writes: false, ..sequence }, ..task };
-                workers.isa.run((only_y, PhantomData::<f32>));
-                workers.isa.run((Task { y: None, ..task }, PhantomData::<f64>))
-            }
-            _ => workers.isa.run((task, PhantomData::<f32>)),
+        let dtype = step.x.dtype();
+        if dtype != DType::F64 && step.state.view().dtype() == DType::F64 {
+            // A float64 state must keep digits that `f32` lacks, so a second run moves the state.
+            let only_y = Task { sequence: Sequence { writes: false, ..sequence }, ..task };
+            workers.isa.run_for(dtype, only_y);
+            workers.isa.run_for(DType::F64, Task { y: None, ..task })
+        } else {
+            workers.isa.run_for(dtype, task)
         }
     })
 }
@@ -60,16 +58,9 @@ struct Task<'a> {
     channels: &'a Range<usize>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = ();
 
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let Task { step, y, sequence: Sequence { index, slot, writes }, channels } = *self;

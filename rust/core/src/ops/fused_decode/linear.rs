@@ -1,12 +1,11 @@
 //! A linear layer on a few rows, which takes as long as reading its weight.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::array::{Output, Rows, View, pieces};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector};
+use crate::simd::{DType, MAX_LANES, Real, Vector, VectorKernel};
 
 /// Rows of the weight that are read side by side.
 const TOGETHER: usize = 4;
@@ -40,10 +39,7 @@ impl Linear<'_> {
         workers.for_each(outputs.div_ceil(size), outputs * inputs * COST, |index, _| {
             let task =
                 Task { linear: self, x, y, rows: index * size..outputs.min((index + 1) * size) };
-            match x.dtype() {
-                DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-                _ => workers.isa.run((task, PhantomData::<f32>)),
-            }
+            workers.isa.run_for(x.dtype(), task);
             Ok(())
         })
     }
@@ -56,16 +52,9 @@ struct Task<'a> {
     rows: Range<usize>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = ();
 
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let Task { linear: Linear { weight, bias }, x, y, rows } = self;

@@ -1,14 +1,12 @@
 //! The backward pass. It recomputes the gate and the scale, and so needs nothing kept for it.
 
-use std::marker::PhantomData;
-
 use super::{Norm, inner_product};
 use crate::array::{Output, View};
 use crate::ops::common::Sums;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::simd::{Real, Vector, VectorKernel, math};
 
 /// The arrays of a backward pass, besides its inputs. Each gradient has its array's shape.
 #[derive(Clone, Copy)]
@@ -29,10 +27,7 @@ pub fn backward(workers: &Workers, norm: &Norm, arrays: &Backward) -> Result<()>
         norm.work().saturating_mul(2),
         |index, _| {
             let task = Task { norm, arrays, index };
-            Ok(match norm.x.dtype() {
-                DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-                _ => workers.isa.run((task, PhantomData::<f32>)),
-            })
+            Ok(workers.isa.run_for(norm.x.dtype(), task))
         },
         |index, part| grad_weight.add(norm.task(index).0, &part),
     )?;
@@ -46,16 +41,9 @@ struct Task<'a> {
     index: usize,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Sums<f64>;
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Sums<f64>;
 
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Sums<f64> {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     /// Gives the task's share of the weight's gradient.
     #[inline(always)]
     fn run<V: Vector>(&self) -> Sums<f64> {

@@ -1,23 +1,18 @@
 //! The forward pass.
 
-use std::marker::PhantomData;
-
 use super::{Norm, TOGETHER};
 use crate::array::Output;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::simd::{Real, Vector, VectorKernel, math};
 
 /// `y` is like x, and `scale` is `(rows, groups)`.
 pub fn forward(workers: &Workers, norm: &Norm, y: Output, scale: Output) -> Result<()> {
     map_pages(workers, [y])?;
     workers.for_each(norm.tasks(), norm.work(), |index, _| {
         let task = Task { norm, y, scale, index };
-        match norm.x.dtype() {
-            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-            _ => workers.isa.run((task, PhantomData::<f32>)),
-        }
+        workers.isa.run_for(norm.x.dtype(), task);
         Ok(())
     })
 }
@@ -29,16 +24,9 @@ struct Task<'a> {
     index: usize,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = ();
 
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let (norm, (group, rows)) = (self.norm, self.norm.task(self.index));

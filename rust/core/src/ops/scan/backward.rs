@@ -1,7 +1,5 @@
 //! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
 
-use std::marker::PhantomData;
-
 use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::retrace::Retrace;
@@ -13,7 +11,7 @@ use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{DType, Kernel, Real, Simd, Vector};
+use crate::simd::{Real, Vector, VectorKernel, with_precision};
 
 /// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
 #[derive(Clone, Copy)]
@@ -39,10 +37,7 @@ pub fn backward(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()>
     large.clone().for_each(|array| array.prefer_huge_pages());
     let large = large.filter(|_| !scan.is_time_contiguous());
     map_pages(workers, large.chain([arrays.grad_b, arrays.grad_c]))?;
-    match scan.u.dtype() {
-        DType::F64 => backward_as::<f64>(workers, scan, arrays),
-        _ => backward_as::<f32>(workers, scan, arrays),
-    }
+    with_precision!(scan.u.dtype(), T => backward_as::<T>(workers, scan, arrays))
 }
 
 fn backward_as<T: Real>(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
@@ -56,7 +51,7 @@ fn backward_as<T: Real>(workers: &Workers, scan: &Scan, arrays: &Backward) -> Re
         |index, stop| {
             let task = |index| Task { scan, arrays, block: blocks.get(index), stop };
             let each = tasks[index].clone().map(task);
-            each.map(|task| workers.isa.run((task, PhantomData::<T>))).collect::<Result<Vec<_>>>()
+            each.map(|task| workers.isa.run_as::<T, _>(task)).collect::<Result<Vec<_>>>()
         },
         |index, parts| {
             for (index, part) in tasks[index].clone().zip(parts) {
@@ -74,16 +69,9 @@ struct Task<'a> {
     stop: &'a Stop<'a>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Result<PartialSums<T>>;
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<PartialSums<T>>;
 
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Result<PartialSums<T>> {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
         let Task { scan, arrays, block, stop } = self;
@@ -141,7 +129,9 @@ impl Task<'_> {
         let per_channel = [grad.a.sums(block), grad.d.sums(block), grad.bias.sums(block)];
         Ok(PartialSums { per_channel, per_step })
     }
+}
 
+impl Task<'_> {
     /// Runs from the last checkpoint, or the initial state, to the chunk at step `last`.
     #[inline(always)]
     fn find_starts<V: Vector>(

@@ -1,7 +1,5 @@
 //! The forward pass.
 
-use std::marker::PhantomData;
-
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
 use super::{Checkpoints, Scan};
@@ -11,7 +9,7 @@ use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math, outlined};
+use crate::simd::{Real, Vector, VectorKernel, math, outlined};
 
 /// States updated together. Their exps overlap, and they share the loads of each step.
 const TOGETHER: usize = 4;
@@ -39,10 +37,7 @@ pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
     workers.for_each(tasks.len(), scan.work(), |index, stop| {
         tasks[index].clone().try_for_each(|index| {
             let task = Task { scan, arrays, block: blocks.get(index), stop };
-            match scan.u.dtype() {
-                DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-                _ => workers.isa.run((task, PhantomData::<f32>)),
-            }
+            workers.isa.run_for(scan.u.dtype(), task)
         })
     })
 }
@@ -54,16 +49,9 @@ struct Task<'a> {
     stop: &'a Stop<'a>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Result<()>;
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<()>;
 
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Result<()> {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
         let Task { scan, arrays, block, stop } = self;
@@ -103,7 +91,9 @@ impl Task<'_> {
         }
         Ok(())
     }
+}
 
+impl Task<'_> {
     /// Gates y and writes it.
     #[inline(always)]
     fn finish<V: Vector>(

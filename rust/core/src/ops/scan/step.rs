@@ -3,7 +3,6 @@
 //! A single step has no use for strips of time, so each vector of channels goes straight through.
 
 use std::f64::consts::LOG2_E;
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::channels_per_group;
@@ -12,7 +11,7 @@ use crate::ops::common::{Sequence, Slots};
 use crate::runtime::error::Result;
 use crate::runtime::plan::WIDEST_BLOCK;
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
+use crate::simd::{MAX_LANES, Real, Vector, VectorKernel, math};
 
 /// Exps that overlap.
 const TOGETHER: usize = 4;
@@ -114,10 +113,7 @@ pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     }
     slots.for_each(workers, &parts, heads * dim * n * COST, |sequence, part| {
         let task = Task { step, y, sequence, part };
-        match step.x.dtype() {
-            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-            _ => workers.isa.run((task, PhantomData::<f32>)),
-        }
+        workers.isa.run_for(step.x.dtype(), task)
     })
 }
 
@@ -128,16 +124,9 @@ struct Task<'a> {
     part: &'a Part,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = ();
 
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let Task { step, y, sequence: Sequence { index, slot, writes }, part } = *self;
@@ -187,7 +176,9 @@ impl Task<'_> {
             }
         }
     }
+}
 
+impl Task<'_> {
     /// The n values of B or C that this task's channels share.
     #[inline(always)]
     fn group<V: Vector>(&self, matrix: View) -> Vec<V::Scalar> {

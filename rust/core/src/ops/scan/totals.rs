@@ -8,7 +8,7 @@ use crate::ops::common::Sums;
 use crate::runtime::error::Result;
 use crate::runtime::plan::{Block, CHUNK};
 use crate::runtime::pool::Workers;
-use crate::simd::{Kernel, Real, Simd, Vector};
+use crate::simd::{Real, Vector, VectorKernel};
 
 /// The steps that one task writes.
 const STEPS_PER_TASK: usize = 64 * CHUNK;
@@ -101,7 +101,7 @@ impl<'a, T: Real> Totals<'a, T> {
             );
         }
         workers.for_each(copies.len(), batch * length * n * 4, |index, _| {
-            workers.isa.run(&copies[index]);
+            workers.isa.run_as::<T, _>(&copies[index]);
             Ok(())
         })
     }
@@ -110,15 +110,15 @@ impl<'a, T: Real> Totals<'a, T> {
 /// Some steps of a sum, to their `(sequences, length, n)`.
 struct Copying<'a, T>(&'a PerStep<T>, &'a Output<'a>, Range<usize>);
 
-impl<T: Real> Kernel for &Copying<'_, T> {
-    type Output = ();
+impl<S: Real> VectorKernel for &Copying<'_, S> {
+    type Output<T: Real> = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self) {
+    fn run<V: Vector>(&self) {
         let Copying(total, to, steps) = self;
-        let (from, mut strip) = (total.sums.view(), vec![T::Vector::<S>::zero(); total.n]);
+        let (from, mut strip) = (total.sums.view(), vec![V::zero(); total.n]);
         for sequence in 0..to.view().shape()[0] {
-            for some in pieces(steps.clone(), T::Vector::<S>::LANES) {
+            for some in pieces(steps.clone(), V::LANES) {
                 let within = some.start % CHUNK..some.start % CHUNK + some.len();
                 from.load(total.first_row(sequence, some.start), &within, &mut strip);
                 to.at(0, sequence).transposed().store(0, &some, &strip);

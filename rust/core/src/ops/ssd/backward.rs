@@ -1,6 +1,5 @@
 //! The backward pass. It takes windows last to first, and recomputes their states from checkpoints.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::forward::FLUSH_EVERY;
@@ -13,7 +12,7 @@ use crate::ops::common::Sums;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
 /// Blocks depend on the shape alone, and so do the bits of the sums over them.
 const BLOCKS: usize = 8;
@@ -39,10 +38,7 @@ pub struct Backward<'a> {
 pub fn backward(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
     assert!(arrays.checkpoints.interval.is_multiple_of(SPAN));
     map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
-    match ssd.x.dtype() {
-        DType::F64 => backward_as::<f64>(workers, ssd, arrays),
-        _ => backward_as::<f32>(workers, ssd, arrays),
-    }
+    with_precision!(ssd.x.dtype(), T => backward_as::<T>(workers, ssd, arrays))
 }
 
 fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
@@ -53,9 +49,7 @@ fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Resu
     workers.reduce(
         blocks.len(),
         ssd.work().saturating_mul(3),
-        |index, stop| {
-            workers.isa.run((Task { ssd, arrays, block: &blocks[index], stop }, PhantomData::<T>))
-        },
+        |index, stop| workers.isa.run_as::<T, _>(Task { ssd, arrays, block: &blocks[index], stop }),
         |index, part: PartialSums<T>| {
             let Block { sequence, group, heads } = &blocks[index];
             for (total, part) in per_head.iter_mut().zip(&part.per_head) {
@@ -98,15 +92,6 @@ struct Task<'a> {
     stop: &'a Stop<'a>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Result<PartialSums<T>>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Result<PartialSums<T>> {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
 /// A task's working memory.
 struct Scratch<V: Vector> {
     window: Window,
@@ -119,7 +104,9 @@ struct Scratch<V: Vector> {
     z: Matrix<V>,
 }
 
-impl Task<'_> {
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<PartialSums<T>>;
+
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
         let Task { ssd, arrays, block, stop } = *self;
@@ -166,7 +153,9 @@ impl Task<'_> {
         }
         Ok(sums)
     }
+}
 
+impl Task<'_> {
     /// Runs through an interval from its checkpoint, or from the initial state.
     #[inline(always)]
     fn find_starts<V: Vector>(

@@ -1,7 +1,5 @@
 //! The forward pass.
 
-use std::marker::PhantomData;
-
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
 use super::{Block, Checkpoints, SPAN, Ssd};
@@ -9,7 +7,7 @@ use crate::array::{Matrix, Output, Upcoming, pieces};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Stop, Workers};
-use crate::simd::{DType, Kernel, Real, Simd, Vector, math};
+use crate::simd::{Real, Vector, VectorKernel, math};
 
 /// Steps between two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 8 * SPAN;
@@ -30,10 +28,7 @@ pub fn forward(workers: &Workers, ssd: &Ssd, arrays: &Forward) -> Result<()> {
     let blocks = ssd.blocks(if threads == 1 { 1 } else { 2 * threads });
     workers.for_each(blocks.len(), ssd.work(), |index, stop| {
         let task = Task { ssd, arrays, block: &blocks[index], stop };
-        match ssd.x.dtype() {
-            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-            _ => workers.isa.run((task, PhantomData::<f32>)),
-        }
+        workers.isa.run_for(ssd.x.dtype(), task)
     })
 }
 
@@ -44,16 +39,9 @@ struct Task<'a> {
     stop: &'a Stop<'a>,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = Result<()>;
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = Result<()>;
 
-    #[inline(always)]
-    fn run<S: Simd>(self) -> Result<()> {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
         let Task { ssd, arrays, block, stop } = *self;

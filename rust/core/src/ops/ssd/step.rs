@@ -4,14 +4,13 @@
 //! adjacent in memory, so here they take the lanes, and need no transposing on the way in and out.
 
 use std::f64::consts::LOG2_E;
-use std::marker::PhantomData;
 
 use crate::array::{Output, Upcoming, pieces};
 use crate::ops::common::{Sequence, Slots};
 use crate::ops::scan::{self, Step};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
-use crate::simd::{DType, Kernel, MAX_LANES, Real, Simd, Vector, math};
+use crate::simd::{MAX_LANES, Real, Vector, VectorKernel, math};
 
 /// The channels by which prefetching leads.
 const AHEAD: usize = 4;
@@ -36,10 +35,7 @@ pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     // The states come from memory, which makes an update cost several of the scan's.
     slots.for_each(workers, &parts, heads * dim * n * 4, |sequence, &head| {
         let task = Task { step, y, sequence, head };
-        match step.x.dtype() {
-            DType::F64 => workers.isa.run((task, PhantomData::<f64>)),
-            _ => workers.isa.run((task, PhantomData::<f32>)),
-        }
+        workers.isa.run_for(step.x.dtype(), task)
     })
 }
 
@@ -50,16 +46,9 @@ struct Task<'a> {
     head: usize,
 }
 
-impl<T: Real> Kernel for (Task<'_>, PhantomData<T>) {
-    type Output = ();
+impl VectorKernel for Task<'_> {
+    type Output<T: Real> = ();
 
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        self.0.run::<T::Vector<S>>()
-    }
-}
-
-impl Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let Task { step, y, sequence: Sequence { index, slot, writes }, head } = *self;
