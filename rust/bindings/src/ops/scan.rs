@@ -1,7 +1,8 @@
 //! The selective scan. Python allocates the results.
 
 use pyo3::prelude::*;
-use vortex_core::ops::scan::{self, Backward, Checkpoints, Forward, Scan, Step};
+use vortex_core::ops::common::Checkpoints;
+use vortex_core::ops::scan::{self, Backward, Forward, Scan, Step};
 
 use crate::array::{Array, Flags, Integers, by_name, integers, output, steps, view};
 use crate::runtime::run;

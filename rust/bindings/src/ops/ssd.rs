@@ -1,7 +1,8 @@
 //! Mamba-2's scan. Python allocates the results.
 
 use pyo3::prelude::*;
-use vortex_core::ops::ssd::{self, Backward, Checkpoints, Forward, Ssd};
+use vortex_core::ops::common::Checkpoints;
+use vortex_core::ops::ssd::{self, Backward, Forward, Ssd};
 
 use super::scan::StepInputs;
 use crate::array::{Array, Flags, by_name, output, steps, view};

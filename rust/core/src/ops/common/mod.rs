@@ -1,11 +1,13 @@
 //! What several operators share.
 
 mod buffers;
+mod checkpoints;
 mod masks;
 mod slots;
 mod sums;
 
 pub(crate) use buffers::{Buffer, PerStrip, Strip};
+pub use checkpoints::Checkpoints;
 pub use masks::Steps;
 pub(crate) use masks::{Run, clear_masked};
 pub(crate) use slots::{Sequence, Slots};

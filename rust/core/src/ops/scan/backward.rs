@@ -1,12 +1,12 @@
 //! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
 
+use super::Scan;
 use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::retrace::Retrace;
 use super::totals::{PartialSums, PerStep, Totals};
-use super::{Checkpoints, Scan};
 use crate::array::{Lookahead, Output, Pace, View, pieces};
-use crate::ops::common::{Buffer, PerStrip};
+use crate::ops::common::{Buffer, Checkpoints, PerStrip};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK};

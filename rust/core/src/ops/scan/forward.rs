@@ -1,10 +1,10 @@
 //! The forward pass.
 
+use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::series::{GROUP, Reader, Writer};
-use super::{Checkpoints, Scan};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
-use crate::ops::common::{Buffer, PerStrip};
+use crate::ops::common::{Buffer, Checkpoints, PerStrip};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
@@ -23,6 +23,8 @@ pub struct Forward<'a> {
     pub final_state: Output<'a>,
     /// `(batch, length, dim)`.
     pub y: Output<'a>,
+    /// `(batch, intervals, n, dim)`, with an interval that is a multiple of [`CHUNK`]. The last
+    /// interval need not have a checkpoint.
     pub checkpoints: Option<Checkpoints<Output<'a>>>,
 }
 

@@ -23,15 +23,6 @@ use crate::ops::common::Steps;
 use crate::runtime::plan::{Blocks, WIDEST_BLOCK};
 use crate::simd::MAX_LANES;
 
-/// The state after each `interval` of steps, from which the backward pass recomputes.
-#[derive(Clone, Copy)]
-pub struct Checkpoints<Array> {
-    /// `(batch, intervals, n, dim)`. The last interval need not have one.
-    pub states: Array,
-    /// A multiple of [`crate::runtime::CHUNK`].
-    pub interval: usize,
-}
-
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
 pub struct Scan<'a> {

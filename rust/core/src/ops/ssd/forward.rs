@@ -2,8 +2,9 @@
 
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
-use super::{Block, Checkpoints, SPAN, Ssd};
+use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Output, Upcoming, pieces};
+use crate::ops::common::Checkpoints;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Stop, Workers};
@@ -19,6 +20,8 @@ pub struct Forward<'a> {
     pub y: Output<'a>,
     /// `(batch, heads, head_dim, n)`.
     pub final_state: Output<'a>,
+    /// `(batch · intervals, heads, n, head_dim)`, with an interval that is a multiple of [`SPAN`].
+    /// The last interval has no checkpoint.
     pub checkpoints: Option<Checkpoints<Output<'a>>>,
 }
 

@@ -27,15 +27,6 @@ pub const SPAN: usize = 32;
 /// The channels of a task. With 128 states each, they fit in the second-level cache.
 const WIDEST_BLOCK: usize = 384;
 
-/// The state after each `interval` of steps but the last, from which the backward pass recomputes.
-#[derive(Clone, Copy)]
-pub struct Checkpoints<Array> {
-    /// `(batch · intervals, heads, n, head_dim)`.
-    pub states: Array,
-    /// A multiple of [`SPAN`].
-    pub interval: usize,
-}
-
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
 pub struct Ssd<'a> {
