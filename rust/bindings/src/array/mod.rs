@@ -1,46 +1,12 @@
-//! The kinds of array that kernels take, and structs of them that are filled by name.
+//! The kinds of array that kernels take, read from NumPy arrays and CPU tensors.
 
 mod memory;
 
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
 use vortex_core::array::{Output, View};
-use vortex_core::ops::common::Steps;
 
 use self::memory::{Element, Memory};
-
-/// Defines a struct whose fields come from the attributes of the same names. Unlike PyO3's derive,
-/// it keeps an error's type and message, and adds the name.
-macro_rules! by_name {
-    ($(#[$doc:meta])* struct $name:ident { $($field:ident: $kind:ty,)* }) => {
-        $(#[$doc])*
-        #[allow(non_snake_case)]
-        pub struct $name { $($field: $kind,)* }
-
-        impl<'py> FromPyObject<'_, 'py> for $name {
-            type Error = PyErr;
-
-            fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-                Ok($name { $($field: $crate::array::field(
-                    &object,
-                    pyo3::intern!(object.py(), stringify!($field)),
-                )?,)* })
-            }
-        }
-    };
-}
-pub(crate) use by_name;
-
-pub fn field<'py, T>(object: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<T>
-where
-    T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
-{
-    object.getattr(name)?.extract().map_err(|error: PyErr| {
-        let py = object.py();
-        PyErr::from_type(error.get_type(py), format!("{name} cannot be read: {}", error.value(py)))
-    })
-}
 
 /// Floats, used where they lie.
 pub struct Array {
@@ -78,36 +44,23 @@ impl Array {
     }
 }
 
-pub fn view(array: &Option<Array>) -> Option<View<'_>> {
-    array.as_ref().map(Array::view)
-}
-
-pub fn output(array: &Option<Array>) -> PyResult<Option<Output<'_>>> {
-    array.as_ref().map(Array::output).transpose()
-}
-
 /// A copy of `(batch, length)` booleans, in C order.
-pub struct Flags(Vec<u8>);
+pub struct Booleans(pub Vec<u8>);
 
-impl<'py> FromPyObject<'_, 'py> for Flags {
+impl<'py> FromPyObject<'_, 'py> for Booleans {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let memory = Memory::of(&object)?;
         match memory.element {
-            Element::Bool => copy::<u8, u8>(&memory).map(Flags),
+            Element::Bool => copy::<u8, u8>(&memory).map(Booleans),
             _ => Err(PyTypeError::new_err("expected booleans")),
         }
     }
 }
 
-pub fn steps<'a>(reset: &'a Option<Flags>, mask: &'a Option<Flags>) -> Steps<'a> {
-    let [reset, mask] = [reset, mask].map(|flags| flags.as_ref().map(|flags| &flags.0[..]));
-    Steps { reset, mask }
-}
-
 /// A copy of one integer for each sequence.
-pub struct Integers(Vec<i64>);
+pub struct Integers(pub Vec<i64>);
 
 impl<'py> FromPyObject<'_, 'py> for Integers {
     type Error = PyErr;
@@ -120,10 +73,6 @@ impl<'py> FromPyObject<'_, 'py> for Integers {
             _ => Err(PyTypeError::new_err("expected int32 or int64")),
         }
     }
-}
-
-pub fn integers(given: &Option<Integers>) -> Option<&[i64]> {
-    given.as_ref().map(|integers| &integers.0[..])
 }
 
 /// The values of an array of up to two axes. `T` is an integer of the elements' size.

@@ -9,8 +9,8 @@ use super::groups::GroupSums;
 use super::moments::Moments;
 use super::outliers::Histogram;
 use crate::array::Array;
-use crate::runtime::run;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 /// The attributes of `vortex_rs.atlas._groups.Groups`.
 #[derive(FromPyObject)]
@@ -29,8 +29,10 @@ pub fn accumulate(
     threads: Threads,
 ) -> PyResult<Moments> {
     let (x, design, rows) = (x.view(), design.borrow()?, rows.as_slice()?);
-    run(py, threads, true, |workers| atlas::accumulate(workers, &x, &design, rows, None, None))
-        .map(Moments)
+    run(py, threads, CtrlC::Stops, |workers| {
+        atlas::accumulate(workers, &x, &design, rows, None, None)
+    })
+    .map(Moments)
 }
 
 /// The pass of an atlas's fit, which can also fill `groups` and count the rows' norms.
@@ -54,7 +56,7 @@ pub fn accumulate_for_fit(
         None => None,
     };
     let mut norms = atlas::Histogram::default();
-    let moments = run(py, threads, true, |workers| {
+    let moments = run(py, threads, CtrlC::Stops, |workers| {
         atlas::accumulate(workers, &x, &design, rows, groups, counts_norms.then_some(&mut norms))
     })?;
     Ok((Moments(moments), Histogram(norms)))

@@ -7,8 +7,8 @@ use vortex_core::atlas::{self, Effects, Model};
 use super::convert::to_numpy;
 use super::groups::GroupSums;
 use super::moments::Moments;
-use crate::runtime::run;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 /// The attributes of `vortex_rs.atlas._blocks.tokens.Problem`.
 #[derive(FromPyObject)]
@@ -48,7 +48,7 @@ pub fn regress_jointly(
     let slices = constants.iter().map(|values| values.as_ref().map(|v| v.as_slice()).transpose());
     let constants = slices.collect::<Result<_, _>>()?;
     let effects = Effects { sums: &sums.0, count, layers: &layers, constants, shrinkage };
-    let fit = run(py, threads, true, |workers| {
+    let fit = run(py, threads, CtrlC::Stops, |workers| {
         atlas::regress_jointly(workers, moments, &model, &effects, table)
     })?;
     let vector = |values: Vec<f64>| values.into_pyarray(py).unbind();

@@ -9,7 +9,7 @@ use vortex_core::atlas::{self, Grouping, Sums};
 use super::design::Design;
 use crate::array::Array;
 use crate::runtime::threads::Threads;
-use crate::runtime::{python_error, run};
+use crate::runtime::{CtrlC, python_error, run};
 
 /// It changes in place, so the Python layer lets one thread use it at a time.
 #[pyclass(module = "vortex_rs._native")]
@@ -86,11 +86,11 @@ impl GroupSums {
     ) -> PyResult<()> {
         let by = Grouping { design: &design.borrow()?, groups: groups.as_slice()? };
         let (x, rows) = (x.view(), rows.as_slice()?);
-        run(py, threads, false, |workers| self.0.add(workers, &x, by, rows))
+        run(py, threads, CtrlC::Waits, |workers| self.0.add(workers, &x, by, rows))
     }
 
     /// Adds all of `other`, or nothing.
     fn merge(&mut self, py: Python, other: &Self, threads: Threads) -> PyResult<()> {
-        run(py, threads, false, |workers| self.0.merge(workers, &other.0))
+        run(py, threads, CtrlC::Waits, |workers| self.0.merge(workers, &other.0))
     }
 }

@@ -6,8 +6,8 @@ use vortex_core::atlas;
 
 use super::convert::Vector;
 use crate::array::Array;
-use crate::runtime::run;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 #[pyfunction]
 pub fn norms(
@@ -18,7 +18,7 @@ pub fn norms(
     threads: Threads,
 ) -> PyResult<()> {
     let (x, rows, out) = (x.view(), rows.as_slice()?, out.output()?);
-    run(py, threads, true, |workers| atlas::norms(workers, &x, rows, &out))
+    run(py, threads, CtrlC::Stops, |workers| atlas::norms(workers, &x, rows, &out))
 }
 
 /// Immutable, as `Moments` are.

@@ -6,8 +6,8 @@ use vortex_core::atlas::{self, Mode, Prediction};
 
 use super::design::Design;
 use crate::array::Array;
-use crate::runtime::run;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 #[pyclass(frozen, module = "vortex_rs._native")]
 pub struct Predictor(atlas::Predictor);
@@ -24,8 +24,10 @@ impl Predictor {
     ) -> PyResult<Self> {
         let (waves, constant, slopes) =
             (design.borrow()?.waves, constant.as_slice()?, slopes.as_slice()?);
-        run(py, threads, true, |workers| atlas::Predictor::new(workers, &waves, constant, slopes))
-            .map(Predictor)
+        run(py, threads, CtrlC::Stops, |workers| {
+            atlas::Predictor::new(workers, &waves, constant, slopes)
+        })
+        .map(Predictor)
     }
 
     fn apply(
@@ -40,15 +42,16 @@ impl Predictor {
         let (lookups, design) = (design.lookups()?, design.borrow()?);
         let prediction = Prediction { predictor: &self.0, design, lookups, sign };
         let (x, rows, out) = (x.view(), rows.as_slice()?, target.out.output()?);
-        let pass = |interruptible, mode| {
-            run(py, target.threads, interruptible, |workers| {
+        let pass = |ctrl_c, mode| {
+            run(py, target.threads, ctrl_c, |workers| {
                 atlas::apply(workers, &x, &prediction, rows, &out, mode)
             })
         };
         if target.dry_run {
-            pass(true, Mode::Check)?;
+            pass(CtrlC::Stops, Mode::Check)?;
         }
-        pass(!target.dry_run, target.first_row.map_or(Mode::Whole, Mode::From))
+        let ctrl_c = if target.dry_run { CtrlC::Waits } else { CtrlC::Stops };
+        pass(ctrl_c, target.first_row.map_or(Mode::Whole, Mode::From))
     }
 }
 

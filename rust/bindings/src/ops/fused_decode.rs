@@ -3,9 +3,10 @@
 use pyo3::prelude::*;
 use vortex_core::ops::fused_decode::{self, Linear, State, Token};
 
-use crate::array::{Array, by_name, view};
-use crate::runtime::run;
+use super::arguments::{Lend, by_name};
+use crate::array::Array;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 by_name! {
     struct Inputs {
@@ -25,16 +26,16 @@ by_name! {
         out_bias: Option<Array>,
         taps: Array,
         conv_bias: Option<Array>,
-        A: Array,
-        D: Array,
-        A_is_log: bool,
+        a as "A": Array,
+        d as "D": Array,
+        a_is_log as "A_is_log": bool,
         scale_input: bool,
         silu: bool,
     }
 }
 
 fn linear<'a>(weight: &'a Array, bias: &'a Option<Array>) -> Linear<'a> {
-    Linear { weight: weight.view(), bias: view(bias) }
+    Linear { weight: weight.view(), bias: bias.as_ref().map(Array::view) }
 }
 
 fn state<'a>(before: &'a Array, after: &'a Option<Array>) -> PyResult<State<'a>> {
@@ -66,15 +67,15 @@ pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
         dt_proj: linear(&given.dt_weight, &given.dt_bias),
         out_proj: linear(&given.out_weight, &given.out_bias),
         taps: given.taps.view(),
-        conv_bias: view(&given.conv_bias),
-        a: given.A.view(),
-        d: given.D.view(),
-        a_is_log: given.A_is_log,
+        conv_bias: given.conv_bias.lend()?,
+        a: given.a.view(),
+        d: given.d.view(),
+        a_is_log: given.a_is_log,
         scale_input: given.scale_input,
         silu: given.silu,
     };
     if !token.is_consistent() {
         return Ok(false);
     }
-    run(py, threads, false, |workers| fused_decode::step(workers, &token)).map(|()| true)
+    run(py, threads, CtrlC::Waits, |workers| fused_decode::step(workers, &token)).map(|()| true)
 }

@@ -1,5 +1,6 @@
 //! One file for each operator of `vortex_core::ops`. Python allocates all of their results.
 
+mod arguments;
 pub mod conv;
 pub mod fused_decode;
 pub mod norm;

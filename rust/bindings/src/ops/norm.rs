@@ -1,14 +1,15 @@
-//! The gated RMS norm. Python allocates the results.
+//! The gated RMS norm.
 
 use pyo3::prelude::*;
-use vortex_core::ops::norm::{self, Backward, Norm};
+use vortex_core::ops::norm::{self, Backward, Gradients, Norm};
 
-use crate::array::{Array, by_name, output, view};
-use crate::runtime::run;
+use super::arguments::{Lend, by_name};
+use crate::array::Array;
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 by_name! {
-    struct Inputs {
+    struct Inputs for Norm {
         x: Array,
         weight: Array,
         z: Option<Array>,
@@ -18,20 +19,10 @@ by_name! {
 }
 
 by_name! {
-    struct Gradients {
+    struct GradientArrays for Gradients {
         x: Array,
         weight: Array,
         z: Option<Array>,
-    }
-}
-
-fn borrow(inputs: &Inputs) -> Norm<'_> {
-    Norm {
-        x: inputs.x.view(),
-        z: view(&inputs.z),
-        weight: inputs.weight.view(),
-        eps: inputs.eps,
-        norm_before_gate: inputs.norm_before_gate,
     }
 }
 
@@ -43,8 +34,8 @@ pub fn norm_forward(
     scale: Array,
     threads: Threads,
 ) -> PyResult<()> {
-    let (norm, y, scale) = (borrow(&inputs), y.output()?, scale.output()?);
-    run(py, threads, true, |workers| norm::forward(workers, &norm, y, scale))
+    let (norm, y, scale) = (inputs.lend()?, y.output()?, scale.output()?);
+    run(py, threads, CtrlC::Stops, |workers| norm::forward(workers, &norm, y, scale))
 }
 
 #[pyfunction]
@@ -53,16 +44,14 @@ pub fn norm_backward(
     inputs: Inputs,
     grad_y: Array,
     grad_scale: Option<Array>,
-    gradients: Gradients,
+    gradients: GradientArrays,
     threads: Threads,
 ) -> PyResult<()> {
+    let norm = inputs.lend()?;
     let arrays = Backward {
-        grad_y: grad_y.view(),
-        grad_scale: view(&grad_scale),
-        grad_x: gradients.x.output()?,
-        grad_z: output(&gradients.z)?,
-        grad_weight: gradients.weight.output()?,
+        grad_y: grad_y.lend()?,
+        grad_scale: grad_scale.lend()?,
+        grad: gradients.lend()?,
     };
-    let norm = borrow(&inputs);
-    run(py, threads, true, |workers| norm::backward(workers, &norm, &arrays))
+    run(py, threads, CtrlC::Stops, |workers| norm::backward(workers, &norm, &arrays))
 }

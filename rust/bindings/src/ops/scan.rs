@@ -1,22 +1,39 @@
-//! The selective scan. Python allocates the results.
+//! The selective scan.
 
 use pyo3::prelude::*;
 use vortex_core::ops::common::Checkpoints;
-use vortex_core::ops::scan::{self, Backward, Forward, Scan, Step};
+use vortex_core::ops::scan::{self, Backward, Forward, Gradients, Scan, Step};
 
-use crate::array::{Array, Flags, Integers, by_name, integers, output, steps, view};
-use crate::runtime::run;
+use super::arguments::{Lend, Masks, by_name};
+use crate::array::{Array, Integers};
 use crate::runtime::threads::Threads;
+use crate::runtime::{CtrlC, run};
 
 by_name! {
-    /// The float inputs, or their gradients.
-    struct Floats {
+    struct Inputs for Scan {
         u: Array,
         delta: Array,
-        A: Array,
-        B: Array,
-        C: Array,
-        D: Option<Array>,
+        a as "A": Array,
+        b as "B": Array,
+        c as "C": Array,
+        d as "D": Option<Array>,
+        z: Option<Array>,
+        delta_bias: Option<Array>,
+        initial_state: Option<Array>,
+        delta_softplus: bool,
+        scale_input: bool,
+        ..steps: Masks,
+    }
+}
+
+by_name! {
+    struct GradientArrays for Gradients {
+        u: Array,
+        delta: Array,
+        a as "A": Array,
+        b as "B": Array,
+        c as "C": Array,
+        d as "D": Option<Array>,
         z: Option<Array>,
         delta_bias: Option<Array>,
         initial_state: Option<Array>,
@@ -24,29 +41,19 @@ by_name! {
 }
 
 by_name! {
-    struct Options {
-        reset: Option<Flags>,
-        mask: Option<Flags>,
-        delta_softplus: bool,
-        scale_input: bool,
-    }
-}
-
-fn borrow<'a>(floats: &'a Floats, options: &'a Options) -> Scan<'a> {
-    Scan {
-        u: floats.u.view(),
-        delta: floats.delta.view(),
-        z: view(&floats.z),
-        a: floats.A.view(),
-        b: floats.B.view(),
-        c: floats.C.view(),
-        d: view(&floats.D),
-        delta_bias: view(&floats.delta_bias),
-        initial_state: view(&floats.initial_state),
-        delta_softplus: options.delta_softplus,
-        scale_input: options.scale_input,
-        steps: steps(&options.reset, &options.mask),
-    }
+    struct StepInputs for Step {
+        x: Array,
+        state: Array,
+        dt: Array,
+        a as "A": Array,
+        b as "B": Array,
+        c as "C": Array,
+        d as "D": Option<Array>,
+        z: Option<Array>,
+        dt_bias: Option<Array>,
+        state_batch_indices: Option<Integers>,
+        dt_softplus: bool,
+    } with { before: None, a_is_log: false, scale_input: true }
 }
 
 by_name! {
@@ -56,100 +63,55 @@ by_name! {
     }
 }
 
+impl<'a, T> Lend<'a, Checkpoints<T>> for Saved
+where
+    Array: Lend<'a, T>,
+{
+    fn lend(&'a self) -> PyResult<Checkpoints<T>> {
+        Ok(Checkpoints { states: self.states.lend()?, interval: self.interval })
+    }
+}
+
 #[pyfunction]
 pub fn scan_forward(
-    inputs: &Bound<PyAny>,
+    py: Python,
+    inputs: Inputs,
     y: Array,
     final_state: Array,
     checkpoints: Option<Saved>,
     threads: Threads,
 ) -> PyResult<()> {
-    let (floats, options) = (inputs.extract()?, inputs.extract()?);
-    let scan = borrow(&floats, &options);
+    let scan = inputs.lend()?;
     let arrays = Forward {
-        final_state: final_state.output()?,
-        y: y.output()?,
-        checkpoints: match &checkpoints {
-            Some(saved) => {
-                Some(Checkpoints { states: saved.states.output()?, interval: saved.interval })
-            }
-            None => None,
-        },
+        final_state: final_state.lend()?,
+        y: y.lend()?,
+        checkpoints: checkpoints.lend()?,
     };
-    run(inputs.py(), threads, true, |workers| scan::forward(workers, &scan, &arrays))
+    run(py, threads, CtrlC::Stops, |workers| scan::forward(workers, &scan, &arrays))
 }
 
 #[pyfunction]
 pub fn scan_backward(
-    inputs: &Bound<PyAny>,
+    py: Python,
+    inputs: Inputs,
     checkpoints: Saved,
     grad_y: Array,
     grad_final_state: Option<Array>,
-    gradients: Floats,
+    gradients: GradientArrays,
     threads: Threads,
 ) -> PyResult<()> {
-    let (floats, options) = (inputs.extract()?, inputs.extract()?);
-    let scan = borrow(&floats, &options);
+    let scan = inputs.lend()?;
     let arrays = Backward {
-        checkpoints: Checkpoints {
-            states: checkpoints.states.view(),
-            interval: checkpoints.interval,
-        },
-        grad_y: grad_y.view(),
-        grad_final_state: view(&grad_final_state),
-        grad_u: gradients.u.output()?,
-        grad_delta: gradients.delta.output()?,
-        grad_a: gradients.A.output()?,
-        grad_b: gradients.B.output()?,
-        grad_c: gradients.C.output()?,
-        grad_d: output(&gradients.D)?,
-        grad_z: output(&gradients.z)?,
-        grad_delta_bias: output(&gradients.delta_bias)?,
-        grad_initial_state: output(&gradients.initial_state)?,
+        checkpoints: checkpoints.lend()?,
+        grad_y: grad_y.lend()?,
+        grad_final_state: grad_final_state.lend()?,
+        grad: gradients.lend()?,
     };
-    run(inputs.py(), threads, true, |workers| scan::backward(workers, &scan, &arrays))
+    run(py, threads, CtrlC::Stops, |workers| scan::backward(workers, &scan, &arrays))
 }
 
-by_name! {
-    struct StepInputs {
-        x: Array,
-        state: Array,
-        dt: Array,
-        A: Array,
-        B: Array,
-        C: Array,
-        D: Option<Array>,
-        z: Option<Array>,
-        dt_bias: Option<Array>,
-        state_batch_indices: Option<Integers>,
-        dt_softplus: bool,
-    }
-}
-
-impl StepInputs {
-    pub fn borrow(&self) -> PyResult<Step<'_>> {
-        Ok(Step {
-            before: None,
-            a_is_log: false,
-            scale_input: true,
-            state: self.state.output()?,
-            x: self.x.view(),
-            dt: self.dt.view(),
-            z: view(&self.z),
-            a: self.A.view(),
-            b: self.B.view(),
-            c: self.C.view(),
-            d: view(&self.D),
-            dt_bias: view(&self.dt_bias),
-            dt_softplus: self.dt_softplus,
-            state_batch_indices: integers(&self.state_batch_indices),
-        })
-    }
-}
-
-/// Ctrl-C waits for it, so that no state is left half updated.
 #[pyfunction]
 pub fn scan_step(py: Python, inputs: StepInputs, y: Array, threads: Threads) -> PyResult<()> {
-    let (step, y) = (inputs.borrow()?, y.output()?);
-    run(py, threads, false, |workers| scan::step(workers, &step, &y))
+    let (step, y) = (inputs.lend()?, y.output()?);
+    run(py, threads, CtrlC::Waits, |workers| scan::step(workers, &step, &y))
 }

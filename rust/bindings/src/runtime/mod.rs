@@ -44,16 +44,28 @@ pub fn available_isas() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
 }
 
-/// If `interruptible`, Ctrl-C stops the kernel. Otherwise it is raised after the kernel ends.
+/// What Ctrl-C does to a running kernel.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CtrlC {
+    /// The kernel stops early, and `KeyboardInterrupt` is raised.
+    Stops,
+    /// `KeyboardInterrupt` is raised after the kernel ends. This is for kernels that update their
+    /// caller's data in place, which must not be left half updated.
+    Waits,
+}
+
+/// Runs `kernel` with the GIL released, and converts its error to a Python exception.
 pub fn run<T: Send>(
     py: Python,
     threads: Threads,
-    interruptible: bool,
+    ctrl_c: CtrlC,
     kernel: impl FnOnce(&Workers) -> Result<T> + Send,
 ) -> PyResult<T> {
     let raised = OnceLock::new();
     let interrupted = || {
-        if interruptible && let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
+        if ctrl_c == CtrlC::Stops
+            && let Some(Err(error)) = Python::try_attach(|py| py.check_signals())
+        {
             let _ = raised.set(error);
         }
         raised.get().is_some()

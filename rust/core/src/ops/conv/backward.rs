@@ -10,19 +10,25 @@ use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
-/// The gradients of a backward pass. Each has the shape of what it is named after.
+/// The arrays of a backward pass, besides the operator's inputs.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
     pub grad_y: View<'a>,
     pub grad_final_state: Option<View<'a>>,
-    pub grad_x: Output<'a>,
-    pub grad_weight: Output<'a>,
-    pub grad_bias: Option<Output<'a>>,
-    pub grad_initial_state: Option<Output<'a>>,
+    pub grad: Gradients<'a>,
+}
+
+/// The gradients to write. Each has the name and the shape of an input in [`Conv`].
+#[derive(Clone, Copy)]
+pub struct Gradients<'a> {
+    pub x: Output<'a>,
+    pub weight: Output<'a>,
+    pub bias: Option<Output<'a>>,
+    pub initial_state: Option<Output<'a>>,
 }
 
 pub fn backward(workers: &Workers, conv: &Conv, arrays: &Backward) -> Result<()> {
-    map_pages(workers, [arrays.grad_x])?;
+    map_pages(workers, [arrays.grad.x])?;
     with_precision!(conv.x.dtype(), T => backward_as::<T>(workers, conv, arrays))
 }
 
@@ -43,8 +49,8 @@ fn backward_as<T: Real>(workers: &Workers, conv: &Conv, arrays: &Backward) -> Re
             }
         },
     )?;
-    totals[0].write(&arrays.grad_weight);
-    arrays.grad_bias.inspect(|bias| totals[1].write(bias));
+    totals[0].write(&arrays.grad.weight);
+    arrays.grad.bias.inspect(|bias| totals[1].write(bias));
     Ok(())
 }
 
@@ -69,14 +75,14 @@ impl VectorKernel for Task<'_> {
         let mut grad_weight = PerStrip::<V>::load(None, block, history + 1);
         let mut grad_bias = PerStrip::<V>::load(None, block, 1);
         let [mut values, mut grad_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
-        let mut ahead = [conv.x, arrays.grad_y, arrays.grad_x.view()]
+        let mut ahead = [conv.x, arrays.grad_y, arrays.grad.x.view()]
             .map(|view| Lookahead::new(view, V::LANES, 1));
         let mut grad_tape = Vec::new();
 
         for sequence in block.sequences.clone() {
             tape.start(sequence, &mut initial);
             grad_state.reload(arrays.grad_final_state.map(|state| state.at(0, sequence)), block);
-            let (y, x) = (arrays.grad_y.at(0, sequence), arrays.grad_x.at(0, sequence));
+            let (y, x) = (arrays.grad_y.at(0, sequence), arrays.grad.x.at(0, sequence));
             for steps in pieces(0..conv.x.shape()[1], CHUNK).rev() {
                 stop.check()?;
                 tape.plan(&steps);
@@ -133,7 +139,7 @@ impl VectorKernel for Task<'_> {
                     x.store(steps.start, &channels, values);
                 }
             }
-            if let Some(initial) = arrays.grad_initial_state {
+            if let Some(initial) = arrays.grad.initial_state {
                 grad_state.store(initial.at(0, sequence), block);
             }
         }

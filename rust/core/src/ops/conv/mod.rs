@@ -5,7 +5,7 @@ mod forward;
 mod step;
 mod tape;
 
-pub use backward::{Backward, backward};
+pub use backward::{Backward, Gradients, backward};
 pub use forward::forward;
 pub use step::{Step, step};
 

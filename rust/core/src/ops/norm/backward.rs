@@ -8,19 +8,24 @@ use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
 use crate::simd::{Real, Vector, VectorKernel, math};
 
-/// The arrays of a backward pass, besides its inputs. Each gradient has its array's shape.
+/// The arrays of a backward pass, besides the operator's inputs.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
     pub grad_y: View<'a>,
     pub grad_scale: Option<View<'a>>,
+    pub grad: Gradients<'a>,
+}
 
-    pub grad_x: Output<'a>,
-    pub grad_z: Option<Output<'a>>,
-    pub grad_weight: Output<'a>,
+/// The gradients to write. Each has the name and the shape of an input in [`Norm`].
+#[derive(Clone, Copy)]
+pub struct Gradients<'a> {
+    pub x: Output<'a>,
+    pub z: Option<Output<'a>>,
+    pub weight: Output<'a>,
 }
 
 pub fn backward(workers: &Workers, norm: &Norm, arrays: &Backward) -> Result<()> {
-    map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
+    map_pages(workers, arrays.grad.z.into_iter().chain([arrays.grad.x]))?;
     let mut grad_weight = Sums::<f64>::zeros(norm.x.shape()[1], norm.size());
     workers.reduce(
         norm.tasks(),
@@ -31,7 +36,7 @@ pub fn backward(workers: &Workers, norm: &Norm, arrays: &Backward) -> Result<()>
         },
         |index, part| grad_weight.add(norm.task(index).0, &part),
     )?;
-    grad_weight.write(&arrays.grad_weight);
+    grad_weight.write(&arrays.grad.weight);
     Ok(())
 }
 
@@ -86,8 +91,8 @@ impl VectorKernel for Task<'_> {
                     (slope[i], grad[i]) = (slope[i] * grad[i], gate[i] * grad[i]);
                 }
             }
-            arrays.grad_x.at(0, row).store_row(group, &grad);
-            if let Some(grad_z) = arrays.grad_z {
+            arrays.grad.x.at(0, row).store_row(group, &grad);
+            if let Some(grad_z) = arrays.grad.z {
                 grad_z.at(0, row).store_row(group, &slope);
             }
         }

@@ -7,7 +7,7 @@ mod forward;
 
 use std::ops::Range;
 
-pub use backward::{Backward, backward};
+pub use backward::{Backward, Gradients, backward};
 pub use forward::forward;
 
 use crate::array::View;

@@ -13,30 +13,35 @@ use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, with_precision};
 
-/// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
+/// The arrays of a backward pass, besides the operator's inputs.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
     pub checkpoints: Checkpoints<View<'a>>,
     pub grad_y: View<'a>,
     pub grad_final_state: Option<View<'a>>,
+    pub grad: Gradients<'a>,
+}
 
-    pub grad_u: Output<'a>,
-    pub grad_delta: Output<'a>,
-    pub grad_a: Output<'a>,
-    pub grad_b: Output<'a>,
-    pub grad_c: Output<'a>,
-    pub grad_d: Option<Output<'a>>,
-    pub grad_z: Option<Output<'a>>,
-    pub grad_delta_bias: Option<Output<'a>>,
-    pub grad_initial_state: Option<Output<'a>>,
+/// The gradients to write. Each has the name and the shape of an input in [`Scan`].
+#[derive(Clone, Copy)]
+pub struct Gradients<'a> {
+    pub u: Output<'a>,
+    pub delta: Output<'a>,
+    pub a: Output<'a>,
+    pub b: Output<'a>,
+    pub c: Output<'a>,
+    pub d: Option<Output<'a>>,
+    pub z: Option<Output<'a>>,
+    pub delta_bias: Option<Output<'a>>,
+    pub initial_state: Option<Output<'a>>,
 }
 
 pub fn backward(workers: &Workers, scan: &Scan, arrays: &Backward) -> Result<()> {
     assert!(arrays.checkpoints.interval.is_multiple_of(CHUNK));
-    let large = arrays.grad_z.into_iter().chain([arrays.grad_u, arrays.grad_delta]);
+    let large = arrays.grad.z.into_iter().chain([arrays.grad.u, arrays.grad.delta]);
     large.clone().for_each(|array| array.prefer_huge_pages());
     let large = large.filter(|_| !scan.is_time_contiguous());
-    map_pages(workers, large.chain([arrays.grad_b, arrays.grad_c]))?;
+    map_pages(workers, large.chain([arrays.grad.b, arrays.grad.c]))?;
     with_precision!(scan.u.dtype(), T => backward_as::<T>(workers, scan, arrays))
 }
 
@@ -81,12 +86,12 @@ impl VectorKernel for Task<'_> {
         let interval = arrays.checkpoints.interval;
         // The states before each chunk of the interval that is being retraced.
         let mut starts = vec![PerStrip::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
-        let written = [Some(arrays.grad_u), Some(arrays.grad_delta), arrays.grad_z];
+        let written = [Some(arrays.grad.u), Some(arrays.grad.delta), arrays.grad.z];
         let [u, delta, z] = written.map(|output| output.map(|output| output.view()));
         let mut ahead = inputs.lookaheads(&[Some(arrays.grad_y), u, delta, z]);
 
         // A block that has a whole group writes its gradient of B or C. Others give their part.
-        let shared = [arrays.grad_b, arrays.grad_c].map(|output| {
+        let shared = [arrays.grad.b, arrays.grad.c].map(|output| {
             let per_group = dim / output.view().shape()[2];
             (output.at(2, block.channels.start / per_group), block.channels.len() < per_group)
         });
@@ -122,7 +127,7 @@ impl VectorKernel for Task<'_> {
                     _ => whole.at(0, sequence).part(0, steps.clone()).transposed(),
                 }));
             }
-            if let Some(initial) = arrays.grad_initial_state {
+            if let Some(initial) = arrays.grad.initial_state {
                 grad.state.store(initial.at(0, sequence), block);
             }
         }

@@ -12,7 +12,7 @@ mod series;
 mod step;
 mod totals;
 
-pub use backward::{Backward, backward};
+pub use backward::{Backward, Gradients, backward};
 pub use forward::{Forward, forward};
 pub use step::{Step, step};
 

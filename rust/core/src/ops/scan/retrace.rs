@@ -139,9 +139,9 @@ impl<'a, V: Vector> Retrace<'a, V> {
     fn leave(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
         let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
         let Inputs { band, runs, first, .. } = inputs;
-        let u = Writer::new(&self.arrays.grad_u, band, runs);
-        let delta = Writer::new(&self.arrays.grad_delta, band, runs);
-        let z = self.arrays.grad_z.map(|grad_z| Writer::new(&grad_z, band, runs));
+        let u = Writer::new(&self.arrays.grad.u, band, runs);
+        let delta = Writer::new(&self.arrays.grad.delta, band, runs);
+        let z = self.arrays.grad.z.map(|grad_z| Writer::new(&grad_z, band, runs));
         // Masked steps and spare ones may hold NaN, and must stay out of the sums.
         let mut counts = [false; CHUNK];
         runs.iter().for_each(|run| counts[run.steps.clone()].fill(true));

@@ -64,7 +64,7 @@ impl<'a, T: Real> Totals<'a, T> {
         for (total, part) in self.per_channel.iter_mut().zip(&part.per_channel) {
             total.add(channels.start, part);
         }
-        let outputs = [self.arrays.grad_b, self.arrays.grad_c];
+        let outputs = [self.arrays.grad.b, self.arrays.grad.c];
         for ((totals, output), part) in self.per_step.iter_mut().zip(outputs).zip(part.per_step) {
             let Some(part) = part else { continue };
             let per_group = self.arrays.grad_y.shape()[2] / output.view().shape()[2];
@@ -81,14 +81,14 @@ impl<'a, T: Real> Totals<'a, T> {
     }
 
     pub fn write(self, workers: &Workers) -> Result<()> {
-        let Backward { grad_a, grad_b, grad_c, grad_d, grad_delta_bias, grad_y, .. } = *self.arrays;
-        for (total, output) in self.per_channel.iter().zip([Some(grad_a), grad_d, grad_delta_bias])
+        let Backward { grad, grad_y, .. } = *self.arrays;
+        for (total, output) in self.per_channel.iter().zip([Some(grad.a), grad.d, grad.delta_bias])
         {
             output.inspect(|output| total.write(output));
         }
-        let ([batch, length, dim, _], n) = (grad_y.shape(), grad_a.view().shape()[1]);
+        let ([batch, length, dim, _], n) = (grad_y.shape(), grad.a.view().shape()[1]);
         // With no channels there is no block, and the sums are empty.
-        for output in [grad_b, grad_c].iter().filter(|_| dim == 0) {
+        for output in [grad.b, grad.c].iter().filter(|_| dim == 0) {
             for (sequence, step) in (0..batch).flat_map(|i| (0..length).map(move |t| (i, t))) {
                 let (output, zeros) = (output.at(0, sequence).at(0, step), vec![0.0; n]);
                 (0..output.view().shape()[0]).for_each(|group| output.set_row(group, &zeros));

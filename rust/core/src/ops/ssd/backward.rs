@@ -17,27 +17,32 @@ use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 /// Blocks depend on the shape alone, and so do the bits of the sums over them.
 const BLOCKS: usize = 8;
 
-/// The arrays of a backward pass, besides its inputs. Each gradient has its input's shape.
+/// The arrays of a backward pass, besides the operator's inputs.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
     pub checkpoints: Checkpoints<View<'a>>,
     pub grad_y: View<'a>,
     pub grad_final_state: Option<View<'a>>,
+    pub grad: Gradients<'a>,
+}
 
-    pub grad_x: Output<'a>,
-    pub grad_dt: Output<'a>,
-    pub grad_a: Output<'a>,
-    pub grad_b: Output<'a>,
-    pub grad_c: Output<'a>,
-    pub grad_d: Option<Output<'a>>,
-    pub grad_z: Option<Output<'a>>,
-    pub grad_dt_bias: Option<Output<'a>>,
-    pub grad_initial_state: Option<Output<'a>>,
+/// The gradients to write. Each has the name and the shape of an input in [`Ssd`].
+#[derive(Clone, Copy)]
+pub struct Gradients<'a> {
+    pub x: Output<'a>,
+    pub dt: Output<'a>,
+    pub a: Output<'a>,
+    pub b: Output<'a>,
+    pub c: Output<'a>,
+    pub d: Option<Output<'a>>,
+    pub z: Option<Output<'a>>,
+    pub dt_bias: Option<Output<'a>>,
+    pub initial_state: Option<Output<'a>>,
 }
 
 pub fn backward(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
     assert!(arrays.checkpoints.interval.is_multiple_of(SPAN));
-    map_pages(workers, arrays.grad_z.into_iter().chain([arrays.grad_x]))?;
+    map_pages(workers, arrays.grad.z.into_iter().chain([arrays.grad.x]))?;
     with_precision!(ssd.x.dtype(), T => backward_as::<T>(workers, ssd, arrays))
 }
 
@@ -64,13 +69,13 @@ fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Resu
         },
     )?;
     for (total, output) in
-        per_head.iter().zip([Some(arrays.grad_a), arrays.grad_d, arrays.grad_dt_bias])
+        per_head.iter().zip([Some(arrays.grad.a), arrays.grad.d, arrays.grad.dt_bias])
     {
         output.inspect(|output| total.write(output));
     }
     for (index, totals) in per_step.into_iter().enumerate() {
         let totals = totals.unwrap_or_else(|| [(); 2].map(|()| Sums::zeros(length, n)));
-        for (total, output) in totals.iter().zip([arrays.grad_b, arrays.grad_c]) {
+        for (total, output) in totals.iter().zip([arrays.grad.b, arrays.grad.c]) {
             total.write(&output.at(2, index % groups).at(0, index / groups));
         }
     }
@@ -146,7 +151,7 @@ impl VectorKernel for Task<'_> {
                 }
             }
         }
-        if let Some(initial) = arrays.grad_initial_state {
+        if let Some(initial) = arrays.grad.initial_state {
             for (state, h) in grad_states.iter().zip(block.heads.clone()) {
                 initial.at(0, block.sequence).at(0, h).transposed().store_rows(0, state, 0..n);
             }
@@ -209,10 +214,10 @@ impl Task<'_> {
         let Task { ssd, arrays, block, .. } = *self;
         let Scratch { window, group, head, retrace, ahead, y, z } = scratch;
         let written =
-            [Some(arrays.grad_x), arrays.grad_z].map(|array| array.map(|array| array.view()));
+            [Some(arrays.grad.x), arrays.grad.z].map(|array| array.map(|array| array.view()));
         let series = [written[0], written[1], ssd.z, Some(ssd.x), Some(arrays.grad_y)];
         window.go_to(ssd, block, steps.clone());
-        for array in [arrays.grad_x, arrays.grad_dt].into_iter().chain(arrays.grad_z) {
+        for array in [arrays.grad.x, arrays.grad.dt].into_iter().chain(arrays.grad.z) {
             window.clear_masked(block, array);
         }
         for span in window.spans().rev() {
@@ -223,7 +228,7 @@ impl Task<'_> {
                 head.load(ssd, block, &span, h);
                 head.mix(group, &span);
                 span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut retrace.grad_y);
-                if let (Some(from), Some(to)) = (ssd.z, arrays.grad_z) {
+                if let (Some(from), Some(to)) = (ssd.z, arrays.grad.z) {
                     head.read(ssd, group, &span, &states[i], y, ahead);
                     span.load(from.at(2, h).at(0, block.sequence), z);
                     for t in 0..span.count {
@@ -276,9 +281,9 @@ impl Task<'_> {
                 *total += lane.to_f64();
             }
         }
-        span.store(&retrace.grad_drive, arrays.grad_x.at(2, h).at(0, block.sequence));
+        span.store(&retrace.grad_drive, arrays.grad.x.at(2, h).at(0, block.sequence));
         let (through_drive, a) = (sum_lanes(&through_drive), ssd.a.get(h, 0));
-        let to = arrays.grad_dt.at(2, h).at(0, block.sequence);
+        let to = arrays.grad.dt.at(2, h).at(0, block.sequence);
         for (t, step) in span.steps().enumerate() {
             let exponent = retrace.grad_exponent[t];
             let grad_dt = (exponent * a + through_drive[t].to_f64()) * head.slope[t].to_f64();

@@ -15,7 +15,7 @@ mod step;
 
 use std::ops::Range;
 
-pub use backward::{Backward, backward};
+pub use backward::{Backward, Gradients, backward};
 pub use forward::{Forward, forward};
 pub use step::step;
 
