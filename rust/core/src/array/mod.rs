@@ -34,25 +34,25 @@ macro_rules! with_dtype {
 
 mod extent;
 mod in_place;
-mod lookahead;
 mod matmul;
 mod matrix;
 #[cfg(target_os = "linux")]
 pub(crate) mod pages;
 mod pieces;
+mod prefetch;
 mod row;
-mod strip;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 pub use extent::extent;
 pub(crate) use in_place::{InPlace, InPlaceOutput};
-pub(crate) use lookahead::{Lookahead, Pace, Share};
 pub(crate) use matmul::{Matrix, Old, Part, Size};
 pub(crate) use matrix::Upcoming;
 pub(crate) use pieces::pieces;
+pub(crate) use prefetch::{Lookahead, Pace, Share};
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
-pub(crate) use strip::STRIP;
+pub(crate) use tile::STRIP;
 
 pub const MAX_AXES: usize = 4;
 

@@ -1,7 +1,7 @@
 //! The backward pass. It takes chunks last to first.
 
 use super::Conv;
-use super::tape::{Source, Tape};
+use super::padded_input::{Source, Tape};
 use crate::array::{Lookahead, Output, Share, View, pieces};
 use crate::ops::common::{PerStrip, Strip, Sums, clear_masked};
 use crate::runtime::error::Result;

@@ -1,7 +1,7 @@
 //! The forward pass.
 
 use super::Conv;
-use super::tape::Tape;
+use super::padded_input::Tape;
 use crate::array::{Lookahead, Output, Share, pieces};
 use crate::ops::common::{PerStrip, clear_masked};
 use crate::runtime::error::Result;

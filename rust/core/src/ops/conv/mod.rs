@@ -2,8 +2,8 @@
 
 mod backward;
 mod forward;
+mod padded_input;
 mod step;
-mod tape;
 
 pub use backward::{Backward, Gradients, backward};
 pub use forward::forward;

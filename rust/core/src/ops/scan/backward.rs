@@ -1,9 +1,9 @@
 //! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
 
 use super::Scan;
+use super::backward_panel::Retrace;
 use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
-use super::retrace::Retrace;
 use super::totals::{PartialSums, PerStep, Totals};
 use crate::array::{Lookahead, Output, Pace, View, pieces};
 use crate::ops::common::{Buffer, Checkpoints, PerStrip};

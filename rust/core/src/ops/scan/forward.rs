@@ -2,7 +2,7 @@
 
 use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
-use super::series::{GROUP, Reader, Writer};
+use super::panel_io::{GROUP, Reader, Writer};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
 use crate::ops::common::{Buffer, Checkpoints, PerStrip};
 use crate::runtime::error::Result;

@@ -4,7 +4,7 @@ use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
 use super::Scan;
-use super::series::{GROUP, Reader};
+use super::panel_io::{GROUP, Reader};
 use crate::array::{Lookahead, Share, View, pieces};
 use crate::ops::common::{Buffer, PerStrip, Run, Strip};
 use crate::runtime::plan::{BAND, Band, Block, CHUNK};

@@ -5,10 +5,10 @@
 //! the stack, so the recurrence itself never sees a dtype, a stride or a distant cache line.
 
 mod backward;
+mod backward_panel;
 mod forward;
 mod inputs;
-mod retrace;
-mod series;
+mod panel_io;
 mod step;
 mod totals;
 

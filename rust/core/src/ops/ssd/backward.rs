@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::backward_span::{Retrace, sum_lanes};
 use super::forward::FLUSH_EVERY;
 use super::head::{Head, load_states};
-use super::retrace::{Retrace, sum_lanes};
 use super::span::{Group, Span, Window};
 use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Output, Upcoming, View, pieces};

@@ -7,9 +7,9 @@
 //! A task takes one sequence and some heads of one group. A head's channels sit in the vector lanes.
 
 mod backward;
+mod backward_span;
 mod forward;
 mod head;
-mod retrace;
 mod span;
 mod step;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::forward::FLUSH_EVERY;
 use super::inputs::{Inputs, SOFTPLUS_COST};
-use super::series::{GROUP, Reader, Writer};
+use super::panel_io::{GROUP, Reader, Writer};
 use super::{Backward, Scan};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
 use crate::ops::common::{Buffer, PerStrip};
