@@ -1,6 +1,6 @@
-//! Bands that a kernel reads or writes where they lie, a few rows at a time.
+//! Panels that a kernel reads or writes where they lie, a few rows at a time.
 //!
-//! A loop that only copies a band waits on the cache. In one that computes, the wait is hidden.
+//! A loop that only copies a panel waits on the cache. In one that computes, the wait is hidden.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -23,7 +23,7 @@ pub struct InPlace<'a, V> {
 pub struct InPlaceOutput<'a, V>(InPlace<'a, V>);
 
 impl<'a> View<'a> {
-    /// The band, if its columns are such vectors and its rows make whole groups.
+    /// The panel, if its columns are such vectors and its rows make whole groups.
     #[inline(always)]
     pub(crate) fn in_place<V: Vector>(
         &self,
@@ -83,7 +83,7 @@ impl<V: Vector> InPlaceOutput<'_, V> {
     pub fn write<const R: usize>(&self, first: usize, vector: usize, values: [V; R]) {
         with_dtype!(self.0.dtype, D => for i in 0..R {
             let to = self.0.start(first, R, vector, D);
-            // SAFETY: as in `read`, and the band is an `Output`'s.
+            // SAFETY: as in `read`, and the panel is an `Output`'s.
             unsafe { values[i].write(to.offset(i as isize * self.0.down), D) };
         });
     }

@@ -116,14 +116,17 @@ impl<V: Vector> Matrix<V> {
             assert!(width <= self.width && rows * self.stride <= self.vectors.len());
             let mut column = 0;
             while column < width {
-                let count = 1 << (width - column).min(V::TILE).ilog2();
-                let tile = Tile { left, part, right, row: 0, column, depth: size.depth };
-                // SAFETY: the assertions above cover every tile.
+                let count = 1 << (width - column).min(V::REGISTER_BLOCK).ilog2();
+                let microkernel =
+                    Microkernel { left, part, right, row: 0, column, depth: size.depth };
+                // SAFETY: the assertions above cover every microkernel.
                 unsafe {
                     match count {
-                        4 if V::TILE == 4 => tile.run_down::<4>(rows, self, old, ahead),
-                        2 => tile.run_down::<2>(rows, self, old, ahead),
-                        _ => tile.run_down::<1>(rows, self, old, ahead),
+                        4 if V::REGISTER_BLOCK == 4 => {
+                            microkernel.run_down::<4>(rows, self, old, ahead)
+                        }
+                        2 => microkernel.run_down::<2>(rows, self, old, ahead),
+                        _ => microkernel.run_down::<1>(rows, self, old, ahead),
                     }
                 }
                 column += count;
@@ -155,7 +158,7 @@ impl<T> Left<'_, T> {
 }
 
 /// A few rows and vectors of a product, whose sums stay in registers.
-struct Tile<'a, V: Vector> {
+struct Microkernel<'a, V: Vector> {
     left: Left<'a, V::Scalar>,
     part: Part,
     right: &'a Matrix<V>,
@@ -164,12 +167,12 @@ struct Tile<'a, V: Vector> {
     depth: usize,
 }
 
-impl<V: Vector> Tile<'_, V> {
+impl<V: Vector> Microkernel<'_, V> {
     /// Covers an even number of rows, at least 4, with tiles of 6 and of 4. Six rows of sums are
     /// enough to hide the latency of a multiply-add, and leave registers for the operands.
     ///
     /// # Safety
-    /// As for [`Tile::run`], for all the rows.
+    /// As for [`Microkernel::run`], for all the rows.
     #[inline(always)]
     unsafe fn run_down<const W: usize>(
         mut self,
@@ -193,14 +196,14 @@ impl<V: Vector> Tile<'_, V> {
     /// Gives `ROWS`.
     ///
     /// # Safety
-    /// `ROWS` rows and `W` vectors from the tile's corner must exist in all three operands.
+    /// `ROWS` rows and `W` vectors from the microkernel's corner must exist in all three operands.
     #[inline(always)]
     unsafe fn run<const ROWS: usize, const W: usize>(
         &self,
         out: &mut Matrix<V>,
         old: Old<V>,
     ) -> usize {
-        let Tile { part, row, column, depth, .. } = *self;
+        let Microkernel { part, row, column, depth, .. } = *self;
         let mut sums = [[V::zero(); W]; ROWS];
         let whole = match part {
             Part::Whole => 0..depth,
@@ -239,7 +242,7 @@ impl<V: Vector> Tile<'_, V> {
     }
 
     /// # Safety
-    /// As for [`Tile::add`], for each term.
+    /// As for [`Microkernel::add`], for each term.
     #[inline(always)]
     unsafe fn add_all<const ROWS: usize, const W: usize>(
         &self,
@@ -265,7 +268,7 @@ impl<V: Vector> Tile<'_, V> {
     /// Adds term `k` to some rows.
     ///
     /// # Safety
-    /// As for [`Tile::run`], and `k` must be below the depth.
+    /// As for [`Microkernel::run`], and `k` must be below the depth.
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const W: usize>(
         &self,
@@ -274,7 +277,7 @@ impl<V: Vector> Tile<'_, V> {
         rows: Range<usize>,
         sums: &mut [[V; W]; ROWS],
     ) {
-        let Tile { right, row, column, .. } = *self;
+        let Microkernel { right, row, column, .. } = *self;
         // SAFETY: the caller's promise.
         unsafe {
             let vectors =

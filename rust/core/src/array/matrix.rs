@@ -27,10 +27,10 @@ impl View<'_> {
             });
             for some in pieces(whole * V::LANES..columns, V::LANES) {
                 for part in pieces(rows.clone(), MAX_LANES) {
-                    let mut strip = [V::zero(); MAX_LANES];
-                    self.load(first + part.start - rows.start, &some, &mut strip[..part.len()]);
+                    let mut tile = [V::zero(); MAX_LANES];
+                    self.load(first + part.start - rows.start, &some, &mut tile[..part.len()]);
                     for (i, row) in part.enumerate() {
-                        matrix[row][some.start / V::LANES] = strip[i];
+                        matrix[row][some.start / V::LANES] = tile[i];
                     }
                 }
             }
@@ -120,11 +120,11 @@ impl Output<'_> {
             });
             for some in pieces(whole * V::LANES..columns, V::LANES) {
                 for part in pieces(rows.clone(), MAX_LANES) {
-                    let mut strip = [V::zero(); MAX_LANES];
+                    let mut tile = [V::zero(); MAX_LANES];
                     for (i, row) in part.clone().enumerate() {
-                        strip[i] = matrix[row][some.start / V::LANES];
+                        tile[i] = matrix[row][some.start / V::LANES];
                     }
-                    self.store(first + part.start - rows.start, &some, &strip[..part.len()]);
+                    self.store(first + part.start - rows.start, &some, &tile[..part.len()]);
                 }
             }
         })

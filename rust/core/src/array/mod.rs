@@ -52,7 +52,7 @@ pub(crate) use matrix::Upcoming;
 pub(crate) use pieces::pieces;
 pub(crate) use prefetch::{Lookahead, Pace, Share};
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
-pub(crate) use tile::STRIP;
+pub(crate) use tile::TILE_ROWS;
 
 pub const MAX_AXES: usize = 4;
 

@@ -1,39 +1,39 @@
-//! Prefetching for strips.
+//! Prefetching for tiles.
 
 use std::ops::Range;
 
-use super::{STRIP, View};
+use super::{TILE_ROWS, View};
 use crate::simd::prefetch;
 
-/// The cache lines of a few adjacent strips that will be needed soon.
+/// The cache lines of a few adjacent tiles that will be needed soon.
 ///
 /// Their rows are a page or more apart, which defeats the hardware prefetcher. A kernel therefore
-/// asks for one line per step of each strip that it works on, and memory works while it computes.
+/// asks for one line per step of each tile that it works on, and memory works while it computes.
 pub struct Lookahead<'a> {
     /// `(batch, length, dim)`.
     view: View<'a>,
     origin: *const u8,
-    /// From the lines that are asked for during one strip to those for the next.
+    /// From the lines that are asked for during one tile to those for the next.
     shift: isize,
-    strips: usize,
+    tiles: usize,
     lanes: usize,
-    offsets: [isize; STRIP],
+    offsets: [isize; TILE_ROWS],
 }
 
 impl<'a> Lookahead<'a> {
     /// Lines that are adjacent in memory are asked for one after another.
-    pub fn new(view: View<'a>, lanes: usize, strips: usize) -> Self {
+    pub fn new(view: View<'a>, lanes: usize, tiles: usize) -> Self {
         let [_, down, across, _] = view.strides;
         // Of two lines that a vector straddles, the first came with the vector before.
         let last = ((lanes - 1) * view.dtype.size()) as isize;
         let offsets = std::array::from_fn(|i| {
             let (step, channel) = match view.is_dense_along(1) {
-                true => (i % (STRIP / lanes) * lanes, i / (STRIP / lanes)),
-                false => (i / strips, i % strips * lanes),
+                true => (i % (TILE_ROWS / lanes) * lanes, i / (TILE_ROWS / lanes)),
+                false => (i / tiles, i % tiles * lanes),
             };
             step as isize * down + channel as isize * across + last
         });
-        Lookahead { view, origin: view.data, shift: 0, strips, lanes, offsets }
+        Lookahead { view, origin: view.data, shift: 0, tiles, lanes, offsets }
     }
 
     /// Aims at `steps` steps from this step and channel on, which need not exist.
@@ -43,18 +43,18 @@ impl<'a> Lookahead<'a> {
         self.origin = self.view.address(sequence, step).wrapping_offset(channel as isize * across);
         self.shift = match self.view.is_dense_along(1) {
             true => self.lanes as isize * across,
-            false => (steps >> self.strips.ilog2()) as isize * down,
+            false => (steps >> self.tiles.ilog2()) as isize * down,
         };
     }
 
     #[inline(always)]
-    fn lines(&self, strip: usize) -> Lines<'_> {
-        Lines(self.origin.wrapping_offset(strip as isize * self.shift), &self.offsets)
+    fn lines(&self, tile: usize) -> Lines<'_> {
+        Lines(self.origin.wrapping_offset(tile as isize * self.shift), &self.offsets)
     }
 }
 
 #[derive(Clone, Copy)]
-struct Lines<'a>(*const u8, &'a [isize; STRIP]);
+struct Lines<'a>(*const u8, &'a [isize; TILE_ROWS]);
 
 impl Lines<'_> {
     #[inline(always)]
@@ -65,7 +65,7 @@ impl Lines<'_> {
     }
 }
 
-/// Deals lookaheads out among a strip's loops, in proportion to the time that each takes. Asked
+/// Deals lookaheads out among a tile's loops, in proportion to the time that each takes. Asked
 /// for in a burst, lines would fill the processor's queue and stall it.
 #[derive(Clone, Copy)]
 pub struct Pace<'a> {
@@ -96,19 +96,19 @@ impl<'a> Pace<'a> {
     }
 }
 
-/// What one loop fetches during one strip. Most have one array, which then stays in registers.
+/// What one loop fetches during one tile. Most have one array, which then stays in registers.
 #[derive(Clone, Copy)]
 pub struct Share<'a> {
     first: Option<Lines<'a>>,
     rest: &'a [Lookahead<'a>],
-    strip: usize,
+    tile: usize,
 }
 
 impl<'a> Share<'a> {
     #[inline(always)]
-    pub fn new(arrays: &'a [Lookahead<'a>], strip: usize) -> Self {
-        let first = arrays.first().map(|array| array.lines(strip));
-        Share { first, rest: arrays.get(1..).unwrap_or(&[]), strip }
+    pub fn new(arrays: &'a [Lookahead<'a>], tile: usize) -> Self {
+        let first = arrays.first().map(|array| array.lines(tile));
+        Share { first, rest: arrays.get(1..).unwrap_or(&[]), tile }
     }
 
     /// Asks for the lines that are due at steps `first..first + STEPS`.
@@ -116,7 +116,7 @@ impl<'a> Share<'a> {
     pub fn fetch<const STEPS: usize>(self, first: usize) {
         self.fetch_first::<STEPS>(first);
         for array in self.rest {
-            array.lines(self.strip).fetch::<STEPS>(first);
+            array.lines(self.tile).fetch::<STEPS>(first);
         }
     }
 
@@ -131,7 +131,7 @@ impl<'a> Share<'a> {
     #[inline(always)]
     pub fn fetch_rest(self, steps: &Range<usize>) {
         for array in self.rest {
-            steps.clone().for_each(|t| array.lines(self.strip).fetch::<1>(t));
+            steps.clone().for_each(|t| array.lines(self.tile).fetch::<1>(t));
         }
     }
 }

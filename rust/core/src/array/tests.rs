@@ -64,7 +64,7 @@ fn layouts(shape: [usize; 2]) -> [[isize; 2]; 7] {
 
 #[derive(Clone, Copy, Debug)]
 enum Way {
-    Strips,
+    Tiles,
     AllRows,
     InPlace,
     Rows,
@@ -80,25 +80,25 @@ impl VectorKernel for Copying<'_> {
     fn run<V: Vector>(&self) {
         let (Copying(from, to, way), [rows, columns, ..]) = (self, self.0.shape);
         let (one_sequence, into) = (as_sequence(*from), Output(as_sequence(to.0)));
-        let mut strip = vec![V::zero(); rows];
+        let mut tile = vec![V::zero(); rows];
         for some in pieces(0..columns, V::LANES) {
             match way {
-                Way::Strips => {
-                    from.load(0, &some, &mut strip);
-                    to.store(0, &some, &strip);
+                Way::Tiles => {
+                    from.load(0, &some, &mut tile);
+                    to.store(0, &some, &tile);
                 }
                 Way::AllRows => {
-                    from.load_all(&some, &mut strip);
-                    to.store_all(&some, &strip);
+                    from.load_all(&some, &mut tile);
+                    to.store_all(&some, &tile);
                 }
                 Way::InPlace => {
                     match from.in_place::<V>(&(0..rows), &some, 1) {
-                        Some(from) => (0..rows).for_each(|i| [strip[i]] = from.read(i, 0)),
-                        None => from.load(0, &some, &mut strip),
+                        Some(from) => (0..rows).for_each(|i| [tile[i]] = from.read(i, 0)),
+                        None => from.load(0, &some, &mut tile),
                     }
                     match to.in_place(&(0..rows), &some, 1) {
-                        Some(to) => (0..rows).for_each(|i| to.write(i, 0, [strip[i]])),
-                        None => to.store(0, &some, &strip),
+                        Some(to) => (0..rows).for_each(|i| to.write(i, 0, [tile[i]])),
+                        None => to.store(0, &some, &tile),
                     }
                 }
                 Way::Rows => {
@@ -145,7 +145,7 @@ fn check_copies(shape: [usize; 2], from: (DType, [isize; 2]), to: (DType, [isize
         unsafe { to.0.write(want.view().address(i, j), value(row, column)) };
     }
     for isa in Isa::available() {
-        for way in [Way::Strips, Way::AllRows, Way::InPlace, Way::Rows, Way::CopyRow] {
+        for way in [Way::Tiles, Way::AllRows, Way::InPlace, Way::Rows, Way::CopyRow] {
             let [mut narrow, mut wide] = [(); 2].map(|()| Matrix::new(to.0, shape, to.1));
             isa.run_as::<f32, _>(Copying(source.view(), narrow.output(), way));
             isa.run_as::<f64, _>(Copying(source.view(), wide.output(), way));

@@ -1,4 +1,4 @@
-//! Strips: some rows of a matrix by one vector of its columns, moved to and from vectors.
+//! Tiles: some rows of a matrix by one vector of its columns, moved to and from vectors.
 //!
 //! This is where dtypes and strides end. A matrix whose rows are adjacent in memory, such as a
 //! time-contiguous input, is transposed square by square in registers.
@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::{Output, View, pieces};
 use crate::simd::{Bytes, DType, MAX_LANES, Real, Vector, outlined};
 
-/// The rows in a full strip.
-pub const STRIP: usize = 64;
+/// The rows in a full tile.
+pub const TILE_ROWS: usize = 64;
 const PACKED: usize = 4;
 /// Fewer values than this are moved one at a time, which is quicker than transposing a square.
 const WORTH_A_SQUARE: usize = 32;
@@ -43,18 +43,18 @@ unsafe fn write_some<V: Vector>(vector: V, to: *mut u8, dtype: DType, count: usi
 }
 
 impl View<'_> {
-    /// Fills `strip[i]` with `columns` of row `first + i`, and zeros in the spare lanes.
+    /// Fills `tile[i]` with `columns` of row `first + i`, and zeros in the spare lanes.
     #[inline(always)]
-    pub(crate) fn load<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &mut [V]) {
+    pub(crate) fn load<V: Vector>(&self, first: usize, columns: &Range<usize>, tile: &mut [V]) {
         assert!(columns.len() <= V::LANES);
-        self.check(first + strip.len(), columns.end);
+        self.check(first + tile.len(), columns.end);
         if columns.len() < V::LANES || !self.is_dense_along(1) {
             // SAFETY: checked above.
-            return outlined!(V, { unsafe { self.load_any(first, columns, strip) } });
+            return outlined!(V, { unsafe { self.load_any(first, columns, tile) } });
         }
-        with_dtype!(self.dtype, D => for i in 0..strip.len() {
+        with_dtype!(self.dtype, D => for i in 0..tile.len() {
             // SAFETY: these `LANES` columns exist and are adjacent.
-            strip[i] = unsafe { V::read(self.address(first + i, columns.start), D) };
+            tile[i] = unsafe { V::read(self.address(first + i, columns.start), D) };
         })
     }
 
@@ -68,16 +68,16 @@ impl View<'_> {
 
     /// [`View::load`] of every row, which is quick for a convolution's usual four taps.
     #[inline(always)]
-    pub(crate) fn load_all<V: Vector>(&self, columns: &Range<usize>, strip: &mut [V]) {
-        if !self.is_packed::<V>(strip.len(), columns) {
-            return self.load(0, columns, strip);
+    pub(crate) fn load_all<V: Vector>(&self, columns: &Range<usize>, tile: &mut [V]) {
+        if !self.is_packed::<V>(tile.len(), columns) {
+            return self.load(0, columns, tile);
         }
         let (mut vectors, from) = ([V::zero(); PACKED], self.address(0, columns.start));
         with_dtype!(self.dtype, D => for i in 0..PACKED {
             // SAFETY: these are the values of the columns, which exist and are adjacent.
             vectors[i] = unsafe { V::read(from.add(i * V::LANES * D.size()), D) };
         });
-        strip.copy_from_slice(&riffle(vectors, V::LANES.ilog2()));
+        tile.copy_from_slice(&riffle(vectors, V::LANES.ilog2()));
     }
 
     /// Whether `rows` is `PACKED`, and a whole vector of such columns lies end to end.
@@ -92,12 +92,12 @@ impl View<'_> {
     /// # Safety
     /// The rows and the columns must exist.
     #[inline(always)]
-    unsafe fn load_any<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &mut [V]) {
-        let is_transposed = self.is_worth_transposing(strip.len(), columns);
+    unsafe fn load_any<V: Vector>(&self, first: usize, columns: &Range<usize>, tile: &mut [V]) {
+        let is_transposed = self.is_worth_transposing(tile.len(), columns);
         // SAFETY: the caller's promise. Each read is of values that are adjacent, as checked.
         unsafe {
             if is_transposed {
-                for some in pieces(0..strip.len(), V::LANES) {
+                for some in pieces(0..tile.len(), V::LANES) {
                     let (mut square, row) = ([V::zero(); MAX_LANES], first + some.start);
                     let (from, across) = (self.address(row, columns.start), self.strides[1]);
                     if some.len() == V::LANES && columns.len() == V::LANES {
@@ -105,7 +105,7 @@ impl View<'_> {
                             square[j] = V::read(from.offset(j as isize * across), D);
                         });
                         V::transpose(&mut square);
-                        strip[some.start..][..V::LANES].copy_from_slice(&square[..V::LANES]);
+                        tile[some.start..][..V::LANES].copy_from_slice(&square[..V::LANES]);
                         continue;
                     }
                     let mut part = [V::zero(); MAX_LANES];
@@ -113,20 +113,20 @@ impl View<'_> {
                         part[j] = read_some(from.offset(j as isize * across), D, some.len());
                     });
                     V::transpose(&mut part);
-                    strip[some.clone()].copy_from_slice(&part[..some.len()]);
+                    tile[some.clone()].copy_from_slice(&part[..some.len()]);
                 }
             } else if self.is_dense_along(1) {
-                with_dtype!(self.dtype, D => for i in 0..strip.len() {
-                    strip[i] = read_some(self.address(first + i, columns.start), D, columns.len());
+                with_dtype!(self.dtype, D => for i in 0..tile.len() {
+                    tile[i] = read_some(self.address(first + i, columns.start), D, columns.len());
                 })
             } else if columns.len() == V::LANES && self.strides[1] == 0 {
                 // The gradient of a sum arrives as one value, expanded.
-                for i in 0..strip.len() {
-                    strip[i] = V::constant(self.dtype.read(self.address(first + i, 0)));
+                for i in 0..tile.len() {
+                    tile[i] = V::constant(self.dtype.read(self.address(first + i, 0)));
                 }
             } else {
-                for i in 0..strip.len() {
-                    strip[i] = V::load(&self.gather(first + i, columns));
+                for i in 0..tile.len() {
+                    tile[i] = V::load(&self.gather(first + i, columns));
                 }
             }
         }
@@ -162,27 +162,27 @@ impl Output<'_> {
 
     /// The inverse of [`View::load`]. Spare lanes are dropped.
     #[inline(always)]
-    pub(crate) fn store<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {
+    pub(crate) fn store<V: Vector>(&self, first: usize, columns: &Range<usize>, tile: &[V]) {
         assert!(columns.len() <= V::LANES);
-        self.0.check(first + strip.len(), columns.end);
+        self.0.check(first + tile.len(), columns.end);
         if columns.len() < V::LANES || !self.0.is_dense_along(1) {
             // SAFETY: checked above.
-            return outlined!(V, { unsafe { self.store_any(first, columns, strip) } });
+            return outlined!(V, { unsafe { self.store_any(first, columns, tile) } });
         }
-        with_dtype!(self.0.dtype, D => for i in 0..strip.len() {
+        with_dtype!(self.0.dtype, D => for i in 0..tile.len() {
             // SAFETY: these `LANES` columns exist and are adjacent.
-            unsafe { strip[i].write(self.0.address(first + i, columns.start), D) };
+            unsafe { tile[i].write(self.0.address(first + i, columns.start), D) };
         })
     }
 
     /// The inverse of [`View::load_all`].
     #[inline(always)]
-    pub(crate) fn store_all<V: Vector>(&self, columns: &Range<usize>, strip: &[V]) {
-        if !self.0.is_packed::<V>(strip.len(), columns) {
-            return self.store(0, columns, strip);
+    pub(crate) fn store_all<V: Vector>(&self, columns: &Range<usize>, tile: &[V]) {
+        if !self.0.is_packed::<V>(tile.len(), columns) {
+            return self.store(0, columns, tile);
         }
         let rounds = if V::LANES > 1 { PACKED.ilog2() } else { 0 };
-        let vectors = riffle([strip[0], strip[1], strip[2], strip[3]], rounds);
+        let vectors = riffle([tile[0], tile[1], tile[2], tile[3]], rounds);
         let to = self.0.address(0, columns.start);
         with_dtype!(self.0.dtype, D => for i in 0..PACKED {
             // SAFETY: these are the values of the columns, which exist and are adjacent.
@@ -193,16 +193,16 @@ impl Output<'_> {
     /// # Safety
     /// The rows and the columns must exist.
     #[inline(always)]
-    unsafe fn store_any<V: Vector>(&self, first: usize, columns: &Range<usize>, strip: &[V]) {
+    unsafe fn store_any<V: Vector>(&self, first: usize, columns: &Range<usize>, tile: &[V]) {
         let view = &self.0;
         // SAFETY: the caller's promise. Each write is of values that are adjacent, as checked.
         unsafe {
-            if view.is_worth_transposing(strip.len(), columns) {
-                for some in pieces(0..strip.len(), V::LANES) {
+            if view.is_worth_transposing(tile.len(), columns) {
+                for some in pieces(0..tile.len(), V::LANES) {
                     let to = view.address(first + some.start, columns.start);
                     let (mut square, across) = ([V::zero(); MAX_LANES], view.strides[1]);
                     if some.len() == V::LANES && columns.len() == V::LANES {
-                        square[..V::LANES].copy_from_slice(&strip[some.start..][..V::LANES]);
+                        square[..V::LANES].copy_from_slice(&tile[some.start..][..V::LANES]);
                         V::transpose(&mut square);
                         with_dtype!(view.dtype, D => for j in 0..V::LANES {
                             square[j].write(to.offset(j as isize * across), D);
@@ -210,19 +210,19 @@ impl Output<'_> {
                         continue;
                     }
                     let mut part = [V::zero(); MAX_LANES];
-                    part[..some.len()].copy_from_slice(&strip[some.clone()]);
+                    part[..some.len()].copy_from_slice(&tile[some.clone()]);
                     V::transpose(&mut part);
                     with_dtype!(view.dtype, D => for j in 0..columns.len() {
                         write_some(part[j], to.offset(j as isize * across), D, some.len());
                     });
                 }
             } else if view.is_dense_along(1) {
-                with_dtype!(view.dtype, D => for i in 0..strip.len() {
-                    write_some(strip[i], view.address(first + i, columns.start), D, columns.len());
+                with_dtype!(view.dtype, D => for i in 0..tile.len() {
+                    write_some(tile[i], view.address(first + i, columns.start), D, columns.len());
                 })
             } else {
-                for i in 0..strip.len() {
-                    self.scatter(first + i, columns, &strip[i].lanes());
+                for i in 0..tile.len() {
+                    self.scatter(first + i, columns, &tile[i].lanes());
                 }
             }
         }

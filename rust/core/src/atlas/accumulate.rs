@@ -27,8 +27,8 @@ const SLAB: usize = 1 << 18;
 /// Rows read side by side: each running sum is loaded and stored once for all of them.
 const TOGETHER: usize = 8;
 /// Positions, and rows of dense columns, collected for each matrix product.
-const GROUP_TILE: usize = 32;
-const ROW_TILE: usize = 256;
+const POSITIONS_PER_PRODUCT: usize = 32;
+const ROWS_PER_PRODUCT: usize = 256;
 
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
 ///
@@ -51,7 +51,8 @@ pub fn accumulate(
         let size = slab.len().div_ceil(most_tasks).max(512).max(8 * design.columns());
         let work = slab.len() * (dims + design.columns());
         let running = workers.threads_for(work).min(slab.len().div_ceil(size));
-        let per_task = 2 * Moments::size(design.columns(), dims) + (GROUP_TILE + TOGETHER) * dims;
+        let per_task =
+            2 * Moments::size(design.columns(), dims) + (POSITIONS_PER_PRODUCT + TOGETHER) * dims;
         memory::require((running + 1) * per_task)?;
         let (mut dealt, mut by_group) = (Default::default(), None);
         let by = groups.as_ref().map(|(_, by)| *by);
@@ -135,8 +136,8 @@ impl Kernel for Task<'_> {
         let mut rest = rows;
         let groups: Vec<&[usize]> =
             sizes.iter().filter_map(|&size| rest.split_off(..size)).collect();
-        for tile in groups.chunks(GROUP_TILE) {
-            let turns = in_turns(tile);
+        for positions in groups.chunks(POSITIONS_PER_PRODUCT) {
+            let turns = round_robin(positions);
             for (turn, &(group, some)) in turns.iter().enumerate() {
                 if turn % 32 == 0 {
                     stop.check()?;
@@ -150,7 +151,7 @@ impl Kernel for Task<'_> {
                     _ => data.add::<S, TOGETHER>(x, some, weights, total, ahead),
                 }
             }
-            sums.add_groups(tile);
+            sums.add_groups(positions);
         }
         let hot = data.hot.take().map(|(_, sums)| sums);
         let mut norms = data.squared_norms.take().unwrap_or_default();
@@ -163,7 +164,7 @@ impl Kernel for Task<'_> {
 
 /// Lets the groups take turns, a few rows at a time. Consecutive turns then read consecutive rows of
 /// the same sequences, which the hardware prefetcher follows.
-fn in_turns<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
+fn round_robin<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
     let mut left: Vec<_> = groups.iter().map(|rows| rows.chunks(TOGETHER)).enumerate().collect();
     let mut turns = Vec::new();
     while !left.is_empty() {
@@ -404,15 +405,15 @@ impl<'a> DesignSums<'a> {
             zx,
             rows: Vec::new(),
             x_total: vec![0.0; dims],
-            group_z: vec![0.0; GROUP_TILE * columns],
-            group_x: vec![0.0; GROUP_TILE * dims.next_multiple_of(MAX_LANES)],
+            group_z: vec![0.0; POSITIONS_PER_PRODUCT * columns],
+            group_x: vec![0.0; POSITIONS_PER_PRODUCT * dims.next_multiple_of(MAX_LANES)],
         }
     }
 
     /// Adds rows to a position of the tile. Gives their shifted dense columns, and its sum of `x`.
     fn add_rows(&mut self, group: usize, rows: &[usize]) -> (&[f64], &mut [f64]) {
         let (fourier, dense) = (self.design.waves.columns(), self.design.dense_columns());
-        if self.rows.len() >= ROW_TILE * dense {
+        if self.rows.len() >= ROWS_PER_PRODUCT * dense {
             self.flush_rows();
         }
         let start = self.rows.len();

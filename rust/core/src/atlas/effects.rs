@@ -21,7 +21,7 @@ use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, prefetch};
 
 /// Effects in each matrix product, whose sums stay in cache.
-const TILE: usize = 32;
+const EFFECTS_PER_PRODUCT: usize = 32;
 
 pub struct Effects<'a> {
     pub sums: &'a GroupSums,
@@ -53,10 +53,13 @@ pub fn regress_jointly(
     table: &mut [f64],
 ) -> Result<JointFit> {
     let (columns, dims) = (moments.columns(), moments.dims());
-    let size = (effects.count / 64).max(8 * columns).max(TILE).next_multiple_of(TILE);
+    let size = (effects.count / 64)
+        .max(8 * columns)
+        .max(EFFECTS_PER_PRODUCT)
+        .next_multiple_of(EFFECTS_PER_PRODUCT);
     let work = effects.count * (dims + 3 * columns) * (2 + columns / 4);
     let (tasks, copy) = (effects.count.div_ceil(size), Moments::size(columns, dims));
-    let per_task = 3 * copy + TILE * (dims + 4 * columns);
+    let per_task = 3 * copy + EFFECTS_PER_PRODUCT * (dims + 4 * columns);
     let running = workers.threads_for(work).min(tasks);
     let indices = effects.count * effects.layers.len() * size_of::<Option<Sums>>() / 8;
     memory::require(COPIES * copy + (running + 1) * per_task + 2 * tasks * dims + indices)?;
@@ -277,11 +280,12 @@ impl Kernel for Discount<'_> {
         let (columns, dims) = (groups.mean_z.len(), groups.mean_x.len());
         let (end, mut found) =
             (groups.effects.count.min(start + size), Discounts::new(columns, dims));
-        let (mut z, mut x) = (vec![0.0; TILE * columns], vec![0.0; TILE * dims]);
-        let mut weighted = [(); 3].map(|()| Mat::zeros(columns + 1, TILE));
+        let (mut z, mut x) =
+            (vec![0.0; EFFECTS_PER_PRODUCT * columns], vec![0.0; EFFECTS_PER_PRODUCT * dims]);
+        let mut weighted = [(); 3].map(|()| Mat::zeros(columns + 1, EFFECTS_PER_PRODUCT));
         let mut xz = Mat::zeros(dims, columns + 1);
-        for first in (start..end).step_by(TILE) {
-            let len = TILE.min(end - first);
+        for first in (start..end).step_by(EFFECTS_PER_PRODUCT) {
+            let len = EFFECTS_PER_PRODUCT.min(end - first);
             for i in 0..len {
                 let z = &mut z[i * columns..][..columns];
                 let weights = groups.read(first + i, z, &mut x[i * dims..][..dims]);
@@ -327,13 +331,17 @@ impl Kernel for Fill<'_> {
         let Fill { groups, start, slopes, offsets: [offset, offset_alone], table, taken } = self;
         let (columns, dims) = slopes.shape();
         let (taken, taken_alone) = taken.split_at_mut(dims);
-        let (mut z, mut weights) = (vec![0.0; TILE * columns], [Weights::default(); TILE]);
+        let (mut z, mut weights) =
+            (vec![0.0; EFFECTS_PER_PRODUCT * columns], [Weights::default(); EFFECTS_PER_PRODUCT]);
         let slopes = slopes.transpose().to_owned();
-        for (tile, table) in table.chunks_mut(TILE * dims).enumerate() {
+        for (product, table) in table.chunks_mut(EFFECTS_PER_PRODUCT * dims).enumerate() {
             let len = table.len() / dims;
             for (i, x) in table.chunks_exact_mut(dims).enumerate() {
-                weights[i] =
-                    groups.read(start + tile * TILE + i, &mut z[i * columns..][..columns], x);
+                weights[i] = groups.read(
+                    start + product * EFFECTS_PER_PRODUCT + i,
+                    &mut z[i * columns..][..columns],
+                    x,
+                );
                 let (n, lost) = (weights[i].n, weights[i].powers()[1].0);
                 for ((taken, sum), offset) in taken_alone.iter_mut().zip(&*x).zip(offset_alone) {
                     *taken += lost * (sum + n * offset) * (sum + n * offset);

@@ -5,19 +5,19 @@ use std::ops::Range;
 use super::design::Waves;
 use crate::array::pieces;
 
-/// Sorts rows by bands of positions, and cuts them into tasks of about `size` rows. Few tasks then
+/// Sorts rows by buckets of positions, and cuts them into tasks of about `size` rows. Few tasks then
 /// share a position.
 pub(super) fn deal(rows: &[usize], waves: &Waves, size: usize) -> (Vec<usize>, Vec<Range<usize>>) {
     let (low, high) = waves.bounds;
     let tasks = rows.len().div_ceil(size) as u64;
     let shift = (high.abs_diff(low) / tasks + 1).next_power_of_two().ilog2();
-    let band = |row| waves.key(row) >> shift;
-    let sorted = if tasks == 1 { rows.to_vec() } else { sorted_by(rows, band) };
+    let bucket = |row| waves.key(row) >> shift;
+    let sorted = if tasks == 1 { rows.to_vec() } else { sorted_by(rows, bucket) };
     let (mut ranges, mut start) = (Vec::new(), 0);
     while start < sorted.len() {
-        // Bands of less than half a task join the next.
-        let last = band(sorted[(start + size / 2).min(sorted.len() - 1)]);
-        let count = sorted[start..].partition_point(|&row| tasks == 1 || band(row) <= last);
+        // Buckets of less than half a task join the next.
+        let last = bucket(sorted[(start + size / 2).min(sorted.len() - 1)]);
+        let count = sorted[start..].partition_point(|&row| tasks == 1 || bucket(row) <= last);
         ranges.extend(pieces(start..start + count, count.div_ceil(count.div_ceil(size))));
         start += count;
     }

@@ -14,7 +14,7 @@ use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
 /// Values in a table that is made for one call. Positions beyond that are taken in bands.
-const BAND: usize = 1 << 21;
+const TABLE_VALUES: usize = 1 << 21;
 /// Values in a table that the last-level cache holds. Reading a row of that for every row costs less
 /// than leaving the order of memory, in which each fresh page is written just after it is cleared.
 const CACHED: usize = 1 << 20;
@@ -89,10 +89,10 @@ pub fn apply(
         run(table, None, rows)?;
     } else {
         let every_key = distinct(rows, waves.bounds, |row| waves.key(row));
-        for keys in every_key.chunks((BAND / dims).max(1)) {
-            let band = keys[0]..=keys[keys.len() - 1];
+        for keys in every_key.chunks((TABLE_VALUES / dims).max(1)) {
+            let covered = keys[0]..=keys[keys.len() - 1];
             let some: Vec<usize> =
-                rows.iter().copied().filter(|&row| band.contains(&waves.key(row))).collect();
+                rows.iter().copied().filter(|&row| covered.contains(&waves.key(row))).collect();
             run(&predictor.table(workers, waves, keys)?, Some(keys), &some)?;
         }
     }

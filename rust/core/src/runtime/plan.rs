@@ -1,17 +1,17 @@
-//! How a `(batch, length, dim)` array is cut into blocks, chunks, runs, bands and strips.
+//! How a `(batch, length, dim)` array is cut into blocks, chunks, runs, panels and tiles.
 
 use std::ops::Range;
 
-use crate::array::{Lookahead, STRIP, View, pieces};
+use crate::array::{Lookahead, TILE_ROWS, View, pieces};
 use crate::simd::{MAX_LANES, Vector};
 
 /// The steps in a chunk.
-pub const CHUNK: usize = STRIP;
-/// Wider blocks share each page and each copy of B and C among more strips.
+pub const CHUNK: usize = TILE_ROWS;
+/// Wider blocks share each page and each copy of B and C among more tiles.
 pub const WIDEST_BLOCK: usize = 256;
-/// The most strips in a [`Band`].
-pub const BAND: usize = 4;
-const BAND_WIDTH: usize = BAND * MAX_LANES;
+/// The most tiles in a [`Panel`].
+pub const PANEL_TILES: usize = 4;
+const PANEL_WIDTH: usize = PANEL_TILES * MAX_LANES;
 /// Short sequences share a block, and so its buffers and parameters, up to this many steps.
 const STEPS_PER_BLOCK: usize = 8 * CHUNK;
 /// They do not if that would leave fewer blocks than this.
@@ -41,38 +41,38 @@ impl Block {
         }
     }
 
-    /// Aims at the band after this one, which may be the first of the `next` chunk.
+    /// Aims at the panel after this one, which may be the first of the `next` chunk.
     #[inline(always)]
-    pub fn aim(&self, ahead: &mut [Lookahead], band: &Band, next: (usize, usize)) {
-        let ((sequence, step), channel) = match band.channels.end < self.channels.end {
-            true => ((band.sequence, band.steps.start), band.channels.end),
+    pub fn aim(&self, ahead: &mut [Lookahead], panel: &Panel, next: (usize, usize)) {
+        let ((sequence, step), channel) = match panel.channels.end < self.channels.end {
+            true => ((panel.sequence, panel.steps.start), panel.channels.end),
             false => (next, self.channels.start),
         };
         for array in ahead {
-            array.aim(sequence, step, channel, band.steps.len());
+            array.aim(sequence, step, channel, panel.steps.len());
         }
     }
 }
 
-/// A few adjacent strips of one chunk.
+/// A few adjacent tiles of one chunk.
 ///
-/// Widths are often multiples of 256, which puts all the rows of one strip in the same few sets and
-/// banks of the cache. Going across a band before going down it spreads them out.
+/// Widths are often multiples of 256, which puts all the rows of one tile in the same few sets and
+/// banks of the cache. Going across a panel before going down it spreads them out.
 #[derive(Clone, Default)]
-pub struct Band {
+pub struct Panel {
     pub sequence: usize,
     pub steps: Range<usize>,
     pub channels: Range<usize>,
 }
 
-impl Band {
-    /// The channels of each strip.
+impl Panel {
+    /// The channels of each tile.
     #[inline(always)]
-    pub fn strips<V: Vector>(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<V> {
+    pub fn tiles<V: Vector>(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<V> {
         pieces(self.channels.clone(), V::LANES)
     }
 
-    /// The number of strips.
+    /// The number of tiles.
     #[inline(always)]
     pub fn width<V: Vector>(&self) -> usize {
         (self.channels.end - self.channels.start).div_ceil(V::LANES)
@@ -92,11 +92,11 @@ impl Blocks {
     /// Wide blocks use memory best. The last ones are narrow, so that the threads finish together.
     pub fn for_threads(u: &View, per_group: usize, widest: usize, threads: usize) -> Self {
         let [batch, _, dim, _] = u.shape();
-        let narrowest = (batch * dim / threads).min(BAND_WIDTH);
+        let narrowest = (batch * dim / threads).min(PANEL_WIDTH);
         let mut blocks = Self::new(u, per_group, narrowest..widest, 3 * threads - 2);
         if threads > 1 {
             let wide = blocks.last.split_off(blocks.last.len().saturating_sub(threads));
-            blocks.last.extend(wide.into_iter().flat_map(|wide| pieces(wide, BAND_WIDTH)));
+            blocks.last.extend(wide.into_iter().flat_map(|wide| pieces(wide, PANEL_WIDTH)));
         }
         blocks
     }
@@ -114,7 +114,7 @@ impl Blocks {
         let width = (batch * dim / wanted).max(widths.start).min(widths.end);
         let (width, per_group) = (width.clamp(MAX_LANES, WIDEST_BLOCK), per_group.max(1));
         let even = per_group.div_ceil(per_group.div_ceil(width));
-        let even = even.next_multiple_of(if even > BAND_WIDTH { BAND_WIDTH } else { MAX_LANES });
+        let even = even.next_multiple_of(if even > PANEL_WIDTH { PANEL_WIDTH } else { MAX_LANES });
         let groups = pieces(0..dim, per_group);
         let channels: Vec<_> = groups.flat_map(|group| pieces(group, even)).collect();
         let together = (batch * channels.len() / wanted.max(FEWEST_BLOCKS))

@@ -61,7 +61,7 @@ impl F32x8 {
 impl Vector for F32x8 {
     type Scalar = f32;
     const LANES: usize = 8;
-    const TILE: usize = 2;
+    const REGISTER_BLOCK: usize = 2;
 
     needs_features!("avx2,fma,f16c");
 
@@ -139,7 +139,7 @@ impl Vector for F32x8 {
 impl Vector for F64x4 {
     type Scalar = f64;
     const LANES: usize = 4;
-    const TILE: usize = 2;
+    const REGISTER_BLOCK: usize = 2;
 
     needs_features!("avx2,fma,f16c");
 

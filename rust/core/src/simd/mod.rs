@@ -138,7 +138,7 @@ pub trait Vector: Arithmetic {
     /// bits it is 2, so that results just below the largest float do not overflow early.
     const HEADROOM: f64 = 2.0;
     /// The vectors in a row of a product's tile: 4 with 32 registers, and 2 with 16.
-    const TILE: usize = 4;
+    const REGISTER_BLOCK: usize = 4;
 
     fn splat(value: Self::Scalar) -> Self;
     /// `self * factor + addend`, fused where the hardware can.

@@ -6,21 +6,21 @@ use crate::runtime::plan::{Block, CHUNK};
 use crate::simd::Vector;
 
 /// One value for each step of a chunk.
-pub type Strip<V> = [V; CHUNK];
+pub type Tile<V> = [V; CHUNK];
 
-/// A strip with a gap after it. Without the gap, the same step of every strip would have the same
+/// A tile with a gap after it. Without the gap, the same step of every tile would have the same
 /// low bits in its address, and the processor would take a load for one that must wait on a store.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Buffer<V>(Strip<V>, V);
+pub struct TileBuffer<V>(Tile<V>, V);
 
-impl<V: Vector> Buffer<V> {
+impl<V: Vector> TileBuffer<V> {
     #[inline(always)]
     pub fn zeros(count: usize) -> Vec<Self> {
-        vec![Buffer([V::zero(); CHUNK], V::zero()); count]
+        vec![TileBuffer([V::zero(); CHUNK], V::zero()); count]
     }
 
-    /// `first` is a multiple of `R`, as in [`Buffer::set`].
+    /// `first` is a multiple of `R`, as in [`TileBuffer::set`].
     #[inline(always)]
     pub fn get<const R: usize>(&self, first: usize) -> [V; R] {
         self.0.as_chunks().0[first / R]
@@ -32,34 +32,34 @@ impl<V: Vector> Buffer<V> {
     }
 }
 
-impl<V> std::ops::Deref for Buffer<V> {
-    type Target = Strip<V>;
+impl<V> std::ops::Deref for TileBuffer<V> {
+    type Target = Tile<V>;
     #[inline(always)]
-    fn deref(&self) -> &Strip<V> {
+    fn deref(&self) -> &Tile<V> {
         &self.0
     }
 }
 
-impl<V> std::ops::DerefMut for Buffer<V> {
+impl<V> std::ops::DerefMut for TileBuffer<V> {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Strip<V> {
+    fn deref_mut(&mut self) -> &mut Tile<V> {
         &mut self.0
     }
 }
 
-/// `count` vectors for each strip of a block: parameters, states or their gradients.
+/// `count` vectors for each tile of a block: parameters, states or their gradients.
 #[derive(Clone)]
-pub struct PerStrip<V> {
+pub struct PerTile<V> {
     vectors: Vec<V>,
     count: usize,
 }
 
-impl<V: Vector> PerStrip<V> {
+impl<V: Vector> PerTile<V> {
     /// Reads the block's rows of a `(dim, count)` matrix, or zeros if there is none.
     #[inline(always)]
     pub fn load(matrix: Option<View>, block: &Block, count: usize) -> Self {
-        let strips = block.channels.len().div_ceil(V::LANES);
-        let mut all = PerStrip { vectors: vec![V::zero(); strips * count], count };
+        let tiles = block.channels.len().div_ceil(V::LANES);
+        let mut all = PerTile { vectors: vec![V::zero(); tiles * count], count };
         if matrix.is_some() {
             all.reload(matrix, block);
         }
@@ -69,16 +69,16 @@ impl<V: Vector> PerStrip<V> {
     #[inline(always)]
     pub fn reload(&mut self, matrix: Option<View>, block: &Block) {
         let Some(matrix) = matrix else { return self.vectors.fill(V::zero()) };
-        for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-            matrix.transposed().load_all(&channels, &mut self[strip]);
+        for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+            matrix.transposed().load_all(&channels, &mut self[tile]);
         }
     }
 
     /// Writes the block's rows of a `(dim, count)` matrix.
     #[inline(always)]
     pub fn store(&self, matrix: Output, block: &Block) {
-        for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-            matrix.transposed().store(0, &channels, &self[strip]);
+        for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+            matrix.transposed().store(0, &channels, &self[tile]);
         }
     }
 
@@ -99,17 +99,17 @@ impl<V: Vector> PerStrip<V> {
     }
 }
 
-impl<V> std::ops::Index<usize> for PerStrip<V> {
+impl<V> std::ops::Index<usize> for PerTile<V> {
     type Output = [V];
     #[inline(always)]
-    fn index(&self, strip: usize) -> &[V] {
-        &self.vectors[strip * self.count..][..self.count]
+    fn index(&self, tile: usize) -> &[V] {
+        &self.vectors[tile * self.count..][..self.count]
     }
 }
 
-impl<V> std::ops::IndexMut<usize> for PerStrip<V> {
+impl<V> std::ops::IndexMut<usize> for PerTile<V> {
     #[inline(always)]
-    fn index_mut(&mut self, strip: usize) -> &mut [V] {
-        &mut self.vectors[strip * self.count..][..self.count]
+    fn index_mut(&mut self, tile: usize) -> &mut [V] {
+        &mut self.vectors[tile * self.count..][..self.count]
     }
 }

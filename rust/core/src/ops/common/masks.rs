@@ -45,11 +45,11 @@ impl Steps<'_> {
 
 /// Zeroes the steps that no run covers.
 #[inline(always)]
-pub fn clear_masked<V: Vector>(runs: &[Run], strip: &mut [V]) {
+pub fn clear_masked<V: Vector>(runs: &[Run], tile: &mut [V]) {
     let mut next = 0;
     for run in runs {
-        strip[next..run.steps.start].fill(V::zero());
+        tile[next..run.steps.start].fill(V::zero());
         next = run.steps.end;
     }
-    strip[next..].fill(V::zero());
+    tile[next..].fill(V::zero());
 }

@@ -6,7 +6,7 @@ mod masks;
 mod slots;
 mod sums;
 
-pub(crate) use buffers::{Buffer, PerStrip, Strip};
+pub(crate) use buffers::{PerTile, Tile, TileBuffer};
 pub use checkpoints::Checkpoints;
 pub use masks::Steps;
 pub(crate) use masks::{Run, clear_masked};

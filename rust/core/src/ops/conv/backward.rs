@@ -3,10 +3,10 @@
 use super::Conv;
 use super::padded_input::{Source, Tape};
 use crate::array::{Lookahead, Output, Share, View, pieces};
-use crate::ops::common::{PerStrip, Strip, Sums, clear_masked};
+use crate::ops::common::{PerTile, Sums, Tile, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
+use crate::runtime::plan::{Block, Blocks, CHUNK, Panel, WIDEST_BLOCK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
@@ -70,11 +70,11 @@ impl VectorKernel for Task<'_> {
         let Task { conv, arrays, block, stop } = self;
         let (mut tape, history) = (Tape::<V>::new(conv, block), conv.history());
         let (mut initial, mut before) =
-            (PerStrip::load(None, block, history), vec![V::zero(); history]);
-        let mut grad_state = PerStrip::<V>::load(None, block, history);
-        let mut grad_weight = PerStrip::<V>::load(None, block, history + 1);
-        let mut grad_bias = PerStrip::<V>::load(None, block, 1);
-        let [mut values, mut grad_y]: [Strip<V>; 2] = [[V::zero(); CHUNK]; 2];
+            (PerTile::load(None, block, history), vec![V::zero(); history]);
+        let mut grad_state = PerTile::<V>::load(None, block, history);
+        let mut grad_weight = PerTile::<V>::load(None, block, history + 1);
+        let mut grad_bias = PerTile::<V>::load(None, block, 1);
+        let [mut values, mut grad_y]: [Tile<V>; 2] = [[V::zero(); CHUNK]; 2];
         let mut ahead = [conv.x, arrays.grad_y, arrays.grad.x.view()]
             .map(|view| Lookahead::new(view, V::LANES, 1));
         let mut grad_tape = Vec::new();
@@ -88,20 +88,21 @@ impl VectorKernel for Task<'_> {
                 tape.plan(&steps);
                 let next = Block::next_chunk(sequence, &steps, conv.x.shape()[1], false);
                 let sources = tape.sources(steps.start);
-                for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-                    let band = Band { sequence, steps: steps.clone(), channels: channels.clone() };
-                    block.aim(&mut ahead, &band, next);
+                for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                    let panel =
+                        Panel { sequence, steps: steps.clone(), channels: channels.clone() };
+                    block.aim(&mut ahead, &panel, next);
                     for (slot, source) in before.chunks_mut(1).zip(&sources) {
                         match *source {
                             Source::Zero => slot[0] = V::zero(),
-                            Source::Initial(index) => slot[0] = initial[strip][index],
+                            Source::Initial(index) => slot[0] = initial[tile][index],
                             Source::Step(t) => tape.x.load(t, &channels, slot),
                         }
                     }
                     let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
                     tape.load(&before, steps.start, &channels, values);
                     y.load(steps.start, &channels, grad_y);
-                    tape.convolve(strip, values, Share::new(&ahead, 0));
+                    tape.convolve(tile, values, Share::new(&ahead, 0));
                     if conv.silu {
                         for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
                             *grad_y = *grad_y * math::silu(*value).1;
@@ -110,10 +111,10 @@ impl VectorKernel for Task<'_> {
 
                     grad_tape.clear();
                     grad_tape.resize(tape.values.len() - history, V::zero());
-                    grad_tape.extend_from_slice(&grad_state[strip]);
+                    grad_tape.extend_from_slice(&grad_state[tile]);
                     for (run, &start) in tape.runs.iter().zip(&tape.starts) {
                         let grad_y = &grad_y[run.steps.clone()];
-                        for (tap, &weight) in tape.weight[strip].iter().enumerate() {
+                        for (tap, &weight) in tape.weight[tile].iter().enumerate() {
                             let window = start - history + tap..;
                             let seen =
                                 tape.values[window.clone()].iter().zip(&mut grad_tape[window]);
@@ -122,15 +123,15 @@ impl VectorKernel for Task<'_> {
                                 sum = grad_y.mul_add(value, sum);
                                 *grad_value = grad_y.mul_add(weight, *grad_value);
                             }
-                            grad_weight[strip][tap] = grad_weight[strip][tap] + sum;
+                            grad_weight[tile][tap] = grad_weight[tile][tap] + sum;
                         }
                         let mut sum = V::zero();
                         for &grad_y in grad_y {
                             sum = sum + grad_y;
                         }
-                        grad_bias[strip][0] = grad_bias[strip][0] + sum;
+                        grad_bias[tile][0] = grad_bias[tile][0] + sum;
                     }
-                    grad_state[strip].copy_from_slice(&grad_tape[..history]);
+                    grad_state[tile].copy_from_slice(&grad_tape[..history]);
                     for (run, &start) in tape.runs.iter().zip(&tape.starts) {
                         values[run.steps.clone()]
                             .copy_from_slice(&grad_tape[start..][..run.steps.len()]);

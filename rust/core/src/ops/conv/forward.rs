@@ -3,10 +3,10 @@
 use super::Conv;
 use super::padded_input::Tape;
 use crate::array::{Lookahead, Output, Share, pieces};
-use crate::ops::common::{PerStrip, clear_masked};
+use crate::ops::common::{PerTile, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, CHUNK, WIDEST_BLOCK};
+use crate::runtime::plan::{Block, Blocks, CHUNK, Panel, WIDEST_BLOCK};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math};
 
@@ -35,7 +35,7 @@ impl VectorKernel for Task<'_> {
     fn run<V: Vector>(&self) -> Result<()> {
         let Task { conv, y, final_state, block, stop } = self;
         let (mut tape, mut values) = (Tape::<V>::new(conv, block), [V::zero(); CHUNK]);
-        let (mut state, length) = (PerStrip::load(None, block, conv.history()), conv.x.shape()[1]);
+        let (mut state, length) = (PerTile::load(None, block, conv.history()), conv.x.shape()[1]);
         let mut ahead = [conv.x, y.view()].map(|view| Lookahead::new(view, V::LANES, 1));
         for sequence in block.sequences.clone() {
             tape.start(sequence, &mut state);
@@ -43,13 +43,14 @@ impl VectorKernel for Task<'_> {
                 stop.check()?;
                 tape.plan(&steps);
                 let next = Block::next_chunk(sequence, &steps, conv.x.shape()[1], true);
-                for (strip, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
-                    let band = Band { sequence, steps: steps.clone(), channels: channels.clone() };
-                    block.aim(&mut ahead, &band, next);
+                for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
+                    let panel =
+                        Panel { sequence, steps: steps.clone(), channels: channels.clone() };
+                    block.aim(&mut ahead, &panel, next);
                     let values = &mut values[..steps.len()];
-                    tape.load(&state[strip], steps.start, &channels, values);
-                    state[strip].copy_from_slice(tape.latest());
-                    tape.convolve(strip, values, Share::new(&ahead, 0));
+                    tape.load(&state[tile], steps.start, &channels, values);
+                    state[tile].copy_from_slice(tape.latest());
+                    tape.convolve(tile, values, Share::new(&ahead, 0));
                     if conv.silu {
                         let (groups, rest) = values.as_chunks_mut::<4>();
                         for group in groups {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Conv;
 use crate::array::{Share, View};
-use crate::ops::common::{PerStrip, Run};
+use crate::ops::common::{PerTile, Run};
 use crate::runtime::plan::Block;
 use crate::simd::Vector;
 
@@ -17,15 +17,15 @@ pub enum Source {
     Step(usize),
 }
 
-/// One strip of one chunk, laid out for the convolution.
+/// One tile of one chunk, laid out for the convolution.
 pub struct Tape<'a, V> {
     conv: &'a Conv<'a>,
     block: &'a Block,
     sequence: usize,
     /// The current sequence.
     pub x: View<'a>,
-    pub weight: PerStrip<V>,
-    bias: PerStrip<V>,
+    pub weight: PerTile<V>,
+    bias: PerTile<V>,
     pub runs: Vec<Run>,
     /// Where each run lies in `values`.
     pub starts: Vec<usize>,
@@ -40,8 +40,8 @@ impl<'a, V: Vector> Tape<'a, V> {
             block,
             sequence: block.sequences.start,
             x: conv.x.at(0, block.sequences.start),
-            weight: PerStrip::load(Some(conv.weight), block, conv.history() + 1),
-            bias: PerStrip::load(conv.bias, block, 1),
+            weight: PerTile::load(Some(conv.weight), block, conv.history() + 1),
+            bias: PerTile::load(conv.bias, block, 1),
             runs: Vec::new(),
             starts: Vec::new(),
             values: Vec::new(),
@@ -50,7 +50,7 @@ impl<'a, V: Vector> Tape<'a, V> {
 
     /// Turns to a sequence, and fills `state` with the history before it.
     #[inline(always)]
-    pub fn start(&mut self, sequence: usize, state: &mut PerStrip<V>) {
+    pub fn start(&mut self, sequence: usize, state: &mut PerTile<V>) {
         (self.sequence, self.x) = (sequence, self.conv.x.at(0, sequence));
         state.reload(self.conv.initial_state.map(|state| state.at(0, sequence)), self.block);
     }
@@ -110,8 +110,8 @@ impl<'a, V: Vector> Tape<'a, V> {
 
     /// Writes each unmasked step's result, before the activation.
     #[inline(always)]
-    pub fn convolve(&self, strip: usize, results: &mut [V], ahead: Share) {
-        let (weight, bias) = (&self.weight[strip], self.bias[strip][0]);
+    pub fn convolve(&self, tile: usize, results: &mut [V], ahead: Share) {
+        let (weight, bias) = (&self.weight[tile], self.bias[tile][0]);
         for (run, &start) in self.runs.iter().zip(&self.starts) {
             let windows = self.values[start + 1 - weight.len()..].windows(weight.len());
             for (t, window) in run.steps.clone().zip(windows) {

@@ -23,7 +23,7 @@ pub struct Linear<'a> {
 }
 
 impl Linear<'_> {
-    /// Whether it has these sizes and this dtype, and rows that can be read in place.
+    /// Whether it has current sizes and this dtype, and rows that can be read in place.
     pub(super) fn maps(&self, inputs: usize, outputs: usize, dtype: DType) -> bool {
         (self.weight.shape(), self.weight.dtype()) == ([outputs, inputs, 1, 1], dtype)
             && (inputs == 1 || self.weight.is_dense_along(1))
@@ -70,20 +70,21 @@ impl VectorKernel for Task<'_> {
             for first in some.clone().step_by(TOGETHER) {
                 let mut rows = [last; 2 * TOGETHER];
                 (0..2 * TOGETHER).for_each(|i| rows[i] = last.min(first + i));
-                let tile = Tile {
-                    these: weight.rows(&rows, last),
+                let weights = WeightRows {
+                    current: weight.rows(&rows, last),
                     next: weight.rows(&rows[TOGETHER..], last),
                     whole: weight.whole_vectors::<V>(),
                     first: first - some.start,
                 };
-                for (values, lanes) in
-                    values.chunks(V::TILE * vectors).zip(lanes.chunks_mut(V::TILE))
+                for (values, lanes) in values
+                    .chunks(V::REGISTER_BLOCK * vectors)
+                    .zip(lanes.chunks_mut(V::REGISTER_BLOCK))
                 {
                     match lanes.len() {
-                        1 => tile.multiply::<V, 1>(values, lanes, weight.dtype()),
-                        2 => tile.multiply::<V, 2>(values, lanes, weight.dtype()),
-                        3 => tile.multiply::<V, 3>(values, lanes, weight.dtype()),
-                        _ => tile.multiply::<V, 4>(values, lanes, weight.dtype()),
+                        1 => weights.multiply::<V, 1>(values, lanes, weight.dtype()),
+                        2 => weights.multiply::<V, 2>(values, lanes, weight.dtype()),
+                        3 => weights.multiply::<V, 3>(values, lanes, weight.dtype()),
+                        _ => weights.multiply::<V, 4>(values, lanes, weight.dtype()),
                     }
                 }
             }
@@ -98,15 +99,15 @@ impl VectorKernel for Task<'_> {
     }
 }
 
-struct Tile<'a> {
-    these: Rows<'a, TOGETHER>,
+struct WeightRows<'a> {
+    current: Rows<'a, TOGETHER>,
     next: Rows<'a, TOGETHER>,
     whole: usize,
-    /// Where these rows go among a sequence's lanes.
+    /// Where current rows go among a sequence's lanes.
     first: usize,
 }
 
-impl Tile<'_> {
+impl WeightRows<'_> {
     /// Multiplies the rows by `S` sequences.
     #[inline(always)]
     fn multiply<V: Vector, const S: usize>(
@@ -144,7 +145,7 @@ impl Tile<'_> {
             if let Some(dtype) = whole {
                 self.next.prefetch(j * V::LANES, dtype);
             }
-            let found = self.these.read::<V>(j * V::LANES, whole);
+            let found = self.current.read::<V>(j * V::LANES, whole);
             for s in 0..S {
                 for i in 0..TOGETHER {
                     sums[s][i] = found[i].mul_add(rows[s][j], sums[s][i]);

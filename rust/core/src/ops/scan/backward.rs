@@ -6,10 +6,10 @@ use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::totals::{PartialSums, PerStep, Totals};
 use crate::array::{Lookahead, Output, Pace, View, pieces};
-use crate::ops::common::{Buffer, Checkpoints, PerStrip};
+use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
+use crate::runtime::plan::{Block, Blocks, CHUNK, Panel};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, with_precision};
 
@@ -82,10 +82,10 @@ impl VectorKernel for Task<'_> {
         let Task { scan, arrays, block, stop } = self;
         let (n, [_, length, dim, _]) = (scan.n(), scan.u.shape());
         let mut inputs = Inputs::<V>::new(scan, block, true);
-        let mut grad = Retrace::new(scan, arrays, block, inputs.strips());
+        let mut grad = Retrace::new(scan, arrays, block, inputs.tiles());
         let interval = arrays.checkpoints.interval;
         // The states before each chunk of the interval that is being retraced.
-        let mut starts = vec![PerStrip::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
+        let mut starts = vec![PerTile::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
         let written = [Some(arrays.grad.u), Some(arrays.grad.delta), arrays.grad.z];
         let [u, delta, z] = written.map(|output| output.map(|output| output.view()));
         let mut ahead = inputs.lookaheads(&[Some(arrays.grad_y), u, delta, z]);
@@ -107,14 +107,14 @@ impl VectorKernel for Task<'_> {
                 }
                 let next = Block::next_chunk(sequence, &steps, length, false);
                 inputs.load_chunk(sequence, steps.clone(), next);
-                for channels in inputs.bands() {
+                for channels in inputs.panels() {
                     block.aim(
                         &mut ahead,
-                        &Band { channels: channels.clone(), ..inputs.band.clone() },
+                        &Panel { channels: channels.clone(), ..inputs.panel.clone() },
                         next,
                     );
                     let mut pace = Pace::new(&ahead, grad.cost());
-                    inputs.load_band::<true>(
+                    inputs.load_panel::<true>(
                         channels,
                         &mut grad.replayed_y,
                         pace.share(SOFTPLUS_COST),
@@ -144,7 +144,7 @@ impl Task<'_> {
         sequence: usize,
         last: usize,
         inputs: &mut Inputs<V>,
-        starts: &mut [PerStrip<V>],
+        starts: &mut [PerTile<V>],
         ahead: &mut [Lookahead],
     ) -> Result<()> {
         let Task { scan, arrays, block, stop } = self;
@@ -160,12 +160,16 @@ impl Task<'_> {
             inputs.load_chunk(sequence, steps, next);
             let (before, after) = starts.split_at_mut(chunk + 1);
             after[0].clone_from(&before[chunk]);
-            let mut buffers = Buffer::zeros(inputs.strips() + 1);
+            let mut buffers = TileBuffer::zeros(inputs.tiles() + 1);
             let (spare, y) = buffers.split_at_mut(1);
-            for channels in inputs.bands() {
-                block.aim(ahead, &Band { channels: channels.clone(), ..inputs.band.clone() }, next);
+            for channels in inputs.panels() {
+                block.aim(
+                    ahead,
+                    &Panel { channels: channels.clone(), ..inputs.panel.clone() },
+                    next,
+                );
                 let mut pace = Pace::new(ahead, SOFTPLUS_COST + scan.n());
-                inputs.load_band::<false>(channels, y, pace.share(SOFTPLUS_COST));
+                inputs.load_panel::<false>(channels, y, pace.share(SOFTPLUS_COST));
                 advance_all(inputs, &mut after[0], y, &mut spare[0], &mut pace);
             }
         }

@@ -1,4 +1,4 @@
-//! The backward pass of one band of one chunk: its states forward, and then their gradients back.
+//! The backward pass of one panel of one chunk: its states forward, and then their gradients back.
 
 use std::f64::consts::LN_2;
 use std::ops::Range;
@@ -8,63 +8,63 @@ use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::panel_io::{GROUP, Reader, Writer};
 use super::{Backward, Scan};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
-use crate::ops::common::{Buffer, PerStrip};
-use crate::runtime::plan::{BAND, Block, CHUNK};
+use crate::ops::common::{PerTile, TileBuffer};
+use crate::runtime::plan::{Block, CHUNK, PANEL_TILES};
 use crate::simd::{Vector, math, outlined};
 
 /// A block's gradients as they build up. Fields are named after what they are the gradient of.
 pub struct Retrace<'a, V> {
     scan: &'a Scan<'a>,
     arrays: &'a Backward<'a>,
-    strips: usize,
-    pub state: PerStrip<V>,
-    pub a: PerStrip<V>,
-    pub d: PerStrip<V>,
-    pub bias: PerStrip<V>,
-    /// Of B and C, by state and step of the chunk, summed over the strips but not over the lanes.
-    /// A block of one strip has nothing to carry, and uses the same few for every state.
-    unsummed: [Vec<Buffer<V>>; 2],
+    tiles: usize,
+    pub state: PerTile<V>,
+    pub a: PerTile<V>,
+    pub d: PerTile<V>,
+    pub bias: PerTile<V>,
+    /// Of B and C, by state and step of the chunk, summed over the tiles but not over the lanes.
+    /// A block of one tile has nothing to carry, and uses the same few for every state.
+    unsummed: [Vec<TileBuffer<V>>; 2],
     /// The same, summed, by piece of the chunk and state. A piece has a step in each lane.
     summed: [Vec<V>; 2],
-    /// For each strip of the band. Of z, but for the factor y; of y before the gate; of the drive;
+    /// For each tile of the panel. Of z, but for the factor y; of y before the gate; of the drive;
     /// and of `dt / ln 2`.
-    z: Vec<Buffer<V>>,
-    y: Vec<Buffer<V>>,
-    drive: Vec<Buffer<V>>,
-    dt: Vec<Buffer<V>>,
+    z: Vec<TileBuffer<V>>,
+    y: Vec<TileBuffer<V>>,
+    drive: Vec<TileBuffer<V>>,
+    dt: Vec<TileBuffer<V>>,
 
-    /// Not gradients. For each strip of the band, y before the gate.
-    pub replayed_y: Vec<Buffer<V>>,
+    /// Not gradients. For each tile of the panel, y before the gate.
+    pub replayed_y: Vec<TileBuffer<V>>,
     /// For each state that is being retraced, each step's decay; then the states that those act on.
-    history: Vec<Buffer<V>>,
+    history: Vec<TileBuffer<V>>,
 }
 
 impl<'a, V: Vector> Retrace<'a, V> {
     #[inline(always)]
-    pub fn new(scan: &'a Scan, arrays: &'a Backward, block: &Block, band: usize) -> Self {
-        let (n, strips) = (scan.n(), block.channels.len().div_ceil(V::LANES));
-        let slots = if strips == 1 { V::TILE } else { n };
+    pub fn new(scan: &'a Scan, arrays: &'a Backward, block: &Block, panel_tiles: usize) -> Self {
+        let (n, tiles) = (scan.n(), block.channels.len().div_ceil(V::LANES));
+        let slots = if tiles == 1 { V::REGISTER_BLOCK } else { n };
         let summed = vec![V::zero(); CHUNK / V::LANES * n];
         Retrace {
             scan,
             arrays,
-            strips,
-            state: PerStrip::load(None, block, n),
-            a: PerStrip::load(None, block, n),
-            d: PerStrip::load(None, block, 1),
-            bias: PerStrip::load(None, block, 1),
-            unsummed: [Buffer::zeros(slots), Buffer::zeros(slots)],
+            tiles,
+            state: PerTile::load(None, block, n),
+            a: PerTile::load(None, block, n),
+            d: PerTile::load(None, block, 1),
+            bias: PerTile::load(None, block, 1),
+            unsummed: [TileBuffer::zeros(slots), TileBuffer::zeros(slots)],
             summed: [summed.clone(), summed],
-            z: Buffer::zeros(band),
-            y: Buffer::zeros(band),
-            drive: Buffer::zeros(band),
-            dt: Buffer::zeros(band),
-            replayed_y: Buffer::zeros(band),
-            history: Buffer::zeros(2 * V::TILE),
+            z: TileBuffer::zeros(panel_tiles),
+            y: TileBuffer::zeros(panel_tiles),
+            drive: TileBuffer::zeros(panel_tiles),
+            dt: TileBuffer::zeros(panel_tiles),
+            replayed_y: TileBuffer::zeros(panel_tiles),
+            history: TileBuffer::zeros(2 * V::REGISTER_BLOCK),
         }
     }
 
-    /// What [`Inputs::load_band`] and [`Retrace::run`] ask of their pace.
+    /// What [`Inputs::load_panel`] and [`Retrace::run`] ask of their pace.
     #[inline(always)]
     pub fn cost(&self) -> usize {
         SOFTPLUS_COST + 2 * self.scan.n() + 2
@@ -73,31 +73,31 @@ impl<'a, V: Vector> Retrace<'a, V> {
     /// Given the skip term in `replayed_y` and the states before the chunk, writes the gradients
     /// of u, delta and z.
     #[inline(always)]
-    pub fn run(&mut self, inputs: &Inputs<V>, start: &PerStrip<V>, mut before: Pace) {
+    pub fn run(&mut self, inputs: &Inputs<V>, start: &PerTile<V>, mut before: Pace) {
         outlined!(V, {
             self.enter(inputs, before.share(1));
             let (n, mut pace) = (self.scan.n(), before);
-            for s in 0..inputs.band.width::<V>() {
-                let (start, together) = (&start[inputs.first + s], n - n % V::TILE);
+            for tile in 0..inputs.panel.width::<V>() {
+                let (start, together) = (&start[inputs.first + tile], n - n % V::REGISTER_BLOCK);
                 pace = before;
-                for k in (0..together).step_by(V::TILE) {
-                    let ahead = [(); 2].map(|()| Share::new(pace.share(V::TILE), s));
-                    match V::TILE {
-                        4 => self.states::<4>(inputs, s, k, start, ahead),
-                        _ => self.states::<2>(inputs, s, k, start, ahead),
+                for k in (0..together).step_by(V::REGISTER_BLOCK) {
+                    let ahead = [(); 2].map(|()| Share::new(pace.share(V::REGISTER_BLOCK), tile));
+                    match V::REGISTER_BLOCK {
+                        4 => self.states::<4>(inputs, tile, k, start, ahead),
+                        _ => self.states::<2>(inputs, tile, k, start, ahead),
                     }
                 }
                 for k in together..n {
-                    inputs.decays(s, k, &mut self.history[0], Share::new(pace.share(1), s));
-                    let ahead = [Share::new(&[], s), Share::new(pace.share(1), s)];
-                    self.states::<1>(inputs, s, k, start, ahead);
+                    inputs.decays(tile, k, &mut self.history[0], Share::new(pace.share(1), tile));
+                    let ahead = [Share::new(&[], tile), Share::new(pace.share(1), tile)];
+                    self.states::<1>(inputs, tile, k, start, ahead);
                 }
             }
             self.leave(inputs, pace.share(1));
         })
     }
 
-    /// Writes a chunk's gradients of B and C, which are `(n, steps)`, after its last band.
+    /// Writes a chunk's gradients of B and C, which are `(n, steps)`, after its last panel.
     #[inline(always)]
     pub fn store_sums(&self, outputs: &[Output; 2]) {
         for (output, summed) in outputs.iter().zip(&self.summed) {
@@ -111,49 +111,49 @@ impl<'a, V: Vector> Retrace<'a, V> {
     /// Takes the gradient of y back through the gate.
     #[inline(always)]
     fn enter(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
-        let grad_y = Reader::new(&self.arrays.grad_y, &inputs.band, &mut self.y);
+        let grad_y = Reader::new(&self.arrays.grad_y, &inputs.panel, &mut self.y);
         let mut z = None;
         if let Some(given) = &self.scan.z {
-            z = Some(Reader::new(given, &inputs.band, &mut self.z));
+            z = Some(Reader::new(given, &inputs.panel, &mut self.z));
         }
         for t in inputs.groups() {
-            for s in 0..inputs.band.width::<V>() {
-                Share::new(ahead, s).fetch::<GROUP>(t);
-                let mut grad = grad_y.read(s, t, &self.y[s]);
+            for tile in 0..inputs.panel.width::<V>() {
+                Share::new(ahead, tile).fetch::<GROUP>(t);
+                let mut grad = grad_y.read(tile, t, &self.y[tile]);
                 if let Some(z) = &z {
-                    let (gates, mut slopes) = math::silu_all(&z.read(s, t, &self.z[s]));
+                    let (gates, mut slopes) = math::silu_all(&z.read(tile, t, &self.z[tile]));
                     for i in 0..GROUP {
                         (grad[i], slopes[i]) = (grad[i] * gates[i], grad[i] * slopes[i]);
                     }
-                    self.z[s].set(t, slopes);
+                    self.z[tile].set(t, slopes);
                 }
-                self.y[s].set(t, grad);
-                self.drive[s].set(t, [V::zero(); GROUP]);
-                self.dt[s].set(t, [V::zero(); GROUP]);
+                self.y[tile].set(t, grad);
+                self.drive[tile].set(t, [V::zero(); GROUP]);
+                self.dt[tile].set(t, [V::zero(); GROUP]);
             }
         }
     }
 
-    /// Turns the band's gradients into those of u, delta and z, and writes them.
+    /// Turns the panel's gradients into those of u, delta and z, and writes them.
     #[inline(always)]
     fn leave(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
         let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
-        let Inputs { band, runs, first, .. } = inputs;
-        let u = Writer::new(&self.arrays.grad.u, band, runs);
-        let delta = Writer::new(&self.arrays.grad.delta, band, runs);
-        let z = self.arrays.grad.z.map(|grad_z| Writer::new(&grad_z, band, runs));
+        let Inputs { panel, runs, first, .. } = inputs;
+        let u = Writer::new(&self.arrays.grad.u, panel, runs);
+        let delta = Writer::new(&self.arrays.grad.delta, panel, runs);
+        let z = self.arrays.grad.z.map(|grad_z| Writer::new(&grad_z, panel, runs));
         // Masked steps and spare ones may hold NaN, and must stay out of the sums.
         let mut counts = [false; CHUNK];
         runs.iter().for_each(|run| counts[run.steps.clone()].fill(true));
-        let mut sums = [[V::zero(); 2]; BAND];
+        let mut sums = [[V::zero(); 2]; PANEL_TILES];
         for t in inputs.groups() {
-            for s in 0..band.width::<V>() {
-                Share::new(ahead, s).fetch::<GROUP>(t);
+            for tile in 0..panel.width::<V>() {
+                Share::new(ahead, tile).fetch::<GROUP>(t);
                 let [mut grad_u, mut grad_dt, grad_y]: [[V; GROUP]; 3] =
-                    [self.drive[s].get(t), self.dt[s].get(t), self.y[s].get(t)];
+                    [self.drive[tile].get(t), self.dt[tile].get(t), self.y[tile].get(t)];
                 let [values, dt, slope]: [[V; GROUP]; 3] =
-                    [inputs.u[s].get(t), inputs.dt[s].get(t), inputs.slope[s].get(t)];
-                let (d, [mut grad_d, mut grad_bias]) = (inputs.d[first + s][0], sums[s]);
+                    [inputs.u[tile].get(t), inputs.dt[tile].get(t), inputs.slope[tile].get(t)];
+                let (d, [mut grad_d, mut grad_bias]) = (inputs.d[first + tile][0], sums[tile]);
                 for i in 0..GROUP {
                     grad_dt[i] = grad_dt[i] * V::constant(LN_2);
                     if scale_input {
@@ -171,49 +171,51 @@ impl<'a, V: Vector> Retrace<'a, V> {
                         grad_bias = grad_bias + grad_dt[i];
                     }
                 }
-                sums[s] = [grad_d, grad_bias];
-                u.write(s, t, grad_u, &mut self.drive[s]);
-                delta.write(s, t, grad_dt, &mut self.dt[s]);
+                sums[tile] = [grad_d, grad_bias];
+                u.write(tile, t, grad_u, &mut self.drive[tile]);
+                delta.write(tile, t, grad_dt, &mut self.dt[tile]);
                 if let Some(z) = &z {
-                    let (mut grad_z, y) = (self.z[s].get(t), self.replayed_y[s].get::<GROUP>(t));
+                    let (mut grad_z, y) =
+                        (self.z[tile].get(t), self.replayed_y[tile].get::<GROUP>(t));
                     for i in 0..GROUP {
                         grad_z[i] = grad_z[i] * y[i];
                     }
-                    z.write(s, t, grad_z, &mut self.z[s]);
+                    z.write(tile, t, grad_z, &mut self.z[tile]);
                 }
             }
         }
-        for s in 0..band.width::<V>() {
-            self.d[first + s][0] = self.d[first + s][0] + sums[s][0];
-            self.bias[first + s][0] = self.bias[first + s][0] + sums[s][1];
+        for tile in 0..panel.width::<V>() {
+            self.d[first + tile][0] = self.d[first + tile][0] + sums[tile][0];
+            self.bias[first + tile][0] = self.bias[first + tile][0] + sums[tile][1];
         }
-        u.finish(band, runs, &mut self.drive);
-        delta.finish(band, runs, &mut self.dt);
+        u.finish(panel, runs, &mut self.drive);
+        delta.finish(panel, runs, &mut self.dt);
         if let Some(z) = &z {
-            z.finish(band, runs, &mut self.z);
+            z.finish(panel, runs, &mut self.z);
         }
     }
 
-    /// Takes states `first..first + K` of the band's strip `s` forward through the chunk, then
+    /// Takes states `first..first + K` of the panel's tile `tile` forward through the chunk, then
     /// their gradients back. A single state's decays are already there.
     #[inline(always)]
     fn states<const K: usize>(
         &mut self,
         inputs: &Inputs<V>,
-        s: usize,
+        tile: usize,
         first: usize,
         start: &[V],
         ahead: [Share; 2],
     ) {
-        let (strip, dts, drives) = (inputs.first + s, &inputs.dt[s], &inputs.drive[s]);
+        let (block_tile, dts, drives) =
+            (inputs.first + tile, &inputs.dt[tile], &inputs.drive[tile]);
         let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
-        let slot = if self.strips == 1 { 0 } else { first };
+        let slot = if self.tiles == 1 { 0 } else { first };
         let [grad_b, grad_c] = &mut self.unsummed;
         let (grad_b, grad_c) = (&mut grad_b[slot..][..K], &mut grad_c[slot..][..K]);
         let (grad_ys, ys, history) =
-            (&self.y[s], &mut self.replayed_y[s], &mut self.history[..2 * K]);
+            (&self.y[tile], &mut self.replayed_y[tile], &mut self.history[..2 * K]);
         let [mut a, mut h, mut grad_h, mut grad_a] = [[V::zero(); K]; 4];
-        a.copy_from_slice(&inputs.a[strip][first..][..K]);
+        a.copy_from_slice(&inputs.a[block_tile][first..][..K]);
         h.copy_from_slice(&start[first..][..K]);
         for run in &inputs.runs {
             if run.reset {
@@ -237,8 +239,8 @@ impl<'a, V: Vector> Retrace<'a, V> {
             }
         }
 
-        let (grad_drives, grad_dts) = (&mut self.drive[s], &mut self.dt[s]);
-        grad_h.copy_from_slice(&self.state[strip][first..][..K]);
+        let (grad_drives, grad_dts) = (&mut self.drive[tile], &mut self.dt[tile]);
+        grad_h.copy_from_slice(&self.state[block_tile][first..][..K]);
         for run in inputs.runs.iter().rev() {
             for steps in pieces(run.steps.clone(), FLUSH_EVERY).rev() {
                 ahead[1].fetch_rest(&steps);
@@ -263,12 +265,12 @@ impl<'a, V: Vector> Retrace<'a, V> {
                 grad_h = [V::zero(); K];
             }
         }
-        self.state[strip][first..][..K].copy_from_slice(&grad_h);
+        self.state[block_tile][first..][..K].copy_from_slice(&grad_h);
         for k in 0..K {
-            self.a[strip][first + k] = self.a[strip][first + k] + grad_a[k];
+            self.a[block_tile][first + k] = self.a[block_tile][first + k] + grad_a[k];
         }
-        if strip + 1 == self.strips {
-            self.sum_lanes(slot, first..first + K, inputs.band.steps.len());
+        if block_tile + 1 == self.tiles {
+            self.sum_lanes(slot, first..first + K, inputs.panel.steps.len());
         }
     }
 

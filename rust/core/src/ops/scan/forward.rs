@@ -4,10 +4,10 @@ use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::panel_io::{GROUP, Reader, Writer};
 use crate::array::{Lookahead, Output, Pace, Share, pieces};
-use crate::ops::common::{Buffer, Checkpoints, PerStrip};
+use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::plan::{Band, Block, Blocks, CHUNK};
+use crate::runtime::plan::{Block, Blocks, CHUNK, Panel};
 use crate::runtime::pool::{Stop, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, outlined};
 
@@ -59,9 +59,10 @@ impl VectorKernel for Task<'_> {
         let Task { scan, arrays, block, stop } = self;
         let (n, length) = (scan.n(), scan.u.shape()[1]);
         let mut inputs = Inputs::<V>::new(scan, block, false);
-        let mut states = PerStrip::<V>::load(None, block, n);
+        let mut states = PerTile::<V>::load(None, block, n);
         let mut ahead = inputs.lookaheads(&[Some(arrays.y.view())]);
-        let (mut y, mut spare) = (Buffer::zeros(inputs.strips()), Buffer::zeros(inputs.strips()));
+        let (mut y, mut spare) =
+            (TileBuffer::zeros(inputs.tiles()), TileBuffer::zeros(inputs.tiles()));
         let cost = SOFTPLUS_COST + n + usize::from(scan.z.is_some());
 
         for sequence in block.sequences.clone() {
@@ -70,14 +71,14 @@ impl VectorKernel for Task<'_> {
                 stop.check_before(inputs.chunk_work())?;
                 let next = Block::next_chunk(sequence, &steps, length, true);
                 inputs.load_chunk(sequence, steps.clone(), next);
-                for channels in inputs.bands() {
+                for channels in inputs.panels() {
                     block.aim(
                         &mut ahead,
-                        &Band { channels: channels.clone(), ..inputs.band.clone() },
+                        &Panel { channels: channels.clone(), ..inputs.panel.clone() },
                         next,
                     );
                     let mut pace = Pace::new(&ahead, cost);
-                    inputs.load_band::<false>(channels, &mut y, pace.share(SOFTPLUS_COST));
+                    inputs.load_panel::<false>(channels, &mut y, pace.share(SOFTPLUS_COST));
                     advance_all(&inputs, &mut states, &mut y, &mut spare[0], &mut pace);
                     self.finish(&inputs, &mut y, &mut spare, pace.share(1));
                 }
@@ -101,75 +102,76 @@ impl Task<'_> {
     fn finish<V: Vector>(
         &self,
         inputs: &Inputs<V>,
-        y: &mut [Buffer<V>],
-        spare: &mut [Buffer<V>],
+        y: &mut [TileBuffer<V>],
+        spare: &mut [TileBuffer<V>],
         ahead: &[Lookahead],
     ) {
-        let Inputs { band, runs, .. } = inputs;
-        let (output, mut z) = (Writer::new(&self.arrays.y, band, runs), None);
+        let Inputs { panel, runs, .. } = inputs;
+        let (output, mut z) = (Writer::new(&self.arrays.y, panel, runs), None);
         if let Some(given) = &self.scan.z {
-            z = Some(Reader::new(given, band, spare));
+            z = Some(Reader::new(given, panel, spare));
         }
         for t in inputs.groups().filter(|_| z.is_some() || output.is_in_place()) {
-            for s in 0..band.width::<V>() {
-                Share::new(ahead, s).fetch::<GROUP>(t);
-                let mut some = y[s].get(t);
+            for tile in 0..panel.width::<V>() {
+                Share::new(ahead, tile).fetch::<GROUP>(t);
+                let mut some = y[tile].get(t);
                 if let Some(z) = &z {
-                    math::gate_all(&mut some, &z.read(s, t, &spare[s]));
+                    math::gate_all(&mut some, &z.read(tile, t, &spare[tile]));
                 }
-                output.write(s, t, some, &mut y[s]);
+                output.write(tile, t, some, &mut y[tile]);
             }
         }
-        output.finish(band, runs, y);
+        output.finish(panel, runs, y);
     }
 }
 
-/// Takes a band's states through the chunk, adding to `y`.
+/// Takes a panel's states through the chunk, adding to `y`.
 #[inline(always)]
 pub(super) fn advance_all<V: Vector>(
     inputs: &Inputs<V>,
-    states: &mut PerStrip<V>,
-    y: &mut [Buffer<V>],
-    spare: &mut Buffer<V>,
+    states: &mut PerTile<V>,
+    y: &mut [TileBuffer<V>],
+    spare: &mut TileBuffer<V>,
     pace: &mut Pace,
 ) {
     outlined!(V, {
         let (before, n) = (*pace, inputs.b.len());
-        for s in 0..inputs.band.width::<V>() {
-            let (state, y, together) = (&mut states[inputs.first + s], &mut y[s], n - n % TOGETHER);
+        for tile in 0..inputs.panel.width::<V>() {
+            let (state, y, together) =
+                (&mut states[inputs.first + tile], &mut y[tile], n - n % TOGETHER);
             *pace = before;
-            let is_moderate = together > 0 && inputs.is_moderate(s);
+            let is_moderate = together > 0 && inputs.is_moderate(tile);
             for k in (0..together).step_by(TOGETHER) {
-                let ahead = Share::new(pace.share(TOGETHER), s);
+                let ahead = Share::new(pace.share(TOGETHER), tile);
                 match is_moderate {
-                    true => advance::<V, TOGETHER, true>(inputs, s, k, state, y, spare, ahead),
-                    false => advance::<V, TOGETHER, false>(inputs, s, k, state, y, spare, ahead),
+                    true => advance::<V, TOGETHER, true>(inputs, tile, k, state, y, spare, ahead),
+                    false => advance::<V, TOGETHER, false>(inputs, tile, k, state, y, spare, ahead),
                 }
             }
             for k in together..n {
-                inputs.decays(s, k, spare, Share::new(pace.share(1), s));
-                advance::<V, 1, false>(inputs, s, k, state, y, spare, Share::new(&[], s));
+                inputs.decays(tile, k, spare, Share::new(pace.share(1), tile));
+                advance::<V, 1, false>(inputs, tile, k, state, y, spare, Share::new(&[], tile));
             }
         }
     })
 }
 
-/// Takes states `first..first + K` of the band's strip `s` through the chunk in registers, adding
+/// Takes states `first..first + K` of the panel's tile `tile` through the chunk in registers, adding
 /// their share to `y`. A single state is given its decays.
 #[inline(always)]
 fn advance<V: Vector, const K: usize, const IS_MODERATE: bool>(
     inputs: &Inputs<V>,
-    s: usize,
+    tile: usize,
     first: usize,
     state: &mut [V],
-    y: &mut Buffer<V>,
-    given: &Buffer<V>,
+    y: &mut TileBuffer<V>,
+    given: &TileBuffer<V>,
     ahead: Share,
 ) {
     let (b, c) = (&inputs.b[first..][..K], &inputs.c[first..][..K]);
-    let (dts, drives) = (&inputs.dt[s], &inputs.drive[s]);
+    let (dts, drives) = (&inputs.dt[tile], &inputs.drive[tile]);
     let (mut a, mut h) = ([V::zero(); K], [V::zero(); K]);
-    a.copy_from_slice(&inputs.a[inputs.first + s][first..][..K]);
+    a.copy_from_slice(&inputs.a[inputs.first + tile][first..][..K]);
     h.copy_from_slice(&state[first..][..K]);
     for run in &inputs.runs {
         if run.reset {

@@ -6,54 +6,54 @@ use std::ops::Range;
 use super::Scan;
 use super::panel_io::{GROUP, Reader};
 use crate::array::{Lookahead, Share, View, pieces};
-use crate::ops::common::{Buffer, PerStrip, Run, Strip};
-use crate::runtime::plan::{BAND, Band, Block, CHUNK};
+use crate::ops::common::{PerTile, Run, Tile, TileBuffer};
+use crate::runtime::plan::{Block, CHUNK, PANEL_TILES, Panel};
 use crate::simd::{Real, Vector, math};
 
 /// The time of one step's softplus, where that of a state's update or of the gate is 1.
 pub const SOFTPLUS_COST: usize = 2;
 
-/// The inputs of one block, at one chunk and one band. Each list of buffers has one for each strip.
+/// The inputs of one block, at one chunk and one panel. Each list of buffers has one for each tile.
 pub struct Inputs<'a, V: Vector> {
     scan: &'a Scan<'a>,
     block: &'a Block,
     /// `A log2(e)`, so that the decay is a power of two.
-    pub a: PerStrip<V>,
-    /// The largest magnitude in `a`, for each strip.
+    pub a: PerTile<V>,
+    /// The largest magnitude in `a`, for each tile.
     largest_a: Vec<V>,
-    pub d: PerStrip<V>,
-    bias: PerStrip<V>,
+    pub d: PerTile<V>,
+    bias: PerTile<V>,
     /// The block's group of B and of C, as `(batch, length, n)`.
     groups: [View<'a>; 2],
     groups_ahead: Vec<Lookahead<'a>>,
 
-    pub band: Band,
-    /// Which of the block's strips is the band's first.
+    pub panel: Panel,
+    /// Which of the block's tiles is the panel's first.
     pub first: usize,
     pub runs: Vec<Run>,
     /// Indexed by state, then step, as is `c`.
-    pub b: Vec<Strip<V::Scalar>>,
-    pub c: Vec<Strip<V::Scalar>>,
+    pub b: Vec<Tile<V::Scalar>>,
+    pub c: Vec<Tile<V::Scalar>>,
     spare: Vec<V>,
 
-    pub dt: Vec<Buffer<V>>,
-    largest_dt: [V; BAND],
+    pub dt: Vec<TileBuffer<V>>,
+    largest_dt: [V; PANEL_TILES],
     /// What B multiplies: `dt u`, or `u`.
-    pub drive: Vec<Buffer<V>>,
+    pub drive: Vec<TileBuffer<V>>,
     /// Only for the backward pass: u, and the derivative of the softplus.
-    pub u: Vec<Buffer<V>>,
-    pub slope: Vec<Buffer<V>>,
+    pub u: Vec<TileBuffer<V>>,
+    pub slope: Vec<TileBuffer<V>>,
 }
 
 impl<'a, V: Vector> Inputs<'a, V> {
     #[inline(always)]
     pub fn new(scan: &'a Scan, block: &'a Block, is_backward: bool) -> Self {
         let (n, dim) = (scan.n(), scan.u.shape()[2]);
-        let mut a = PerStrip::load(Some(scan.a), block, n);
+        let mut a = PerTile::load(Some(scan.a), block, n);
         a.scale(LOG2_E);
         let mut largest_a = vec![V::zero(); block.channels.len().div_ceil(V::LANES)];
-        for (strip, largest) in largest_a.iter_mut().enumerate() {
-            for &rate in &a[strip] {
+        for (tile, largest) in largest_a.iter_mut().enumerate() {
+            for &rate in &a[tile] {
                 *largest = math::larger(*largest, rate);
             }
         }
@@ -61,50 +61,50 @@ impl<'a, V: Vector> Inputs<'a, V> {
         let groups = [scan.b, scan.c].map(group);
         // With few states, many steps share a line.
         let is_far = |group: &&View| 2 * n > V::LANES && group.shape()[1] > 1;
-        let strips = block.channels.len().div_ceil(V::LANES).next_power_of_two().min(BAND);
-        let strips = if scan.is_time_contiguous() { 1 } else { strips };
-        let kept = if is_backward { strips } else { 0 };
+        let tiles = block.channels.len().div_ceil(V::LANES).next_power_of_two().min(PANEL_TILES);
+        let tiles = if scan.is_time_contiguous() { 1 } else { tiles };
+        let kept = if is_backward { tiles } else { 0 };
         Inputs {
             scan,
             block,
             a,
             largest_a,
-            d: PerStrip::load(scan.d, block, 1),
-            bias: PerStrip::load(scan.delta_bias, block, 1),
+            d: PerTile::load(scan.d, block, 1),
+            bias: PerTile::load(scan.delta_bias, block, 1),
             groups,
             groups_ahead: (groups.iter().filter(is_far))
                 .map(|&group| Lookahead::new(group, V::LANES, 1))
                 .collect(),
-            band: Band::default(),
+            panel: Panel::default(),
             first: 0,
             runs: Vec::new(),
             b: vec![[V::Scalar::default(); CHUNK]; n],
             c: vec![[V::Scalar::default(); CHUNK]; n],
             spare: vec![V::zero(); n],
-            dt: Buffer::zeros(strips),
-            largest_dt: [V::zero(); BAND],
-            drive: Buffer::zeros(strips),
-            u: Buffer::zeros(kept),
-            slope: Buffer::zeros(kept),
+            dt: TileBuffer::zeros(tiles),
+            largest_dt: [V::zero(); PANEL_TILES],
+            drive: TileBuffer::zeros(tiles),
+            u: TileBuffer::zeros(kept),
+            slope: TileBuffer::zeros(kept),
         }
     }
 
-    /// The strips in a full band.
+    /// The tiles in a full panel.
     #[inline(always)]
-    pub fn strips(&self) -> usize {
+    pub fn tiles(&self) -> usize {
         self.dt.len()
     }
 
-    /// The channels of each band.
+    /// The channels of each panel.
     #[inline(always)]
-    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<V> {
-        pieces(self.block.channels.clone(), self.strips() * V::LANES)
+    pub fn panels(&self) -> impl Iterator<Item = Range<usize>> + use<V> {
+        pieces(self.block.channels.clone(), self.tiles() * V::LANES)
     }
 
     /// The first step of each group in the chunk.
     #[inline(always)]
     pub fn groups(&self) -> impl Iterator<Item = usize> + use<V> {
-        (0..self.band.steps.len().min(CHUNK).div_ceil(GROUP)).map(|group| group * GROUP)
+        (0..self.panel.steps.len().min(CHUNK).div_ceil(GROUP)).map(|group| group * GROUP)
     }
 
     /// The number of state updates in a chunk.
@@ -117,7 +117,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
     pub fn lookaheads(&self, others: &[Option<View<'a>>]) -> Vec<Lookahead<'a>> {
         let own = [Some(self.scan.u), Some(self.scan.delta), self.scan.z];
         let views = own.iter().chain(others).flatten();
-        views.map(|&view| Lookahead::new(view, V::LANES, self.strips())).collect()
+        views.map(|&view| Lookahead::new(view, V::LANES, self.tiles())).collect()
     }
 
     /// `next` is the sequence and the step of the chunk that comes after.
@@ -143,32 +143,33 @@ impl<'a, V: Vector> Inputs<'a, V> {
             }
         }
         self.groups_ahead.iter_mut().for_each(|group| group.aim(next.0, next.1, 0, 0));
-        self.band = Band { sequence, steps, channels: 0..0 };
+        self.panel = Panel { sequence, steps, channels: 0..0 };
     }
 
-    /// Loads a band of the current chunk, and starts `y` off with the skip term.
+    /// Loads a panel of the current chunk, and starts `y` off with the skip term.
     #[inline(always)]
-    pub fn load_band<const BACKWARD: bool>(
+    pub fn load_panel<const BACKWARD: bool>(
         &mut self,
         channels: Range<usize>,
-        y: &mut [Buffer<V>],
+        y: &mut [TileBuffer<V>],
         ahead: &[Lookahead],
     ) {
         let Scan { delta_softplus, scale_input, d: given_d, .. } = *self.scan;
         self.first = (channels.start - self.block.channels.start) / V::LANES;
-        self.band.channels = channels;
-        let u = Reader::new(&self.scan.u, &self.band, &mut self.drive);
-        let delta = Reader::new(&self.scan.delta, &self.band, &mut self.dt);
+        self.panel.channels = channels;
+        let u = Reader::new(&self.scan.u, &self.panel, &mut self.drive);
+        let delta = Reader::new(&self.scan.delta, &self.panel, &mut self.dt);
         let groups_ahead = Share::new(if self.first == 0 { &self.groups_ahead } else { &[] }, 0);
         // With few states, finding a bound would cost more than it saves.
         let is_bounded = self.b.len() >= GROUP;
-        self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); BAND];
+        self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); PANEL_TILES];
         for t in self.groups() {
             groups_ahead.fetch::<GROUP>(t);
-            for s in 0..self.band.width::<V>() {
-                Share::new(ahead, s).fetch::<GROUP>(t);
-                let (bias, d) = (self.bias[self.first + s][0], self.d[self.first + s][0]);
-                let (mut dt, u) = (delta.read(s, t, &self.dt[s]), u.read(s, t, &self.drive[s]));
+            for tile in 0..self.panel.width::<V>() {
+                Share::new(ahead, tile).fetch::<GROUP>(t);
+                let (bias, d) = (self.bias[self.first + tile][0], self.d[self.first + tile][0]);
+                let (mut dt, u) =
+                    (delta.read(tile, t, &self.dt[tile]), u.read(tile, t, &self.drive[tile]));
                 for i in 0..GROUP {
                     dt[i] = dt[i] + bias;
                 }
@@ -176,7 +177,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
                     let slopes;
                     (dt, slopes) = math::softplus_all(dt);
                     if BACKWARD {
-                        self.slope[s].set(t, slopes);
+                        self.slope[tile].set(t, slopes);
                     }
                 }
                 let (mut drive, mut skip) = (u, [V::zero(); GROUP]);
@@ -187,30 +188,30 @@ impl<'a, V: Vector> Inputs<'a, V> {
                     skip[i] = d * u[i];
                 }
                 for i in (0..GROUP).filter(|_| is_bounded) {
-                    self.largest_dt[s] = math::larger(self.largest_dt[s], dt[i]);
+                    self.largest_dt[tile] = math::larger(self.largest_dt[tile], dt[i]);
                 }
-                self.dt[s].set(t, dt);
-                self.drive[s].set(t, drive);
-                y[s].set(t, skip);
+                self.dt[tile].set(t, dt);
+                self.drive[tile].set(t, drive);
+                y[tile].set(t, skip);
                 if BACKWARD {
-                    self.u[s].set(t, u);
+                    self.u[tile].set(t, u);
                 }
             }
         }
     }
 
-    /// Whether every `dt a` of the band's strip `s` is within [`math::MODERATE`] of 0, or NaN.
+    /// Whether every `dt a` of the panel's tile `tile` is within [`math::MODERATE`] of 0, or NaN.
     #[inline(always)]
-    pub fn is_moderate(&self, s: usize) -> bool {
-        let largest = self.largest_dt[s] * self.largest_a[self.first + s];
+    pub fn is_moderate(&self, tile: usize) -> bool {
+        let largest = self.largest_dt[tile] * self.largest_a[self.first + tile];
         let excess = largest.if_below(V::constant(math::MODERATE), V::zero(), V::constant(1.0));
         excess.lanes().iter().fold(true, |all, lane| all & (lane.to_f64() == 0.0))
     }
 
     /// The decay at each step, for a state that has no others whose exps could overlap with its own.
     #[inline(always)]
-    pub fn decays(&self, s: usize, k: usize, decays: &mut Buffer<V>, ahead: Share) {
-        let (a, dt) = (self.a[self.first + s][k], &self.dt[s]);
+    pub fn decays(&self, tile: usize, k: usize, decays: &mut TileBuffer<V>, ahead: Share) {
+        let (a, dt) = (self.a[self.first + tile][k], &self.dt[tile]);
         for t in self.groups() {
             ahead.fetch::<GROUP>(t);
             decays.set(t, math::decays(a, &dt.get::<GROUP>(t)));

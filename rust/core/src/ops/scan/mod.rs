@@ -1,7 +1,7 @@
 //! The selective scan.
 //!
 //! Channels sit in the vector lanes. A task takes a block of channels, and walks each sequence's
-//! time in chunks of 64 steps. Within a chunk it copies one vector of channels (a strip) to
+//! time in chunks of 64 steps. Within a chunk it copies one vector of channels (a tile) to
 //! the stack, so the recurrence itself never sees a dtype, a stride or a distant cache line.
 
 mod backward;

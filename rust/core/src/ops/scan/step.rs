@@ -1,6 +1,6 @@
 //! One step of decoding, in place. It has the bits of the forward pass over one step.
 //!
-//! A single step has no use for strips of time, so each vector of channels goes straight through.
+//! A single step has no use for tiles of time, so each vector of channels goes straight through.
 
 use std::f64::consts::LOG2_E;
 use std::ops::Range;

@@ -116,12 +116,12 @@ impl<S: Real> VectorKernel for &Copying<'_, S> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let Copying(total, to, steps) = self;
-        let (from, mut strip) = (total.sums.view(), vec![V::zero(); total.n]);
+        let (from, mut tile) = (total.sums.view(), vec![V::zero(); total.n]);
         for sequence in 0..to.view().shape()[0] {
             for some in pieces(steps.clone(), V::LANES) {
                 let within = some.start % CHUNK..some.start % CHUNK + some.len();
-                from.load(total.first_row(sequence, some.start), &within, &mut strip);
-                to.at(0, sequence).transposed().store(0, &some, &strip);
+                from.load(total.first_row(sequence, some.start), &within, &mut tile);
+                to.at(0, sequence).transposed().store(0, &some, &tile);
             }
         }
     }
