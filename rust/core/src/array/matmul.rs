@@ -5,7 +5,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::Upcoming;
+use super::Prefetcher;
 use crate::simd::{MAX_LANES, Vector, outlined};
 
 /// The terms in one turn of the inner loop.
@@ -102,7 +102,7 @@ impl<V: Vector> Matrix<V> {
         (left, part): (Left<V::Scalar>, Part),
         right: &Self,
         size: Size,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         outlined!(V, {
             let (rows, width) =
@@ -123,10 +123,10 @@ impl<V: Vector> Matrix<V> {
                 unsafe {
                     match count {
                         4 if V::REGISTER_BLOCK == 4 => {
-                            microkernel.run_down::<4>(rows, self, old, ahead)
+                            microkernel.run_down::<4>(rows, self, old, prefetcher)
                         }
-                        2 => microkernel.run_down::<2>(rows, self, old, ahead),
-                        _ => microkernel.run_down::<1>(rows, self, old, ahead),
+                        2 => microkernel.run_down::<2>(rows, self, old, prefetcher),
+                        _ => microkernel.run_down::<1>(rows, self, old, prefetcher),
                     }
                 }
                 column += count;
@@ -179,7 +179,7 @@ impl<V: Vector> Microkernel<'_, V> {
         rows: usize,
         out: &mut Matrix<V>,
         old: Old<V>,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         while self.row < rows {
             // SAFETY: the caller's promise. Rows are left in numbers that are even, and never 2.
@@ -189,7 +189,7 @@ impl<V: Vector> Microkernel<'_, V> {
                     _ => self.run::<6, W>(out, old),
                 }
             };
-            ahead.fetch();
+            prefetcher.fetch();
         }
     }
 
@@ -345,7 +345,7 @@ mod tests {
         let left = if is_transposed { flipped.left().transposed() } else { stored.left() };
         let (right, mut out) = (matrix::<V>(depth, columns, value), matrix(rows, columns, value));
         let old = Old::Scaled(V::constant(2.0), V::constant(0.5));
-        out.multiply(old, (left, part), &right, size, &mut Upcoming::default());
+        out.multiply(old, (left, part), &right, size, &mut Prefetcher::default());
 
         let mut got = vec![V::Scalar::default(); rows * columns];
         Output::new(&mut got, &[rows, columns]).store_rows(0, &out, 0..rows);

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use super::{Matrix, Output, View, pieces};
-use crate::simd::{DType, MAX_LANES, Vector, outlined, prefetch};
-
-const LINE: usize = 64;
+use crate::simd::{DType, MAX_LANES, Vector, outlined};
 
 impl View<'_> {
     /// Fills `rows` of the matrix from row `first` on, with zeros in the spare lanes.
@@ -128,45 +126,5 @@ impl Output<'_> {
                 }
             }
         })
-    }
-}
-
-/// Rows that will be needed soon. They are a page or more apart, which defeats the hardware
-/// prefetcher, so a product asks for one after each tile.
-#[derive(Default)]
-pub struct Upcoming(Vec<Stretch>);
-
-struct Stretch {
-    next: *const u8,
-    down: isize,
-    rows: usize,
-    bytes: usize,
-}
-
-impl Upcoming {
-    pub fn clear(&mut self) {
-        self.0.clear();
-    }
-
-    /// The rows need not exist. The last to be added come first.
-    pub fn add(&mut self, matrix: View, rows: Range<usize>) {
-        if matrix.is_dense_along(1) && !rows.is_empty() {
-            let (next, bytes) =
-                (matrix.address(rows.start, 0), matrix.shape[1] * matrix.dtype.size());
-            self.0.push(Stretch { next, down: matrix.strides[0], rows: rows.len(), bytes });
-        }
-    }
-
-    #[inline(always)]
-    pub fn fetch(&mut self) {
-        let Some(Stretch { next, down, rows, bytes }) = self.0.last_mut() else { return };
-        let first = next.wrapping_sub(next.addr() % LINE);
-        for line in 0..(next.addr() % LINE + *bytes).div_ceil(LINE) {
-            prefetch(first.wrapping_add(line * LINE));
-        }
-        (*next, *rows) = (next.wrapping_offset(*down), *rows - 1);
-        if *rows == 0 {
-            self.0.pop();
-        }
     }
 }

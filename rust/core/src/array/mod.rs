@@ -48,9 +48,8 @@ mod tile;
 pub use extent::extent;
 pub(crate) use in_place::{InPlace, InPlaceOutput};
 pub(crate) use matmul::{Matrix, Old, Part, Size};
-pub(crate) use matrix::Upcoming;
 pub(crate) use pieces::pieces;
-pub(crate) use prefetch::{Lookahead, Pace, Share};
+pub(crate) use prefetch::{Prefetcher, Schedule, Share, TileStream};
 pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
 pub(crate) use tile::TILE_ROWS;
 

@@ -1,15 +1,110 @@
-//! Prefetching for tiles.
+//! Software prefetching of the data that a kernel will need next.
+//!
+//! Consecutive steps of a `(batch, length, ..)` array are often a page or more apart, which defeats
+//! the hardware prefetcher. Asking for all of the next piece of work at once does not help either:
+//! the burst fills the processor's queue of misses and stalls it. So a kernel aims a [`Prefetcher`]
+//! at its next piece of work, and its loops ask for a few cache lines at a time as they compute.
+//!
+//! A prefetcher has one stream for each array, of the kind that suits the kernel's loops:
+//!
+//! - [`RowStream`], for loops with long iterations, such as the matrix products. Each call of
+//!   [`Prefetcher::fetch`] asks for one whole row.
+//! - [`TileStream`], for loops over the steps of a tile, which have no time or registers to spare
+//!   for keeping a position. The step itself indexes a table of offsets, through a [`Share`].
 
 use std::ops::Range;
 
 use super::{TILE_ROWS, View};
 use crate::simd::prefetch;
 
+/// The bytes in a cache line.
+const LINE: usize = 64;
+
+/// The arrays that a kernel prefetches, and the place that it is aimed at in each.
+pub struct Prefetcher<Stream = RowStream> {
+    streams: Vec<Stream>,
+}
+
+impl<Stream> Prefetcher<Stream> {
+    #[inline(always)]
+    pub fn new(streams: impl Into<Vec<Stream>>) -> Self {
+        Prefetcher { streams: streams.into() }
+    }
+}
+
+impl<Stream> Default for Prefetcher<Stream> {
+    /// A prefetcher that asks for nothing.
+    #[inline(always)]
+    fn default() -> Self {
+        Self::new(Vec::new())
+    }
+}
+
+/// The rows of one matrix that have yet to be asked for.
+pub struct RowStream {
+    next: *const u8,
+    down: isize,
+    rows: usize,
+    bytes: usize,
+}
+
+impl Prefetcher<RowStream> {
+    pub fn clear(&mut self) {
+        self.streams.clear();
+    }
+
+    /// Queues some rows of a matrix, which need not exist. The matrix added last is fetched first.
+    pub fn add(&mut self, matrix: View, rows: Range<usize>) {
+        if matrix.is_dense_along(1) && !rows.is_empty() {
+            let (next, bytes) =
+                (matrix.address(rows.start, 0), matrix.shape[1] * matrix.dtype.size());
+            self.streams.push(RowStream { next, down: matrix.strides[0], rows: rows.len(), bytes });
+        }
+    }
+
+    /// Asks for the next row in the queue, if there is one.
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        let Some(RowStream { next, down, rows, bytes }) = self.streams.last_mut() else { return };
+        let first = next.wrapping_sub(next.addr() % LINE);
+        for line in 0..(next.addr() % LINE + *bytes).div_ceil(LINE) {
+            prefetch(first.wrapping_add(line * LINE));
+        }
+        (*next, *rows) = (next.wrapping_offset(*down), *rows - 1);
+        if *rows == 0 {
+            self.streams.pop();
+        }
+    }
+}
+
+impl Prefetcher<TileStream<'_>> {
+    /// Aims at `steps` steps from this step and channel on, which need not exist.
+    #[inline(always)]
+    pub fn aim(&mut self, sequence: usize, step: usize, channel: usize, steps: usize) {
+        for stream in &mut self.streams {
+            stream.aim(sequence, step, channel, steps);
+        }
+    }
+
+    /// Every stream, for a kernel that has only one loop over a tile.
+    #[inline(always)]
+    pub fn streams(&self) -> &[TileStream<'_>] {
+        &self.streams
+    }
+
+    /// Divides the streams among several loops. `total` is the sum of the costs that those loops
+    /// will give to [`Schedule::share`].
+    #[inline(always)]
+    pub fn schedule(&self, total: usize) -> Schedule<'_> {
+        Schedule { left: &self.streams, count: self.streams.len(), total, credit: total / 2 }
+    }
+}
+
 /// The cache lines of a few adjacent tiles that will be needed soon.
 ///
 /// Their rows are a page or more apart, which defeats the hardware prefetcher. A kernel therefore
 /// asks for one line per step of each tile that it works on, and memory works while it computes.
-pub struct Lookahead<'a> {
+pub struct TileStream<'a> {
     /// `(batch, length, dim)`.
     view: View<'a>,
     origin: *const u8,
@@ -20,7 +115,7 @@ pub struct Lookahead<'a> {
     offsets: [isize; TILE_ROWS],
 }
 
-impl<'a> Lookahead<'a> {
+impl<'a> TileStream<'a> {
     /// Lines that are adjacent in memory are asked for one after another.
     pub fn new(view: View<'a>, lanes: usize, tiles: usize) -> Self {
         let [_, down, across, _] = view.strides;
@@ -33,12 +128,11 @@ impl<'a> Lookahead<'a> {
             };
             step as isize * down + channel as isize * across + last
         });
-        Lookahead { view, origin: view.data, shift: 0, tiles, lanes, offsets }
+        TileStream { view, origin: view.data, shift: 0, tiles, lanes, offsets }
     }
 
-    /// Aims at `steps` steps from this step and channel on, which need not exist.
     #[inline(always)]
-    pub fn aim(&mut self, sequence: usize, step: usize, channel: usize, steps: usize) {
+    fn aim(&mut self, sequence: usize, step: usize, channel: usize, steps: usize) {
         let [_, down, across, _] = self.view.strides;
         self.origin = self.view.address(sequence, step).wrapping_offset(channel as isize * across);
         self.shift = match self.view.is_dense_along(1) {
@@ -65,26 +159,19 @@ impl Lines<'_> {
     }
 }
 
-/// Deals lookaheads out among a tile's loops, in proportion to the time that each takes. Asked
-/// for in a burst, lines would fill the processor's queue and stall it.
+/// Hands out a prefetcher's streams to the loops over a tile, in proportion to each loop's time.
 #[derive(Clone, Copy)]
-pub struct Pace<'a> {
-    left: &'a [Lookahead<'a>],
+pub struct Schedule<'a> {
+    left: &'a [TileStream<'a>],
     count: usize,
     total: usize,
     credit: usize,
 }
 
-impl<'a> Pace<'a> {
-    /// `total` is the sum of the costs that will be given to [`Pace::share`].
+impl<'a> Schedule<'a> {
+    /// The streams that the next loop, which has this cost, is to fetch.
     #[inline(always)]
-    pub fn new(all: &'a [Lookahead<'a>], total: usize) -> Self {
-        Pace { left: all, count: all.len(), total, credit: total / 2 }
-    }
-
-    /// Those that a loop of this cost is to fetch.
-    #[inline(always)]
-    pub fn share(&mut self, cost: usize) -> &'a [Lookahead<'a>] {
+    pub fn share(&mut self, cost: usize) -> &'a [TileStream<'a>] {
         let mut taken = 0;
         self.credit += cost * self.count;
         while self.credit >= self.total && taken < self.left.len() {
@@ -96,27 +183,27 @@ impl<'a> Pace<'a> {
     }
 }
 
-/// What one loop fetches during one tile. Most have one array, which then stays in registers.
+/// What one loop fetches during one tile. Most have one stream, which then stays in registers.
 #[derive(Clone, Copy)]
 pub struct Share<'a> {
     first: Option<Lines<'a>>,
-    rest: &'a [Lookahead<'a>],
+    rest: &'a [TileStream<'a>],
     tile: usize,
 }
 
 impl<'a> Share<'a> {
     #[inline(always)]
-    pub fn new(arrays: &'a [Lookahead<'a>], tile: usize) -> Self {
-        let first = arrays.first().map(|array| array.lines(tile));
-        Share { first, rest: arrays.get(1..).unwrap_or(&[]), tile }
+    pub fn new(streams: &'a [TileStream<'a>], tile: usize) -> Self {
+        let first = streams.first().map(|stream| stream.lines(tile));
+        Share { first, rest: streams.get(1..).unwrap_or(&[]), tile }
     }
 
     /// Asks for the lines that are due at steps `first..first + STEPS`.
     #[inline(always)]
     pub fn fetch<const STEPS: usize>(self, first: usize) {
         self.fetch_first::<STEPS>(first);
-        for array in self.rest {
-            array.lines(self.tile).fetch::<STEPS>(first);
+        for stream in self.rest {
+            stream.lines(self.tile).fetch::<STEPS>(first);
         }
     }
 
@@ -130,8 +217,8 @@ impl<'a> Share<'a> {
 
     #[inline(always)]
     pub fn fetch_rest(self, steps: &Range<usize>) {
-        for array in self.rest {
-            steps.clone().for_each(|t| array.lines(self.tile).fetch::<1>(t));
+        for stream in self.rest {
+            steps.clone().for_each(|t| stream.lines(self.tile).fetch::<1>(t));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::array::{Lookahead, TILE_ROWS, View, pieces};
+use crate::array::{Prefetcher, TILE_ROWS, TileStream, View, pieces};
 use crate::simd::{MAX_LANES, Vector};
 
 /// The steps in a chunk.
@@ -43,14 +43,17 @@ impl Block {
 
     /// Aims at the panel after this one, which may be the first of the `next` chunk.
     #[inline(always)]
-    pub fn aim(&self, ahead: &mut [Lookahead], panel: &Panel, next: (usize, usize)) {
+    pub fn aim(
+        &self,
+        prefetcher: &mut Prefetcher<TileStream>,
+        panel: &Panel,
+        next: (usize, usize),
+    ) {
         let ((sequence, step), channel) = match panel.channels.end < self.channels.end {
             true => ((panel.sequence, panel.steps.start), panel.channels.end),
             false => (next, self.channels.start),
         };
-        for array in ahead {
-            array.aim(sequence, step, channel, panel.steps.len());
-        }
+        prefetcher.aim(sequence, step, channel, panel.steps.len());
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::Conv;
 use super::padded_input::{Source, Tape};
-use crate::array::{Lookahead, Output, Share, View, pieces};
+use crate::array::{Output, Prefetcher, Share, TileStream, View, pieces};
 use crate::ops::common::{PerTile, Sums, Tile, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -75,8 +75,10 @@ impl VectorKernel for Task<'_> {
         let mut grad_weight = PerTile::<V>::load(None, block, history + 1);
         let mut grad_bias = PerTile::<V>::load(None, block, 1);
         let [mut values, mut grad_y]: [Tile<V>; 2] = [[V::zero(); CHUNK]; 2];
-        let mut ahead = [conv.x, arrays.grad_y, arrays.grad.x.view()]
-            .map(|view| Lookahead::new(view, V::LANES, 1));
+        let mut prefetcher = Prefetcher::new(
+            [conv.x, arrays.grad_y, arrays.grad.x.view()]
+                .map(|view| TileStream::new(view, V::LANES, 1)),
+        );
         let mut grad_tape = Vec::new();
 
         for sequence in block.sequences.clone() {
@@ -91,7 +93,7 @@ impl VectorKernel for Task<'_> {
                 for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
                     let panel =
                         Panel { sequence, steps: steps.clone(), channels: channels.clone() };
-                    block.aim(&mut ahead, &panel, next);
+                    block.aim(&mut prefetcher, &panel, next);
                     for (slot, source) in before.chunks_mut(1).zip(&sources) {
                         match *source {
                             Source::Zero => slot[0] = V::zero(),
@@ -102,7 +104,7 @@ impl VectorKernel for Task<'_> {
                     let (values, grad_y) = (&mut values[..steps.len()], &mut grad_y[..steps.len()]);
                     tape.load(&before, steps.start, &channels, values);
                     y.load(steps.start, &channels, grad_y);
-                    tape.convolve(tile, values, Share::new(&ahead, 0));
+                    tape.convolve(tile, values, Share::new(prefetcher.streams(), 0));
                     if conv.silu {
                         for (grad_y, value) in grad_y.iter_mut().zip(&*values) {
                             *grad_y = *grad_y * math::silu(*value).1;

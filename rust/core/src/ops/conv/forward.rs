@@ -2,7 +2,7 @@
 
 use super::Conv;
 use super::padded_input::Tape;
-use crate::array::{Lookahead, Output, Share, pieces};
+use crate::array::{Output, Prefetcher, Share, TileStream, pieces};
 use crate::ops::common::{PerTile, clear_masked};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -36,7 +36,8 @@ impl VectorKernel for Task<'_> {
         let Task { conv, y, final_state, block, stop } = self;
         let (mut tape, mut values) = (Tape::<V>::new(conv, block), [V::zero(); CHUNK]);
         let (mut state, length) = (PerTile::load(None, block, conv.history()), conv.x.shape()[1]);
-        let mut ahead = [conv.x, y.view()].map(|view| Lookahead::new(view, V::LANES, 1));
+        let mut prefetcher =
+            Prefetcher::new([conv.x, y.view()].map(|view| TileStream::new(view, V::LANES, 1)));
         for sequence in block.sequences.clone() {
             tape.start(sequence, &mut state);
             for steps in pieces(0..length, CHUNK) {
@@ -46,11 +47,11 @@ impl VectorKernel for Task<'_> {
                 for (tile, channels) in pieces(block.channels.clone(), V::LANES).enumerate() {
                     let panel =
                         Panel { sequence, steps: steps.clone(), channels: channels.clone() };
-                    block.aim(&mut ahead, &panel, next);
+                    block.aim(&mut prefetcher, &panel, next);
                     let values = &mut values[..steps.len()];
                     tape.load(&state[tile], steps.start, &channels, values);
                     state[tile].copy_from_slice(tape.latest());
-                    tape.convolve(tile, values, Share::new(&ahead, 0));
+                    tape.convolve(tile, values, Share::new(prefetcher.streams(), 0));
                     if conv.silu {
                         let (groups, rest) = values.as_chunks_mut::<4>();
                         for group in groups {

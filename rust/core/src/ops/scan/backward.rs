@@ -5,7 +5,7 @@ use super::backward_panel::Retrace;
 use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::totals::{PartialSums, PerStep, Totals};
-use crate::array::{Lookahead, Output, Pace, View, pieces};
+use crate::array::{Output, Prefetcher, TileStream, View, pieces};
 use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -88,7 +88,7 @@ impl VectorKernel for Task<'_> {
         let mut starts = vec![PerTile::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
         let written = [Some(arrays.grad.u), Some(arrays.grad.delta), arrays.grad.z];
         let [u, delta, z] = written.map(|output| output.map(|output| output.view()));
-        let mut ahead = inputs.lookaheads(&[Some(arrays.grad_y), u, delta, z]);
+        let mut prefetcher = inputs.prefetcher(&[Some(arrays.grad_y), u, delta, z]);
 
         // A block that has a whole group writes its gradient of B or C. Others give their part.
         let shared = [arrays.grad.b, arrays.grad.c].map(|output| {
@@ -103,23 +103,29 @@ impl VectorKernel for Task<'_> {
             for steps in pieces(0..length, CHUNK).rev() {
                 stop.check_before(inputs.chunk_work())?;
                 if steps.end == length || steps.end % interval == 0 {
-                    self.find_starts(sequence, steps.start, &mut inputs, &mut starts, &mut ahead)?;
+                    self.find_starts(
+                        sequence,
+                        steps.start,
+                        &mut inputs,
+                        &mut starts,
+                        &mut prefetcher,
+                    )?;
                 }
                 let next = Block::next_chunk(sequence, &steps, length, false);
                 inputs.load_chunk(sequence, steps.clone(), next);
                 for channels in inputs.panels() {
                     block.aim(
-                        &mut ahead,
+                        &mut prefetcher,
                         &Panel { channels: channels.clone(), ..inputs.panel.clone() },
                         next,
                     );
-                    let mut pace = Pace::new(&ahead, grad.cost());
+                    let mut schedule = prefetcher.schedule(grad.cost());
                     inputs.load_panel::<true>(
                         channels,
                         &mut grad.replayed_y,
-                        pace.share(SOFTPLUS_COST),
+                        schedule.share(SOFTPLUS_COST),
                     );
-                    grad.run(&inputs, &starts[steps.start % interval / CHUNK], pace);
+                    grad.run(&inputs, &starts[steps.start % interval / CHUNK], schedule);
                 }
                 let mut parts = per_step.iter_mut();
                 grad.store_sums(&shared.map(|(whole, _)| match parts.next() {
@@ -145,7 +151,7 @@ impl Task<'_> {
         last: usize,
         inputs: &mut Inputs<V>,
         starts: &mut [PerTile<V>],
-        ahead: &mut [Lookahead],
+        prefetcher: &mut Prefetcher<TileStream>,
     ) -> Result<()> {
         let Task { scan, arrays, block, stop } = self;
         let Checkpoints { states, interval } = arrays.checkpoints;
@@ -164,13 +170,13 @@ impl Task<'_> {
             let (spare, y) = buffers.split_at_mut(1);
             for channels in inputs.panels() {
                 block.aim(
-                    ahead,
+                    prefetcher,
                     &Panel { channels: channels.clone(), ..inputs.panel.clone() },
                     next,
                 );
-                let mut pace = Pace::new(ahead, SOFTPLUS_COST + scan.n());
-                inputs.load_panel::<false>(channels, y, pace.share(SOFTPLUS_COST));
-                advance_all(inputs, &mut after[0], y, &mut spare[0], &mut pace);
+                let mut schedule = prefetcher.schedule(SOFTPLUS_COST + scan.n());
+                inputs.load_panel::<false>(channels, y, schedule.share(SOFTPLUS_COST));
+                advance_all(inputs, &mut after[0], y, &mut spare[0], &mut schedule);
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use super::forward::FLUSH_EVERY;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::panel_io::{GROUP, Reader, Writer};
 use super::{Backward, Scan};
-use crate::array::{Lookahead, Output, Pace, Share, pieces};
+use crate::array::{Output, Schedule, Share, TileStream, pieces};
 use crate::ops::common::{PerTile, TileBuffer};
 use crate::runtime::plan::{Block, CHUNK, PANEL_TILES};
 use crate::simd::{Vector, math, outlined};
@@ -64,7 +64,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
         }
     }
 
-    /// What [`Inputs::load_panel`] and [`Retrace::run`] ask of their pace.
+    /// What [`Inputs::load_panel`] and [`Retrace::run`] ask of their schedule.
     #[inline(always)]
     pub fn cost(&self) -> usize {
         SOFTPLUS_COST + 2 * self.scan.n() + 2
@@ -73,27 +73,33 @@ impl<'a, V: Vector> Retrace<'a, V> {
     /// Given the skip term in `replayed_y` and the states before the chunk, writes the gradients
     /// of u, delta and z.
     #[inline(always)]
-    pub fn run(&mut self, inputs: &Inputs<V>, start: &PerTile<V>, mut before: Pace) {
+    pub fn run(&mut self, inputs: &Inputs<V>, start: &PerTile<V>, mut before: Schedule) {
         outlined!(V, {
             self.enter(inputs, before.share(1));
-            let (n, mut pace) = (self.scan.n(), before);
+            let (n, mut schedule) = (self.scan.n(), before);
             for tile in 0..inputs.panel.width::<V>() {
                 let (start, together) = (&start[inputs.first + tile], n - n % V::REGISTER_BLOCK);
-                pace = before;
+                schedule = before;
                 for k in (0..together).step_by(V::REGISTER_BLOCK) {
-                    let ahead = [(); 2].map(|()| Share::new(pace.share(V::REGISTER_BLOCK), tile));
+                    let ahead =
+                        [(); 2].map(|()| Share::new(schedule.share(V::REGISTER_BLOCK), tile));
                     match V::REGISTER_BLOCK {
                         4 => self.states::<4>(inputs, tile, k, start, ahead),
                         _ => self.states::<2>(inputs, tile, k, start, ahead),
                     }
                 }
                 for k in together..n {
-                    inputs.decays(tile, k, &mut self.history[0], Share::new(pace.share(1), tile));
-                    let ahead = [Share::new(&[], tile), Share::new(pace.share(1), tile)];
+                    inputs.decays(
+                        tile,
+                        k,
+                        &mut self.history[0],
+                        Share::new(schedule.share(1), tile),
+                    );
+                    let ahead = [Share::new(&[], tile), Share::new(schedule.share(1), tile)];
                     self.states::<1>(inputs, tile, k, start, ahead);
                 }
             }
-            self.leave(inputs, pace.share(1));
+            self.leave(inputs, schedule.share(1));
         })
     }
 
@@ -110,7 +116,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
 
     /// Takes the gradient of y back through the gate.
     #[inline(always)]
-    fn enter(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
+    fn enter(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
         let grad_y = Reader::new(&self.arrays.grad_y, &inputs.panel, &mut self.y);
         let mut z = None;
         if let Some(given) = &self.scan.z {
@@ -136,7 +142,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
 
     /// Turns the panel's gradients into those of u, delta and z, and writes them.
     #[inline(always)]
-    fn leave(&mut self, inputs: &Inputs<V>, ahead: &[Lookahead]) {
+    fn leave(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
         let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
         let Inputs { panel, runs, first, .. } = inputs;
         let u = Writer::new(&self.arrays.grad.u, panel, runs);

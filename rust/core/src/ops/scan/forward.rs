@@ -3,7 +3,7 @@
 use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::panel_io::{GROUP, Reader, Writer};
-use crate::array::{Lookahead, Output, Pace, Share, pieces};
+use crate::array::{Output, Schedule, Share, TileStream, pieces};
 use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -60,7 +60,7 @@ impl VectorKernel for Task<'_> {
         let (n, length) = (scan.n(), scan.u.shape()[1]);
         let mut inputs = Inputs::<V>::new(scan, block, false);
         let mut states = PerTile::<V>::load(None, block, n);
-        let mut ahead = inputs.lookaheads(&[Some(arrays.y.view())]);
+        let mut prefetcher = inputs.prefetcher(&[Some(arrays.y.view())]);
         let (mut y, mut spare) =
             (TileBuffer::zeros(inputs.tiles()), TileBuffer::zeros(inputs.tiles()));
         let cost = SOFTPLUS_COST + n + usize::from(scan.z.is_some());
@@ -73,14 +73,14 @@ impl VectorKernel for Task<'_> {
                 inputs.load_chunk(sequence, steps.clone(), next);
                 for channels in inputs.panels() {
                     block.aim(
-                        &mut ahead,
+                        &mut prefetcher,
                         &Panel { channels: channels.clone(), ..inputs.panel.clone() },
                         next,
                     );
-                    let mut pace = Pace::new(&ahead, cost);
-                    inputs.load_panel::<false>(channels, &mut y, pace.share(SOFTPLUS_COST));
-                    advance_all(&inputs, &mut states, &mut y, &mut spare[0], &mut pace);
-                    self.finish(&inputs, &mut y, &mut spare, pace.share(1));
+                    let mut schedule = prefetcher.schedule(cost);
+                    inputs.load_panel::<false>(channels, &mut y, schedule.share(SOFTPLUS_COST));
+                    advance_all(&inputs, &mut states, &mut y, &mut spare[0], &mut schedule);
+                    self.finish(&inputs, &mut y, &mut spare, schedule.share(1));
                 }
                 if let Some(Checkpoints { states: saved, interval }) = arrays.checkpoints
                     && (steps.end % interval == 0 || steps.end == length)
@@ -104,7 +104,7 @@ impl Task<'_> {
         inputs: &Inputs<V>,
         y: &mut [TileBuffer<V>],
         spare: &mut [TileBuffer<V>],
-        ahead: &[Lookahead],
+        ahead: &[TileStream],
     ) {
         let Inputs { panel, runs, .. } = inputs;
         let (output, mut z) = (Writer::new(&self.arrays.y, panel, runs), None);
@@ -132,24 +132,24 @@ pub(super) fn advance_all<V: Vector>(
     states: &mut PerTile<V>,
     y: &mut [TileBuffer<V>],
     spare: &mut TileBuffer<V>,
-    pace: &mut Pace,
+    schedule: &mut Schedule,
 ) {
     outlined!(V, {
-        let (before, n) = (*pace, inputs.b.len());
+        let (before, n) = (*schedule, inputs.b.len());
         for tile in 0..inputs.panel.width::<V>() {
             let (state, y, together) =
                 (&mut states[inputs.first + tile], &mut y[tile], n - n % TOGETHER);
-            *pace = before;
+            *schedule = before;
             let is_moderate = together > 0 && inputs.is_moderate(tile);
             for k in (0..together).step_by(TOGETHER) {
-                let ahead = Share::new(pace.share(TOGETHER), tile);
+                let ahead = Share::new(schedule.share(TOGETHER), tile);
                 match is_moderate {
                     true => advance::<V, TOGETHER, true>(inputs, tile, k, state, y, spare, ahead),
                     false => advance::<V, TOGETHER, false>(inputs, tile, k, state, y, spare, ahead),
                 }
             }
             for k in together..n {
-                inputs.decays(tile, k, spare, Share::new(pace.share(1), tile));
+                inputs.decays(tile, k, spare, Share::new(schedule.share(1), tile));
                 advance::<V, 1, false>(inputs, tile, k, state, y, spare, Share::new(&[], tile));
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Scan;
 use super::panel_io::{GROUP, Reader};
-use crate::array::{Lookahead, Share, View, pieces};
+use crate::array::{Prefetcher, Share, TileStream, View, pieces};
 use crate::ops::common::{PerTile, Run, Tile, TileBuffer};
 use crate::runtime::plan::{Block, CHUNK, PANEL_TILES, Panel};
 use crate::simd::{Real, Vector, math};
@@ -25,7 +25,7 @@ pub struct Inputs<'a, V: Vector> {
     bias: PerTile<V>,
     /// The block's group of B and of C, as `(batch, length, n)`.
     groups: [View<'a>; 2],
-    groups_ahead: Vec<Lookahead<'a>>,
+    group_prefetcher: Prefetcher<TileStream<'a>>,
 
     pub panel: Panel,
     /// Which of the block's tiles is the panel's first.
@@ -72,9 +72,11 @@ impl<'a, V: Vector> Inputs<'a, V> {
             d: PerTile::load(scan.d, block, 1),
             bias: PerTile::load(scan.delta_bias, block, 1),
             groups,
-            groups_ahead: (groups.iter().filter(is_far))
-                .map(|&group| Lookahead::new(group, V::LANES, 1))
-                .collect(),
+            group_prefetcher: Prefetcher::new(
+                (groups.iter().filter(is_far))
+                    .map(|&group| TileStream::new(group, V::LANES, 1))
+                    .collect::<Vec<_>>(),
+            ),
             panel: Panel::default(),
             first: 0,
             runs: Vec::new(),
@@ -114,10 +116,11 @@ impl<'a, V: Vector> Inputs<'a, V> {
     }
 
     /// Prefetchers for u, delta, z and the `others`, which are `(batch, length, dim)` too.
-    pub fn lookaheads(&self, others: &[Option<View<'a>>]) -> Vec<Lookahead<'a>> {
+    pub fn prefetcher(&self, others: &[Option<View<'a>>]) -> Prefetcher<TileStream<'a>> {
         let own = [Some(self.scan.u), Some(self.scan.delta), self.scan.z];
         let views = own.iter().chain(others).flatten();
-        views.map(|&view| Lookahead::new(view, V::LANES, self.tiles())).collect()
+        let streams = views.map(|&view| TileStream::new(view, V::LANES, self.tiles()));
+        Prefetcher::new(streams.collect::<Vec<_>>())
     }
 
     /// `next` is the sequence and the step of the chunk that comes after.
@@ -142,7 +145,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
                 }
             }
         }
-        self.groups_ahead.iter_mut().for_each(|group| group.aim(next.0, next.1, 0, 0));
+        self.group_prefetcher.aim(next.0, next.1, 0, 0);
         self.panel = Panel { sequence, steps, channels: 0..0 };
     }
 
@@ -152,14 +155,15 @@ impl<'a, V: Vector> Inputs<'a, V> {
         &mut self,
         channels: Range<usize>,
         y: &mut [TileBuffer<V>],
-        ahead: &[Lookahead],
+        ahead: &[TileStream],
     ) {
         let Scan { delta_softplus, scale_input, d: given_d, .. } = *self.scan;
         self.first = (channels.start - self.block.channels.start) / V::LANES;
         self.panel.channels = channels;
         let u = Reader::new(&self.scan.u, &self.panel, &mut self.drive);
         let delta = Reader::new(&self.scan.delta, &self.panel, &mut self.dt);
-        let groups_ahead = Share::new(if self.first == 0 { &self.groups_ahead } else { &[] }, 0);
+        let groups_ahead =
+            Share::new(if self.first == 0 { self.group_prefetcher.streams() } else { &[] }, 0);
         // With few states, finding a bound would cost more than it saves.
         let is_bounded = self.b.len() >= GROUP;
         self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); PANEL_TILES];

@@ -7,7 +7,7 @@ use super::forward::FLUSH_EVERY;
 use super::head::{Head, load_states};
 use super::span::{Group, Span, Window};
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Output, Upcoming, View, pieces};
+use crate::array::{Matrix, Output, Prefetcher, View, pieces};
 use crate::ops::common::{Checkpoints, Sums};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -103,7 +103,7 @@ struct Scratch<V: Vector> {
     group: Group<V>,
     head: Head<V>,
     retrace: Retrace<V>,
-    ahead: Upcoming,
+    prefetcher: Prefetcher,
     /// `(steps, head_dim)`, as is `z`.
     y: Matrix<V>,
     z: Matrix<V>,
@@ -121,7 +121,7 @@ impl VectorKernel for Task<'_> {
             group: Group::new(n),
             head: Head::new(ssd),
             retrace: Retrace::new(ssd),
-            ahead: Upcoming::default(),
+            prefetcher: Prefetcher::default(),
             y: Matrix::zeros(SPAN, ssd.head_dim()),
             z: Matrix::zeros(SPAN, ssd.head_dim()),
         };
@@ -170,7 +170,7 @@ impl Task<'_> {
         scratch: &mut Scratch<V>,
     ) -> Result<()> {
         let Task { ssd, arrays, block, stop } = *self;
-        let Scratch { window, group, head, ahead, .. } = scratch;
+        let Scratch { window, group, head, prefetcher, .. } = scratch;
         if whole.start == 0 {
             starts[0] = load_states(ssd, block, ssd.initial_state);
         } else {
@@ -192,9 +192,9 @@ impl Task<'_> {
             for (i, h) in block.heads.clone().enumerate() {
                 after[0][i].all().copy_from_slice(before[index][i].all());
                 if let Some(span) = &span {
-                    span.aim(ahead, &[Some(ssd.x)], block, h, steps.end);
+                    span.aim(prefetcher, &[Some(ssd.x)], block, h, steps.end);
                     head.load(ssd, block, span, h);
-                    head.advance(group, span, &mut after[0][i], ahead);
+                    head.advance(group, span, &mut after[0][i], prefetcher);
                 }
             }
         }
@@ -212,7 +212,7 @@ impl Task<'_> {
         scratch: &mut Scratch<V>,
     ) {
         let Task { ssd, arrays, block, .. } = *self;
-        let Scratch { window, group, head, retrace, ahead, y, z } = scratch;
+        let Scratch { window, group, head, retrace, prefetcher, y, z } = scratch;
         let written =
             [Some(arrays.grad.x), arrays.grad.z].map(|array| array.map(|array| array.view()));
         let series = [written[0], written[1], ssd.z, Some(ssd.x), Some(arrays.grad_y)];
@@ -224,12 +224,12 @@ impl Task<'_> {
             group.load(ssd, block, &span);
             retrace.start(group, &span);
             for (i, h) in block.heads.clone().enumerate() {
-                span.aim(ahead, &series, block, h, steps.start.saturating_sub(SPAN));
+                span.aim(prefetcher, &series, block, h, steps.start.saturating_sub(SPAN));
                 head.load(ssd, block, &span, h);
                 head.mix(group, &span);
                 span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut retrace.grad_y);
                 if let (Some(from), Some(to)) = (ssd.z, arrays.grad.z) {
-                    head.read(ssd, group, &span, &states[i], y, ahead);
+                    head.read(ssd, group, &span, &states[i], y, prefetcher);
                     span.load(from.at(2, h).at(0, block.sequence), z);
                     for t in 0..span.count {
                         for ((z, &y), grad) in
@@ -241,9 +241,9 @@ impl Task<'_> {
                     }
                     span.store(z, to.at(2, h).at(0, block.sequence));
                 }
-                retrace.through(head, group, &span, &states[i], &grad_states[i], ahead);
+                retrace.through(head, group, &span, &states[i], &grad_states[i], prefetcher);
                 self.leave_head(&span, h, head, retrace, &mut sums.per_head);
-                retrace.retreat(head, group, &span, &mut grad_states[i], ahead);
+                retrace.retreat(head, group, &span, &mut grad_states[i], prefetcher);
             }
             retrace.finish(group, &span);
             for (sums, shared) in sums.per_step.iter_mut().zip([&retrace.grad_b, &retrace.grad_c]) {

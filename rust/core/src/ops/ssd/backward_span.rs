@@ -3,7 +3,7 @@
 use super::head::{Head, Series, scale_rows, steps_at};
 use super::span::{Group, Span};
 use super::{SPAN, Ssd};
-use crate::array::{Matrix, Old, Part, Size, Upcoming};
+use crate::array::{Matrix, Old, Part, Prefetcher, Size};
 use crate::simd::{Real, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.
@@ -108,7 +108,7 @@ impl<V: Vector> Retrace<V> {
         span: &Span,
         state: &Matrix<V>,
         grad_state: &Matrix<V>,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         let (n, head_dim, count) = (self.n, self.head_dim, span.count);
         let size = Size { rows: count, depth: n, columns: head_dim };
@@ -117,7 +117,7 @@ impl<V: Vector> Retrace<V> {
             (group.b.left(), Part::Whole),
             grad_state,
             size,
-            ahead,
+            prefetcher,
         );
         scale_rows(&mut self.grad_drive, &head.to_end[..count]);
         let mixing = (head.mixing.left().transposed(), Part::Upper);
@@ -126,7 +126,7 @@ impl<V: Vector> Retrace<V> {
             mixing,
             &self.grad_y,
             Size { depth: count, ..size },
-            ahead,
+            prefetcher,
         );
 
         let size = Size { rows: n, depth: head_dim, columns: count };
@@ -138,7 +138,7 @@ impl<V: Vector> Retrace<V> {
                 (state.left(), Part::Whole),
                 &self.by_channel,
                 size,
-                ahead,
+                prefetcher,
             );
             from_state = self.grad_c.add(&self.product, &head.from_start, &self.c_by_state, n);
             across = head.overall * inner_product(state, grad_state, n);
@@ -149,7 +149,7 @@ impl<V: Vector> Retrace<V> {
             (grad_state.left(), Part::Whole),
             &self.by_channel,
             size,
-            ahead,
+            prefetcher,
         );
         let to_state = self.grad_b.add(&self.product, &head.to_end, &group.b_by_state, n);
         let grad_y = (self.grad_y.left(), Part::Whole);
@@ -158,7 +158,7 @@ impl<V: Vector> Retrace<V> {
             grad_y,
             &self.by_channel,
             Size { rows: count, ..size },
-            ahead,
+            prefetcher,
         );
 
         // A step's decay scales all that passes from before it to it or beyond. Adding that up takes
@@ -194,7 +194,7 @@ impl<V: Vector> Retrace<V> {
         group: &Group<V>,
         span: &Span,
         grad_state: &mut Matrix<V>,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         if !span.has_state {
             return grad_state.all().fill(V::zero());
@@ -202,7 +202,7 @@ impl<V: Vector> Retrace<V> {
         scale_rows(&mut self.grad_y, &head.from_start[..span.count]);
         let size = Size { rows: self.n, depth: span.count, columns: self.head_dim };
         let c = (group.c.left().transposed(), Part::Whole);
-        grad_state.multiply(head.decayed(), c, &self.grad_y, size, ahead);
+        grad_state.multiply(head.decayed(), c, &self.grad_y, size, prefetcher);
     }
 
     /// Completes the gradients of B and C, after the last head.
@@ -215,7 +215,7 @@ impl<V: Vector> Retrace<V> {
             (&mut self.grad_c, (overlaps, Part::Lower), &group.b),
         ] {
             shared.total.transpose_from(&shared.by_state, self.n, span.count);
-            shared.total.multiply(Old::Kept, left, other, size, &mut Upcoming::default());
+            shared.total.multiply(Old::Kept, left, other, size, &mut Prefetcher::default());
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Output, Upcoming, pieces};
+use crate::array::{Matrix, Output, Prefetcher, pieces};
 use crate::ops::common::Checkpoints;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -51,7 +51,7 @@ impl VectorKernel for Task<'_> {
         let (n, length) = (ssd.n(), ssd.length());
         let mut states = load_states::<V>(ssd, block, ssd.initial_state);
         let (mut group, mut head) = (Group::new(n), Head::new(ssd));
-        let (mut window, mut ahead) = (Window::default(), Upcoming::default());
+        let (mut window, mut prefetcher) = (Window::default(), Prefetcher::default());
         let mut y = Matrix::<V>::zeros(SPAN, ssd.head_dim());
         let mut z = y.clone();
         let series = [Some(arrays.y.view()), ssd.z, Some(ssd.x)];
@@ -63,10 +63,10 @@ impl VectorKernel for Task<'_> {
             for span in window.spans() {
                 group.load(ssd, block, &span);
                 for (state, h) in states.iter_mut().zip(block.heads.clone()) {
-                    span.aim(&mut ahead, &series, block, h, steps.end);
+                    span.aim(&mut prefetcher, &series, block, h, steps.end);
                     head.load(ssd, block, &span, h);
                     head.mix(&group, &span);
-                    head.read(ssd, &group, &span, state, &mut y, &mut ahead);
+                    head.read(ssd, &group, &span, state, &mut y, &mut prefetcher);
                     if let Some(from) = ssd.z {
                         span.load(from.at(2, h).at(0, block.sequence), &mut z);
                         let groups = y.all().as_chunks_mut::<4>().0.iter_mut();
@@ -75,7 +75,7 @@ impl VectorKernel for Task<'_> {
                         }
                     }
                     span.store(&y, arrays.y.at(2, h).at(0, block.sequence));
-                    head.advance(&group, &span, state, &mut ahead);
+                    head.advance(&group, &span, state, &mut prefetcher);
                 }
             }
             for (state, h) in states.iter_mut().zip(block.heads.clone()) {

@@ -7,7 +7,7 @@ use std::f64::consts::LOG2_E;
 
 use super::span::{Group, Span};
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Old, Part, Size, Upcoming, View};
+use crate::array::{Matrix, Old, Part, Prefetcher, Size, View};
 use crate::simd::{DType, Real, Vector, math};
 
 /// One value for each step of a span.
@@ -167,11 +167,11 @@ impl<V: Vector> Head<V> {
         span: &Span,
         state: &Matrix<V>,
         y: &mut Matrix<V>,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         let size = Size { rows: span.count, depth: self.n, columns: self.head_dim };
         if span.has_state {
-            y.multiply(Old::Dropped, (group.c.left(), Part::Whole), state, size, ahead);
+            y.multiply(Old::Dropped, (group.c.left(), Part::Whole), state, size, prefetcher);
         }
         for t in 0..span.count {
             let left = V::splat(self.from_start[t]);
@@ -181,7 +181,7 @@ impl<V: Vector> Head<V> {
             }
         }
         let size = Size { depth: span.count, ..size };
-        y.multiply(Old::Kept, (self.mixing.left(), Part::Lower), &self.drive, size, ahead);
+        y.multiply(Old::Kept, (self.mixing.left(), Part::Lower), &self.drive, size, prefetcher);
     }
 
     /// Takes the state to the end of the span, which uses up `drive`.
@@ -191,13 +191,13 @@ impl<V: Vector> Head<V> {
         group: &Group<V>,
         span: &Span,
         state: &mut Matrix<V>,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         scale_rows(&mut self.drive, &self.to_end[..span.count]);
         let old = if span.has_state { self.decayed() } else { Old::Dropped };
         let size = Size { rows: self.n, depth: span.count, columns: self.head_dim };
         let b = (group.b.left().transposed(), Part::Whole);
-        state.multiply(old, b, &self.drive, size, ahead);
+        state.multiply(old, b, &self.drive, size, prefetcher);
     }
 
     /// What the whole span does to a state, or to its gradient.

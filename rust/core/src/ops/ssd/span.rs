@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Old, Output, Part, Size, Upcoming, View};
+use crate::array::{Matrix, Old, Output, Part, Prefetcher, Size, View};
 use crate::ops::common::Run;
 use crate::simd::Vector;
 
@@ -86,7 +86,7 @@ impl Span<'_> {
     /// head, or else the first one at step `next`.
     pub fn aim(
         &self,
-        ahead: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
         arrays: &[Option<View>],
         block: &Block,
         head: usize,
@@ -96,9 +96,9 @@ impl Span<'_> {
             true => (head + 1, self.origin),
             false => (block.heads.start, next),
         };
-        ahead.clear();
+        prefetcher.clear();
         for array in arrays.iter().flatten() {
-            ahead.add(array.at(2, head).at(0, block.sequence), step..step + SPAN);
+            prefetcher.add(array.at(2, head).at(0, block.sequence), step..step + SPAN);
         }
     }
 }
@@ -138,6 +138,6 @@ impl<V: Vector> Group<V> {
         self.b_by_state.transpose_from(&self.b, span.count, ssd.n());
         let size = Size { rows: span.count, depth: ssd.n(), columns: span.count };
         let c = (self.c.left(), Part::Whole);
-        self.overlaps.multiply(Old::Dropped, c, &self.b_by_state, size, &mut Upcoming::default());
+        self.overlaps.multiply(Old::Dropped, c, &self.b_by_state, size, &mut Prefetcher::default());
     }
 }

@@ -5,7 +5,7 @@
 
 use std::f64::consts::LOG2_E;
 
-use crate::array::{Output, Upcoming, pieces};
+use crate::array::{Output, Prefetcher, pieces};
 use crate::ops::common::{Sequence, Slots};
 use crate::ops::scan::{self, Step};
 use crate::runtime::error::Result;
@@ -61,8 +61,8 @@ impl VectorKernel for Task<'_> {
             from.at(0, index).load_row(head / (heads / from.shape()[1]), to);
         }
         let in_last = V::constant((n % V::LANES) as f64);
-        let mut ahead = Upcoming::default();
-        ahead.add(state.view(), dim.min(AHEAD)..dim);
+        let mut prefetcher = Prefetcher::default();
+        prefetcher.add(state.view(), dim.min(AHEAD)..dim);
         for channels in pieces(0..dim, V::LANES) {
             let (x, dt) = step.inputs::<V>(index, head, &channels);
             let rates = step.a.at(2, 0).vector::<V>(head, &channels) * V::constant(LOG2_E);
@@ -70,7 +70,7 @@ impl VectorKernel for Task<'_> {
             let mut sums = [V::zero(); MAX_LANES];
             for (i, channel) in channels.clone().enumerate() {
                 let (decay, drive) = (V::splat(decays[i]), V::splat(drives[i]));
-                ahead.fetch();
+                prefetcher.fetch();
                 let mut sum = V::zero();
                 state.change_row(
                     channel,
