@@ -6,7 +6,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use vortex_core::array::{Output, View};
-use vortex_core::ops::common::Steps;
+use vortex_core::ops::common::SequenceMasks;
 
 use crate::array::{Array, Booleans, Integers};
 
@@ -49,7 +49,7 @@ impl<'a, T, Owner: Lend<'a, T>> Lend<'a, Option<T>> for Option<Owner> {
 /// struct Inputs for Scan {     // Lends a `Scan`, field by field. `for Scan` may be left out.
 ///     u: Array,                // From the attribute `u`.
 ///     a as "A": Array,         // From the attribute `A`.
-///     ..steps: Masks,          // From several attributes of the same object.
+///     ..masks: Masks,          // From several attributes of the same object.
 /// } with { a_is_log: false }   // Fields of `Scan` that Python does not give.
 /// ```
 macro_rules! by_name {
@@ -114,7 +114,7 @@ where
 }
 
 by_name! {
-    struct Masks for Steps {
+    struct Masks for SequenceMasks {
         reset: Option<Booleans>,
         mask: Option<Booleans>,
     }

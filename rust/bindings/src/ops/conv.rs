@@ -15,7 +15,7 @@ by_name! {
         bias: Option<Array>,
         initial_state: Option<Array>,
         silu: bool,
-        ..steps: Masks,
+        ..masks: Masks,
     }
 }
 

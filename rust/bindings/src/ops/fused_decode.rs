@@ -1,7 +1,7 @@
 //! One token through a whole layer.
 
 use pyo3::prelude::*;
-use vortex_core::ops::fused_decode::{self, Linear, State, Token};
+use vortex_core::ops::fused_decode::{self, Layer, Linear, State};
 
 use super::arguments::{Lend, by_name};
 use crate::array::Array;
@@ -24,7 +24,7 @@ by_name! {
         dt_bias: Option<Array>,
         out_weight: Array,
         out_bias: Option<Array>,
-        taps: Array,
+        conv_weight as "taps": Array,
         conv_bias: Option<Array>,
         a as "A": Array,
         d as "D": Array,
@@ -57,16 +57,16 @@ pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
     let (x, y) = (given.x.view(), given.y.output()?);
     // x and y may be (batch, 1, d_model).
     let has_length = x.shape()[1] == 1 && y.view().shape()[1] == 1;
-    let token = Token {
+    let layer = Layer {
         x: if has_length { x.at(1, 0) } else { x },
         y: if has_length { y.at(1, 0) } else { y },
-        history: state(&given.history, &given.new_history)?,
-        state: state(&given.state, &given.new_state)?,
+        conv_state: state(&given.history, &given.new_history)?,
+        ssm_state: state(&given.state, &given.new_state)?,
         in_proj: linear(&given.in_weight, &given.in_bias),
         x_proj: linear(&given.x_weight, &given.x_bias),
         dt_proj: linear(&given.dt_weight, &given.dt_bias),
         out_proj: linear(&given.out_weight, &given.out_bias),
-        taps: given.taps.view(),
+        conv_weight: given.conv_weight.view(),
         conv_bias: given.conv_bias.lend()?,
         a: given.a.view(),
         d: given.d.view(),
@@ -74,8 +74,8 @@ pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
         scale_input: given.scale_input,
         silu: given.silu,
     };
-    if !token.is_consistent() {
+    if !layer.is_consistent() {
         return Ok(false);
     }
-    run(py, threads, CtrlC::Waits, |workers| fused_decode::step(workers, &token)).map(|()| true)
+    run(py, threads, CtrlC::Waits, |workers| fused_decode::step(workers, &layer)).map(|()| true)
 }

@@ -22,7 +22,7 @@ by_name! {
         initial_state: Option<Array>,
         delta_softplus: bool,
         scale_input: bool,
-        ..steps: Masks,
+        ..masks: Masks,
     }
 }
 

@@ -24,7 +24,7 @@ by_name! {
         dt_softplus: bool,
         dt_min: f64,
         dt_max: f64,
-        ..steps: Masks,
+        ..masks: Masks,
     }
 }
 

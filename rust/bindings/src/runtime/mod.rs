@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use vortex_core::runtime::error::{Error, Result};
-use vortex_core::runtime::pool::{Team, Workers};
+use vortex_core::runtime::pool::{HostPool, Workers};
 use vortex_core::simd::Isa;
 
 use self::threads::Threads;
@@ -70,10 +70,10 @@ pub fn run<T: Send>(
         }
         raised.get().is_some()
     };
-    let team = threads.team();
-    let team = team.as_ref().map(|team| team as Team);
+    let host_pool = threads.host_pool();
+    let host_pool = host_pool.as_ref().map(|host_pool| host_pool as HostPool);
     let workers =
-        Workers::new(chosen_isa()?, threads.size, team, &interrupted).map_err(python_error)?;
+        Workers::new(chosen_isa()?, threads.size, host_pool, &interrupted).map_err(python_error)?;
     let result = py.detach(|| kernel(&workers));
     match raised.get() {
         Some(error) => Err(error.clone_ref(py)),

@@ -39,7 +39,7 @@ unsafe extern "C" fn callback(_: i64, _: i64, context: *mut c_void) {
 }
 
 impl Threads {
-    pub fn team(self) -> Option<impl Fn(usize, &(dyn Fn() + Sync)) + Sync> {
+    pub fn host_pool(self) -> Option<impl Fn(usize, &(dyn Fn() + Sync)) + Sync> {
         let address = self.parallel_for.filter(|&address| address != 0)?;
         // SAFETY: Python found this symbol in torch's library, which is never unloaded.
         let parallel_for = unsafe { std::mem::transmute::<usize, ParallelFor>(address) };

@@ -22,7 +22,7 @@ pub struct Matrix<V> {
 
 /// The left operand, which is read a value at a time, and so either way round. One stride is 1.
 #[derive(Clone, Copy)]
-pub struct Left<'a, T> {
+pub struct LeftOperand<'a, T> {
     values: &'a [T],
     down: usize,
     across: usize,
@@ -30,7 +30,7 @@ pub struct Left<'a, T> {
 
 /// Of a product: `(rows, depth) × (depth, columns)`.
 #[derive(Clone, Copy)]
-pub struct Size {
+pub struct ProductShape {
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
@@ -38,19 +38,19 @@ pub struct Size {
 
 /// The part of the left operand that counts. A triangle includes the diagonal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
-    Whole,
+pub enum Structure {
+    Full,
     Lower,
     Upper,
 }
 
 /// What becomes of the values that a product lands on.
 #[derive(Clone, Copy)]
-pub enum Old<V> {
-    Dropped,
-    Kept,
+pub enum Accumulate<V> {
+    Overwrite,
+    Add,
     /// Multiplied by the sum of these two, of which the second is the rounding error of the first.
-    Scaled(V, V),
+    ScaleAndAdd(V, V),
 }
 
 impl<V: Vector> Matrix<V> {
@@ -68,11 +68,11 @@ impl<V: Vector> Matrix<V> {
     }
 
     #[inline(always)]
-    pub fn left(&self) -> Left<'_, V::Scalar> {
+    pub fn left(&self) -> LeftOperand<'_, V::Scalar> {
         let (data, len) = (self.vectors.as_ptr().cast(), self.vectors.len() * V::LANES);
         // SAFETY: a vector is laid out like its lanes.
         let values = unsafe { std::slice::from_raw_parts(data, len) };
-        Left { values, down: self.stride * V::LANES, across: 1 }
+        LeftOperand { values, down: self.stride * V::LANES, across: 1 }
     }
 
     /// Becomes the transpose of the first `rows` by `columns` of `other`, in whole squares.
@@ -98,10 +98,10 @@ impl<V: Vector> Matrix<V> {
     #[inline(always)]
     pub fn multiply(
         &mut self,
-        old: Old<V>,
-        (left, part): (Left<V::Scalar>, Part),
+        accumulate: Accumulate<V>,
+        (left, structure): (LeftOperand<V::Scalar>, Structure),
         right: &Self,
-        size: Size,
+        size: ProductShape,
         prefetcher: &mut Prefetcher,
     ) {
         outlined!(V, {
@@ -118,15 +118,15 @@ impl<V: Vector> Matrix<V> {
             while column < width {
                 let count = 1 << (width - column).min(V::REGISTER_BLOCK).ilog2();
                 let microkernel =
-                    Microkernel { left, part, right, row: 0, column, depth: size.depth };
+                    Microkernel { left, structure, right, row: 0, column, depth: size.depth };
                 // SAFETY: the assertions above cover every microkernel.
                 unsafe {
                     match count {
                         4 if V::REGISTER_BLOCK == 4 => {
-                            microkernel.run_down::<4>(rows, self, old, prefetcher)
+                            microkernel.run_down::<4>(rows, self, accumulate, prefetcher)
                         }
-                        2 => microkernel.run_down::<2>(rows, self, old, prefetcher),
-                        _ => microkernel.run_down::<1>(rows, self, old, prefetcher),
+                        2 => microkernel.run_down::<2>(rows, self, accumulate, prefetcher),
+                        _ => microkernel.run_down::<1>(rows, self, accumulate, prefetcher),
                     }
                 }
                 column += count;
@@ -150,17 +150,17 @@ impl<V> IndexMut<usize> for Matrix<V> {
     }
 }
 
-impl<T> Left<'_, T> {
+impl<T> LeftOperand<'_, T> {
     #[inline(always)]
     pub fn transposed(self) -> Self {
-        Left { down: self.across, across: self.down, ..self }
+        LeftOperand { down: self.across, across: self.down, ..self }
     }
 }
 
 /// A few rows and vectors of a product, whose sums stay in registers.
 struct Microkernel<'a, V: Vector> {
-    left: Left<'a, V::Scalar>,
-    part: Part,
+    left: LeftOperand<'a, V::Scalar>,
+    structure: Structure,
     right: &'a Matrix<V>,
     row: usize,
     column: usize,
@@ -178,15 +178,15 @@ impl<V: Vector> Microkernel<'_, V> {
         mut self,
         rows: usize,
         out: &mut Matrix<V>,
-        old: Old<V>,
+        accumulate: Accumulate<V>,
         prefetcher: &mut Prefetcher,
     ) {
         while self.row < rows {
             // SAFETY: the caller's promise. Rows are left in numbers that are even, and never 2.
             self.row += unsafe {
                 match rows - self.row {
-                    4 | 8 => self.run::<4, W>(out, old),
-                    _ => self.run::<6, W>(out, old),
+                    4 | 8 => self.run::<4, W>(out, accumulate),
+                    _ => self.run::<6, W>(out, accumulate),
                 }
             };
             prefetcher.fetch();
@@ -201,27 +201,27 @@ impl<V: Vector> Microkernel<'_, V> {
     unsafe fn run<const ROWS: usize, const W: usize>(
         &self,
         out: &mut Matrix<V>,
-        old: Old<V>,
+        accumulate: Accumulate<V>,
     ) -> usize {
-        let Microkernel { part, row, column, depth, .. } = *self;
+        let Microkernel { structure, row, column, depth, .. } = *self;
         let mut sums = [[V::zero(); W]; ROWS];
-        let whole = match part {
-            Part::Whole => 0..depth,
-            Part::Lower => 0..row.min(depth),
-            Part::Upper => row + ROWS..depth,
+        let whole = match structure {
+            Structure::Full => 0..depth,
+            Structure::Lower => 0..row.min(depth),
+            Structure::Upper => row + ROWS..depth,
         };
         // Knowing which stride is 1, the loop needs hardly any arithmetic on addresses.
         let left = self.left;
         // SAFETY: the caller's promise, with terms below the depth.
         unsafe {
             match left.across {
-                1 => self.add_all(Left { across: 1, ..left }, whole, &mut sums),
-                _ => self.add_all(Left { down: 1, ..left }, whole, &mut sums),
+                1 => self.add_all(LeftOperand { across: 1, ..left }, whole, &mut sums),
+                _ => self.add_all(LeftOperand { down: 1, ..left }, whole, &mut sums),
             }
         }
         for i in 0..ROWS {
-            if part != Part::Whole && row + i < depth {
-                let rows = if part == Part::Lower { i..ROWS } else { 0..i + 1 };
+            if structure != Structure::Full && row + i < depth {
+                let rows = if structure == Structure::Lower { i..ROWS } else { 0..i + 1 };
                 // SAFETY: as above.
                 unsafe { self.add(left, row + i, rows, &mut sums) };
             }
@@ -231,10 +231,12 @@ impl<V: Vector> Microkernel<'_, V> {
                 // SAFETY: the caller's promise.
                 let to =
                     unsafe { out.vectors.get_unchecked_mut((row + i) * out.stride + column + j) };
-                *to = match old {
-                    Old::Dropped => sums[i][j],
-                    Old::Kept => *to + sums[i][j],
-                    Old::Scaled(high, low) => to.mul_add(high, to.mul_add(low, sums[i][j])),
+                *to = match accumulate {
+                    Accumulate::Overwrite => sums[i][j],
+                    Accumulate::Add => *to + sums[i][j],
+                    Accumulate::ScaleAndAdd(high, low) => {
+                        to.mul_add(high, to.mul_add(low, sums[i][j]))
+                    }
                 };
             }
         }
@@ -246,7 +248,7 @@ impl<V: Vector> Microkernel<'_, V> {
     #[inline(always)]
     unsafe fn add_all<const ROWS: usize, const W: usize>(
         &self,
-        left: Left<V::Scalar>,
+        left: LeftOperand<V::Scalar>,
         terms: Range<usize>,
         sums: &mut [[V; W]; ROWS],
     ) {
@@ -272,7 +274,7 @@ impl<V: Vector> Microkernel<'_, V> {
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const W: usize>(
         &self,
-        left: Left<V::Scalar>,
+        left: LeftOperand<V::Scalar>,
         k: usize,
         rows: Range<usize>,
         sums: &mut [[V; W]; ROWS],
@@ -310,9 +312,17 @@ mod tests {
         fn run<S: Simd>(self) {
             for rows in [1, 2, 5, 7, 14, 32] {
                 for (depth, columns) in [(rows, 3), (rows, 113), (9, 40), (32, 8)] {
-                    for part in [Part::Whole, Part::Lower, Part::Upper] {
-                        check::<S::F32>(Size { rows, depth, columns }, part, rows % 2 == 0);
-                        check::<S::F64>(Size { rows, depth, columns }, part, rows % 2 == 1);
+                    for structure in [Structure::Full, Structure::Lower, Structure::Upper] {
+                        check::<S::F32>(
+                            ProductShape { rows, depth, columns },
+                            structure,
+                            rows % 2 == 0,
+                        );
+                        check::<S::F64>(
+                            ProductShape { rows, depth, columns },
+                            structure,
+                            rows % 2 == 1,
+                        );
                     }
                 }
             }
@@ -334,9 +344,11 @@ mod tests {
 
     /// Small integers make every sum exact. Outside its part, the left operand is NaN.
     #[inline(always)]
-    fn check<V: Vector>(size: Size, part: Part, is_transposed: bool) {
-        let Size { rows, depth, columns } = size;
-        let counts = |i, k| part == Part::Whole || i == k || (k < i) == (part == Part::Lower);
+    fn check<V: Vector>(size: ProductShape, structure: Structure, is_transposed: bool) {
+        let ProductShape { rows, depth, columns } = size;
+        let counts = |i, k| {
+            structure == Structure::Full || i == k || (k < i) == (structure == Structure::Lower)
+        };
         let value = |i: usize, j: usize| ((7 * i + 3 * j) % 11) as f64 - 5.0;
         let stored =
             matrix::<V>(rows, depth, |i, k| if counts(i, k) { value(k, i) } else { f64::NAN });
@@ -344,8 +356,8 @@ mod tests {
         flipped.transpose_from(&stored, rows, depth);
         let left = if is_transposed { flipped.left().transposed() } else { stored.left() };
         let (right, mut out) = (matrix::<V>(depth, columns, value), matrix(rows, columns, value));
-        let old = Old::Scaled(V::constant(2.0), V::constant(0.5));
-        out.multiply(old, (left, part), &right, size, &mut Prefetcher::default());
+        let accumulate = Accumulate::ScaleAndAdd(V::constant(2.0), V::constant(0.5));
+        out.multiply(accumulate, (left, structure), &right, size, &mut Prefetcher::default());
 
         let mut got = vec![V::Scalar::default(); rows * columns];
         Output::new(&mut got, &[rows, columns]).store_rows(0, &out, 0..rows);

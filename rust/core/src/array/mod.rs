@@ -47,10 +47,10 @@ mod tile;
 
 pub use extent::extent;
 pub(crate) use in_place::{InPlace, InPlaceOutput};
-pub(crate) use matmul::{Matrix, Old, Part, Size};
+pub(crate) use matmul::{Accumulate, Matrix, ProductShape, Structure};
 pub(crate) use pieces::pieces;
 pub(crate) use prefetch::{Prefetcher, Schedule, Share, TileStream};
-pub(crate) use row::{FLOATS, InOrder, OutputRows, Rows};
+pub(crate) use row::{FLOATS_PER_LINE, OutputRows, Rows, SequentialPrefetch};
 pub(crate) use tile::TILE_ROWS;
 
 pub const MAX_AXES: usize = 4;
@@ -207,13 +207,13 @@ impl<'a> Output<'a> {
         Output(unsafe { View::contiguous(values.as_mut_ptr(), values.len(), shape) })
     }
 
-    /// A matrix of any dtype, kept in `room`.
-    pub fn zeros(room: &'a mut Vec<u8>, dtype: DType, rows: usize, columns: usize) -> Self {
+    /// A matrix of any dtype, kept in `storage`.
+    pub fn zeros(storage: &'a mut Vec<u8>, dtype: DType, rows: usize, columns: usize) -> Self {
         let down = columns.checked_mul(dtype.size()).expect("a row is too long");
-        *room = vec![0; rows.checked_mul(down).expect("a matrix is too large")];
+        *storage = vec![0; rows.checked_mul(down).expect("a matrix is too large")];
         let strides = [down, dtype.size()].map(|stride| stride as isize);
         // SAFETY: C order reaches exactly these bytes, which are borrowed exclusively for `'a`.
-        Output(unsafe { View::from_raw(room.as_mut_ptr(), dtype, &[rows, columns], &strides) })
+        Output(unsafe { View::from_raw(storage.as_mut_ptr(), dtype, &[rows, columns], &strides) })
     }
 
     pub fn view(&self) -> View<'a> {

@@ -52,7 +52,7 @@ impl<'a, const R: usize> Rows<'a, R> {
     #[inline(always)]
     pub fn lines(&self, r: usize, count: usize) -> Lines<'a> {
         let View { shape, strides, dtype, .. } = self.layout;
-        assert!(dtype == DType::F32 && strides[1] == 4 && count <= shape[1] / FLOATS);
+        assert!(dtype == DType::F32 && strides[1] == 4 && count <= shape[1] / FLOATS_PER_LINE);
         Lines { start: self.starts[r].cast(), count, array: PhantomData }
     }
 
@@ -110,12 +110,12 @@ impl<'a, const R: usize> Rows<'a, R> {
 }
 
 /// The `f32`s in a line of the cache.
-pub const FLOATS: usize = 16;
+pub const FLOATS_PER_LINE: usize = 16;
 
 /// Part of a row, whose layout is checked once. A loop up to `count` then has no checks left in it.
 #[derive(Clone, Copy)]
 pub struct Lines<'a> {
-    start: *mut [f32; FLOATS],
+    start: *mut [f32; FLOATS_PER_LINE],
     count: usize,
     array: PhantomData<View<'a>>,
 }
@@ -126,7 +126,7 @@ pub struct OutputLines<'a>(Lines<'a>);
 impl Lines<'_> {
     #[inline(always)]
     fn address<V: Vector>(&self, line: usize, column: usize) -> *mut u8 {
-        assert!(line < self.count && column <= FLOATS - V::LANES);
+        assert!(line < self.count && column <= FLOATS_PER_LINE - V::LANES);
         self.start.wrapping_add(line).cast::<f32>().wrapping_add(column).cast()
     }
 
@@ -152,18 +152,18 @@ impl OutputLines<'_> {
 
 /// Prefetches rows one after another while others are read side by side. Memory gives adjacent
 /// lines more quickly than one line of each row.
-pub struct InOrder<const R: usize> {
+pub struct SequentialPrefetch<const R: usize> {
     starts: [*mut u8; R],
     bytes: usize,
     row: usize,
     offset: usize,
 }
 
-impl<const R: usize> InOrder<R> {
+impl<const R: usize> SequentialPrefetch<R> {
     #[inline(always)]
     pub fn new(rows: &Rows<R>) -> Self {
         let bytes = rows.layout.shape[1] * rows.layout.dtype.size();
-        InOrder { starts: rows.starts, bytes, row: 0, offset: 0 }
+        SequentialPrefetch { starts: rows.starts, bytes, row: 0, offset: 0 }
     }
 
     /// Asks for as much as one vector of every row holds.

@@ -16,7 +16,7 @@ const WORTH_A_SQUARE: usize = 32;
 
 /// Each round interleaves the two halves, which rotates the bits of every value's index by one.
 #[inline(always)]
-fn riffle<V: Vector>(mut vectors: [V; PACKED], rounds: u32) -> [V; PACKED] {
+fn interleave<V: Vector>(mut vectors: [V; PACKED], rounds: u32) -> [V; PACKED] {
     for _ in 0..rounds {
         let ((a, b), (c, d)) = (vectors[0].zip(vectors[2]), vectors[1].zip(vectors[3]));
         vectors = [a, b, c, d];
@@ -77,7 +77,7 @@ impl View<'_> {
             // SAFETY: these are the values of the columns, which exist and are adjacent.
             vectors[i] = unsafe { V::read(from.add(i * V::LANES * D.size()), D) };
         });
-        tile.copy_from_slice(&riffle(vectors, V::LANES.ilog2()));
+        tile.copy_from_slice(&interleave(vectors, V::LANES.ilog2()));
     }
 
     /// Whether `rows` is `PACKED`, and a whole vector of such columns lies end to end.
@@ -182,7 +182,7 @@ impl Output<'_> {
             return self.store(0, columns, tile);
         }
         let rounds = if V::LANES > 1 { PACKED.ilog2() } else { 0 };
-        let vectors = riffle([tile[0], tile[1], tile[2], tile[3]], rounds);
+        let vectors = interleave([tile[0], tile[1], tile[2], tile[3]], rounds);
         let to = self.0.address(0, columns.start);
         with_dtype!(self.0.dtype, D => for i in 0..PACKED {
             // SAFETY: these are the values of the columns, which exist and are adjacent.

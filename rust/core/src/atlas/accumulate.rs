@@ -10,22 +10,22 @@ use std::ops::Range;
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 
-use super::design::{Design, USUAL_COLUMNS};
+use super::design::{DEFAULT_COLUMNS, Design};
 use super::groups::{GroupSums, Grouping, Hot, HotSums, Sorted};
 use super::histogram::Histogram;
 use super::moments::{Mean, Moments, add_outer};
 use super::norms::squared_norms;
-use super::order::{by_position, deal};
-use crate::array::{InOrder, Rows, View};
+use super::order::{by_position, partition_rows};
+use crate::array::{Rows, SequentialPrefetch, View};
 use crate::runtime::error::{Error, Result};
 use crate::runtime::memory;
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{DType, Kernel, MAX_LANES, Simd, Vector};
 
 /// Rows sorted at a time. This bounds the index memory, and how far reads jump within a file.
 const SLAB: usize = 1 << 18;
 /// Rows read side by side: each running sum is loaded and stored once for all of them.
-const TOGETHER: usize = 8;
+const UNROLL: usize = 8;
 /// Positions, and rows of dense columns, collected for each matrix product.
 const POSITIONS_PER_PRODUCT: usize = 32;
 const ROWS_PER_PRODUCT: usize = 256;
@@ -52,26 +52,26 @@ pub fn accumulate(
         let work = slab.len() * (dims + design.columns());
         let running = workers.threads_for(work).min(slab.len().div_ceil(size));
         let per_task =
-            2 * Moments::size(design.columns(), dims) + (POSITIONS_PER_PRODUCT + TOGETHER) * dims;
+            2 * Moments::size(design.columns(), dims) + (POSITIONS_PER_PRODUCT + UNROLL) * dims;
         memory::require((running + 1) * per_task)?;
-        let (mut dealt, mut by_group) = (Default::default(), None);
+        let (mut partition, mut by_group) = (Default::default(), None);
         let by = groups.as_ref().map(|(_, by)| *by);
         let sorts: [&mut (dyn FnMut() + Send); 2] =
-            [&mut || dealt = deal(slab, &design.waves, size), &mut || {
+            [&mut || partition = partition_rows(slab, &design.waves, size), &mut || {
                 by_group = by.map(|by| Sorted::new(by, slab))
             }];
         workers.for_each_mut(sorts, by.map_or(0, |_| 16 * slab.len()), |_, sort| {
             sort();
             Ok(())
         })?;
-        let (sorted, ranges): (Vec<usize>, Vec<Range<usize>>) = dealt;
+        let (sorted, ranges): (Vec<usize>, Vec<Range<usize>>) = partition;
         let tasks: Vec<&[usize]> = ranges.into_iter().map(|range| &sorted[range]).collect();
         let hot = by_group.as_ref().and_then(|sorted| Hot::new(sorted, tasks.len(), dims));
         let (hot, mut hot_sums) = (hot.as_ref(), None::<HotSums>);
         workers.reduce(
             tasks.len(),
             work * (1 + design.dense_columns() / 4),
-            |index, stop| {
+            |index, cancellation| {
                 let (rows, sizes) = by_position(tasks[index], &design.waves);
                 // Summing by position is wasted on rows that seldom share one, as in one sequence.
                 let whole = [rows.len()];
@@ -79,7 +79,7 @@ pub fn accumulate(
                     true => (design, &rows[..], &sizes[..]),
                     false => (&all_dense, tasks[index], &whole[..]),
                 };
-                workers.isa.run(Task { x, design, hot, counts_norms, rows, sizes, stop })
+                workers.isa.run(Task { x, design, hot, counts_norms, rows, sizes, cancellation })
             },
             |_, (part, hot_part, norms)| {
                 if let Some(histogram) = &mut histogram {
@@ -100,7 +100,7 @@ pub fn accumulate(
                 "x or {} is too large: a sum of squares overflows float64",
                 design.given().next().map_or("the design", |(_, name)| name)
             );
-            let fault = slab.iter().find_map(|&row| design.find_fault(x, row));
+            let fault = slab.iter().find_map(|&row| design.find_non_finite(x, row));
             return Err(fault.unwrap_or(Error::Invalid(too_large)));
         }
         if let Some(((sums, _), sorted)) = groups.as_mut().zip(by_group.as_ref()) {
@@ -118,7 +118,7 @@ struct Task<'a> {
     rows: &'a [usize],
     /// Of each run of rows that share a position.
     sizes: &'a [usize],
-    stop: &'a Stop<'a>,
+    cancellation: &'a Cancellation<'a>,
 }
 
 impl Kernel for Task<'_> {
@@ -126,7 +126,7 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self) -> Self::Output {
-        let Task { x, design, hot, counts_norms, rows, sizes, stop } = self;
+        let Task { x, design, hot, counts_norms, rows, sizes, cancellation } = self;
         let mut data = DataSums::<S::F64>::new(x, rows[0], design.dense_columns());
         if let Some(hot) = hot {
             data.hot = Some((hot, HotSums::new(hot, unpack(&data.origin, 1, x.shape()[2]))?));
@@ -140,7 +140,7 @@ impl Kernel for Task<'_> {
             let turns = round_robin(positions);
             for (turn, &(group, some)) in turns.iter().enumerate() {
                 if turn % 32 == 0 {
-                    stop.check()?;
+                    cancellation.check()?;
                 }
                 let ahead = turns[(turn + 1).min(turns.len() - 1)].1;
                 ahead.iter().for_each(|&row| design.prefetch(row));
@@ -148,7 +148,7 @@ impl Kernel for Task<'_> {
                 match some.len() {
                     1 => data.add::<S, 1>(x, some, weights, total, ahead),
                     2..=4 => data.add::<S, 4>(x, some, weights, total, ahead),
-                    _ => data.add::<S, TOGETHER>(x, some, weights, total, ahead),
+                    _ => data.add::<S, UNROLL>(x, some, weights, total, ahead),
                 }
             }
             sums.add_groups(positions);
@@ -165,7 +165,7 @@ impl Kernel for Task<'_> {
 /// Lets the groups take turns, a few rows at a time. Consecutive turns then read consecutive rows of
 /// the same sequences, which the hardware prefetcher follows.
 fn round_robin<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
-    let mut left: Vec<_> = groups.iter().map(|rows| rows.chunks(TOGETHER)).enumerate().collect();
+    let mut left: Vec<_> = groups.iter().map(|rows| rows.chunks(UNROLL)).enumerate().collect();
     let mut turns = Vec::new();
     while !left.is_empty() {
         left.retain_mut(|(group, rows)| {
@@ -183,7 +183,7 @@ struct DataSums<'a, V> {
     squares: Vec<V>,
     /// `(vectors, dense columns)`.
     products: Vec<V>,
-    weights: Vec<[f64; TOGETHER]>,
+    weights: Vec<[f64; UNROLL]>,
     hot: Option<(&'a Hot<'a>, HotSums)>,
     squared_norms: Option<Vec<f64>>,
 }
@@ -198,7 +198,7 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         }
         DataSums {
             products: vec![V::zero(); zeros.len() * dense],
-            weights: vec![[0.0; TOGETHER]; dense],
+            weights: vec![[0.0; UNROLL]; dense],
             first,
             origin,
             squares: zeros,
@@ -232,12 +232,12 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         // A spare place reads the first row, which shifts to zero.
         let rows = [x.rows::<R>(rows, self.first), x.rows::<R>(ahead, self.first)];
         let whole = x.whole_vectors::<V>();
-        let is_usual = R == TOGETHER && columns == USUAL_COLUMNS && self.hot.is_none();
+        let is_default = R == UNROLL && columns == DEFAULT_COLUMNS && self.hot.is_none();
         match x.dtype() {
-            DType::F32 if is_usual => {
+            DType::F32 if is_default => {
                 self.sweep::<R, true>(&rows, starts, total, 0..whole, Some(DType::F32))
             }
-            DType::BF16 if is_usual => {
+            DType::BF16 if is_default => {
                 self.sweep::<R, true>(&rows, starts, total, 0..whole, Some(DType::BF16))
             }
             DType::F32 => self.sweep::<R, false>(&rows, starts, total, 0..whole, Some(DType::F32)),
@@ -252,10 +252,10 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         }
     }
 
-    /// `USUAL` promises the usual number of columns and no sums by token. The weights then stay in
+    /// `IS_DEFAULT` promises the usual number of columns and no sums by token. The weights then stay in
     /// registers, and the loop has half the instructions.
     #[inline(always)]
-    fn sweep<const R: usize, const USUAL: bool>(
+    fn sweep<const R: usize, const IS_DEFAULT: bool>(
         &mut self,
         [rows, ahead]: &[Rows<R>; 2],
         hot_starts: [usize; R],
@@ -263,16 +263,16 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         vectors: Range<usize>,
         whole: Option<DType>,
     ) {
-        let mut usual = [[0.0; TOGETHER]; USUAL_COLUMNS];
-        if USUAL {
-            usual.copy_from_slice(&self.weights);
+        let mut fixed = [[0.0; UNROLL]; DEFAULT_COLUMNS];
+        if IS_DEFAULT {
+            fixed.copy_from_slice(&self.weights);
         }
-        let (weights, end) = (if USUAL { &usual[..] } else { &self.weights[..] }, vectors.end);
+        let (weights, end) = (if IS_DEFAULT { &fixed[..] } else { &self.weights[..] }, vectors.end);
         let (origin, squares) = (&self.origin[..end], &mut self.squares[..end]);
         let (total, products) =
             (&mut total[..end * V::LANES], &mut self.products[..end * weights.len()]);
-        let mut hot = self.hot.as_mut().filter(|_| !USUAL).map(|(_, hot)| &mut hot.sums[..]);
-        let (rows, mut ahead) = (*rows, InOrder::new(ahead));
+        let mut hot = self.hot.as_mut().filter(|_| !IS_DEFAULT).map(|(_, hot)| &mut hot.sums[..]);
+        let (rows, mut ahead) = (*rows, SequentialPrefetch::new(ahead));
         for v in vectors {
             if let Some(dtype) = whole {
                 ahead.fetch::<V>(dtype);

@@ -8,7 +8,7 @@ use crate::runtime::error::Error;
 use crate::simd::prefetch;
 
 /// The dense columns of the default atlas, for which the passes have loops of their own.
-pub(super) const USUAL_COLUMNS: usize = 2;
+pub(super) const DEFAULT_COLUMNS: usize = 2;
 
 /// Every column but the intercept: the Fourier columns, then the dense ones.
 #[derive(Clone, Default)]
@@ -184,7 +184,7 @@ impl Design<'_> {
     }
 
     /// The error for a row that has NaN or infinity in `x` or in the given columns.
-    pub(super) fn find_fault(&self, x: &View, row: usize) -> Option<Error> {
+    pub(super) fn find_non_finite(&self, x: &View, row: usize) -> Option<Error> {
         [(x, "x")].into_iter().chain(self.given()).find_map(|(array, name)| {
             let values = array.flat_row(row);
             let finite = (0..values.shape()[0]).all(|j| values.get(j, 0).is_finite());

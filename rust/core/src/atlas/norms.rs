@@ -3,13 +3,13 @@
 //! Norms are only compared with a threshold, so they are summed in `f32` where its range allows.
 //! That is four times less work than widening, which lets a fit take them in its own pass.
 
-use crate::array::{InOrder, Output, Rows, View};
+use crate::array::{Output, Rows, SequentialPrefetch, View};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Real, Simd, Vector, outlined};
 
 /// Rows read side by side, so that their sums do not wait for each other.
-const TOGETHER: usize = 8;
+const UNROLL: usize = 8;
 /// Elements in a task.
 const TASK: usize = 1 << 20;
 /// A sum of `f32` squares below this may have lost terms to underflow.
@@ -41,12 +41,12 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Task { x, out, start, rows } = self;
-        for (turn, some) in rows.chunks(TOGETHER).enumerate() {
-            let later = rows.get((turn + 1) * TOGETHER..).unwrap_or_default();
+        for (turn, some) in rows.chunks(UNROLL).enumerate() {
+            let later = rows.get((turn + 1) * UNROLL..).unwrap_or_default();
             let (read, ahead) = (x.rows(some, some[0]), x.rows(later, some[0]));
-            let squares = squared_norms::<S, TOGETHER>(x, &read, Some(&ahead));
+            let squares = squared_norms::<S, UNROLL>(x, &read, Some(&ahead));
             for (r, square) in squares[..some.len()].iter().enumerate() {
-                out.set_row(start + turn * TOGETHER + r, &[square.sqrt()]);
+                out.set_row(start + turn * UNROLL + r, &[square.sqrt()]);
             }
         }
     }
@@ -83,7 +83,7 @@ fn sum<V: Vector, const R: usize>(
     dtype: DType,
 ) -> [f64; R] {
     let (whole, all) = (x.whole_vectors::<V>(), x.shape()[2].div_ceil(V::LANES));
-    let (mut sums, mut ahead) = ([V::zero(); R], ahead.map(InOrder::new));
+    let (mut sums, mut ahead) = ([V::zero(); R], ahead.map(SequentialPrefetch::new));
     for v in 0..whole {
         if let Some(ahead) = &mut ahead {
             ahead.fetch::<V>(dtype);

@@ -7,7 +7,11 @@ use crate::array::pieces;
 
 /// Sorts rows by buckets of positions, and cuts them into tasks of about `size` rows. Few tasks then
 /// share a position.
-pub(super) fn deal(rows: &[usize], waves: &Waves, size: usize) -> (Vec<usize>, Vec<Range<usize>>) {
+pub(super) fn partition_rows(
+    rows: &[usize],
+    waves: &Waves,
+    size: usize,
+) -> (Vec<usize>, Vec<Range<usize>>) {
     let (low, high) = waves.bounds;
     let tasks = rows.len().div_ceil(size) as u64;
     let shift = (high.abs_diff(low) / tasks + 1).next_power_of_two().ilog2();

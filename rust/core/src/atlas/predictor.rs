@@ -13,7 +13,7 @@ use crate::simd::{Kernel, Simd, Vector};
 const KEPT_VALUES: usize = 1 << 23;
 const KEPT_TERMS: usize = 1 << 31;
 /// Vectors of a table row that are computed side by side.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 
 pub struct Predictor {
     /// The distance between rows, here and in tables: whole groups of the widest vectors.
@@ -29,7 +29,7 @@ impl Predictor {
     /// `constant` is `(dims)`, and `slopes` is `(columns, dims)` in C order.
     pub fn new(workers: &Workers, waves: &Waves, constant: &[f64], slopes: &[f64]) -> Result<Self> {
         let dims = constant.len();
-        let stride = dims.next_multiple_of(LINE * TOGETHER);
+        let stride = dims.next_multiple_of(LINE * UNROLL);
         let (fourier, dense) = slopes.split_at(waves.columns() * dims);
         let mut predictor = Predictor {
             stride,
@@ -74,20 +74,20 @@ impl Kernel for TableRow<'_> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let (lanes, Predictor { stride, constant, fourier, .. }) = (S::F64::LANES, self.predictor);
-        for (group, values) in self.row.chunks_exact_mut(lanes * TOGETHER).enumerate() {
+        for (group, values) in self.row.chunks_exact_mut(lanes * UNROLL).enumerate() {
             let start = group * values.len();
-            let mut sums = [S::F64::zero(); TOGETHER];
-            for i in 0..TOGETHER {
+            let mut sums = [S::F64::zero(); UNROLL];
+            for i in 0..UNROLL {
                 sums[i] = S::F64::load(&constant[start + i * lanes..]);
             }
             for (slopes, &weight) in fourier.chunks_exact(*stride).zip(self.weights) {
                 let slopes = &slopes[start..][..values.len()];
-                for i in 0..TOGETHER {
+                for i in 0..UNROLL {
                     sums[i] =
                         S::F64::splat(weight).mul_add(S::F64::load(&slopes[i * lanes..]), sums[i]);
                 }
             }
-            for i in 0..TOGETHER {
+            for i in 0..UNROLL {
                 sums[i].store(&mut values[i * lanes..]);
             }
         }

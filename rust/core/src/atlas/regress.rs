@@ -3,7 +3,7 @@
 use faer::{Mat, MatRef};
 
 use super::moments::Moments;
-use super::solve::{COPIES, Factorization, Pivots, find_pivots, ladder, noise_cut};
+use super::solve::{COPIES, Factorization, Pivots, find_pivots, noise_cut, solve_with_fallbacks};
 use crate::runtime::error::{Error, Result};
 
 /// A column is dropped when the kept ones leave less than this share of its squared norm.
@@ -144,9 +144,10 @@ impl<'a> System<'a> {
         });
         let too_large =
             || Error::Invalid("x or the design is too large to solve in float64".into());
-        let (solution, factorization) = ladder(gram.as_ref(), right.as_ref(), pivots, true)
-            .filter(|_| gram.is_all_finite())
-            .ok_or_else(too_large)?;
+        let (solution, factorization) =
+            solve_with_fallbacks(gram.as_ref(), right.as_ref(), pivots, true)
+                .filter(|_| gram.is_all_finite())
+                .ok_or_else(too_large)?;
 
         let mut slopes = Mat::zeros(mean_z.len(), dims);
         for (i, &column) in used.iter().enumerate() {

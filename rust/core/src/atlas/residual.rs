@@ -5,12 +5,12 @@
 use std::ops::Range;
 
 use super::aligned::{Aligned, LINE};
-use super::design::{Design, Index, USUAL_COLUMNS};
+use super::design::{DEFAULT_COLUMNS, Design, Index};
 use super::order::{distinct, sorted_by};
 use super::predictor::Predictor;
-use crate::array::{FLOATS, Output, OutputRows, Rows, View};
+use crate::array::{FLOATS_PER_LINE, Output, OutputRows, Rows, View};
 use crate::runtime::error::{Error, Result};
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
 /// Values in a table that is made for one call. Positions beyond that are taken in bands.
@@ -19,9 +19,9 @@ const TABLE_VALUES: usize = 1 << 21;
 /// than leaving the order of memory, in which each fresh page is written just after it is cleared.
 const CACHED: usize = 1 << 20;
 /// Rows computed side by side.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 /// Rows whose dense columns are found in one go, so that their cache misses overlap.
-const GATHERED: usize = 16 * TOGETHER;
+const GATHERED: usize = 16 * UNROLL;
 /// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
 const TASK: usize = 1 << 22;
 
@@ -66,8 +66,8 @@ pub fn apply(
     let dense = prediction.design.dense_columns();
     let most_rows = TASK / dims / (1 + dense / 8);
     let task_rows = most_rows.min(rows.len() / 16).max(32);
-    let is_usual = dense == USUAL_COLUMNS && [x.dtype(), out.view().dtype()] == [DType::F32; 2];
-    let is_usual = is_usual && prediction.lookups.iter().all(|lookup| lookup.replaces);
+    let is_default = dense == DEFAULT_COLUMNS && [x.dtype(), out.view().dtype()] == [DType::F32; 2];
+    let is_default = is_default && prediction.lookups.iter().all(|lookup| lookup.replaces);
     let zeros = Aligned::zeros(predictor.stride)?;
 
     let run = |table: &[f64], keys: Option<&[i64]>, rows: &[usize]| {
@@ -75,14 +75,14 @@ pub fn apply(
         // which is not enough in a small batch.
         let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
         let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
-        let streams = is_usual && sorted.is_none() && table.len() <= CACHED;
+        let streams = is_default && sorted.is_none() && table.len() <= CACHED;
         let sorts = sorted.is_none() && !streams;
         let pass = Pass { x, prediction, sorts, streams, keys, table, zeros: &zeros, out, mode };
         let (work, mut faults) = (rows.len() * dims * (1 + dense / 4), Vec::new());
-        let task = |i: usize, _: &Stop| Ok(workers.isa.run((&pass, tasks[i])));
+        let task = |i: usize, _: &Cancellation| Ok(workers.isa.run((&pass, tasks[i])));
         workers.reduce(tasks.len(), work, task, |_, row| faults.extend(row))?;
         faults.into_iter().min().map_or(Ok(()), |row| {
-            Err(prediction.design.find_fault(x, row).unwrap_or_else(|| Error::overflow(row)))
+            Err(prediction.design.find_non_finite(x, row).unwrap_or_else(|| Error::overflow(row)))
         })
     };
     if let Some(table) = &predictor.kept {
@@ -110,7 +110,7 @@ pub fn apply(
 }
 
 #[inline(always)]
-fn lines(row: &[f64], count: usize) -> &[[f64; FLOATS]] {
+fn lines(row: &[f64], count: usize) -> &[[f64; FLOATS_PER_LINE]] {
     &row.as_chunks().0[..count]
 }
 
@@ -142,23 +142,23 @@ impl Kernel for (&Pass<'_>, &[usize]) {
 
 /// What a lookup has for rows that are computed side by side.
 struct Entries<'a> {
-    rows: Rows<'a, TOGETHER>,
+    rows: Rows<'a, UNROLL>,
     /// 1 for a row that uses its entry, and 0 for any other.
-    weights: [f64; TOGETHER],
-    ahead: Rows<'a, TOGETHER>,
+    weights: [f64; UNROLL],
+    ahead: Rows<'a, UNROLL>,
 }
 
 /// Rows that are computed side by side.
-struct Together<'a> {
-    from: Rows<'a, TOGETHER>,
-    ahead: Rows<'a, TOGETHER>,
-    to: Option<OutputRows<'a, TOGETHER>>,
-    to_ahead: Rows<'a, TOGETHER>,
-    table: [&'a [f64]; TOGETHER],
+struct RowBlock<'a> {
+    from: Rows<'a, UNROLL>,
+    ahead: Rows<'a, UNROLL>,
+    to: Option<OutputRows<'a, UNROLL>>,
+    to_ahead: Rows<'a, UNROLL>,
+    table: [&'a [f64]; UNROLL],
     /// The table row of later rows. The activations stream the table out of cache between tasks.
     table_ahead: &'a [f64],
     /// For each dense column: its slopes, and its value in each row.
-    dense: &'a [(&'a [f64], [f64; TOGETHER])],
+    dense: &'a [(&'a [f64], [f64; UNROLL])],
     entries: &'a [Entries<'a>],
 }
 
@@ -179,17 +179,17 @@ impl<'a> Pass<'a> {
     #[inline(always)]
     fn look_up(
         &self,
-        [rows, ahead]: &[[usize; TOGETHER]; 2],
+        [rows, ahead]: &[[usize; UNROLL]; 2],
         found: &mut Vec<Entries<'a>>,
-    ) -> [bool; TOGETHER] {
+    ) -> [bool; UNROLL] {
         let lookups = &self.prediction.lookups;
         let replaced = rows.map(|row| {
             lookups.iter().any(|lookup| lookup.replaces && lookup.index.entry(row).is_some())
         });
         found.clear();
         for Lookup { index, table, replaces } in lookups {
-            let (mut entries, mut weights) = ([0; TOGETHER], [0.0; TOGETHER]);
-            for r in 0..TOGETHER {
+            let (mut entries, mut weights) = ([0; UNROLL], [0.0; UNROLL]);
+            for r in 0..UNROLL {
                 if let Some(entry) = index.entry(rows[r]).filter(|_| replaced[r] == *replaces) {
                     (entries[r], weights[r]) = (entry, 1.0);
                 }
@@ -210,22 +210,22 @@ impl<'a> Pass<'a> {
         let own = self.sorts.then(|| sorted_by(rows, |row| design.waves.key(row)));
         let sorted = own.as_deref().unwrap_or(rows);
         let slopes = predictor.dense.chunks_exact(predictor.stride);
-        let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; TOGETHER])).collect();
+        let mut dense: Vec<_> = slopes.map(|slopes| (slopes, [0.0; UNROLL])).collect();
         let (mut columns, mut entries) = (vec![0.0; GATHERED * dense.len()], Vec::new());
         let mut first_fault = None::<usize>;
         let first = if let Mode::From(first) = self.mode { first } else { 0 };
         // A short last group repeats the last row, which is read before it is written.
         let group = |start: usize| std::array::from_fn(|r| sorted[(start + r).min(rows.len() - 1)]);
-        for start in (0..rows.len()).step_by(TOGETHER) {
-            let (some, ahead) = (group(start), group(start + TOGETHER));
+        for start in (0..rows.len()).step_by(UNROLL) {
+            let (some, ahead) = (group(start), group(start + UNROLL));
             if start % GATHERED == 0 {
                 for (i, columns) in columns.chunks_exact_mut(dense.len().max(1)).enumerate() {
                     design.fill_dense(sorted[(start + i).min(rows.len() - 1)], columns);
                 }
             }
             let replaced = self.look_up(&[some, ahead], &mut entries);
-            let mut table = [self.zeros; TOGETHER];
-            for r in 0..TOGETHER {
+            let mut table = [self.zeros; UNROLL];
+            for r in 0..UNROLL {
                 if !replaced[r] {
                     table[r] = self.table_row(some[r]);
                 }
@@ -234,33 +234,33 @@ impl<'a> Pass<'a> {
                     weights[r] = if replaced[r] { 0.0 } else { *column };
                 }
             }
-            let together = Together {
+            let block = RowBlock {
                 from: x.rows(&some, some[0]),
                 ahead: x.rows(&ahead, some[0]),
                 to: (self.mode != Mode::Check)
                     .then(|| self.out.rows(&some.map(|row| row - first), 0)),
                 to_ahead: self.out.view().rows(&ahead.map(|row| row - first), 0),
                 table,
-                table_ahead: self.table_row(ahead[TOGETHER - 1]),
+                table_ahead: self.table_row(ahead[UNROLL - 1]),
                 dense: &dense,
                 entries: &entries,
             };
-            let mut faults = [V::zero(); TOGETHER];
+            let mut faults = [V::zero(); UNROLL];
             let (dtypes, mut done) = ([x.dtype(), self.out.view().dtype()], paired);
-            match (dtypes, &together.to) {
+            match (dtypes, &block.to) {
                 (_, Some(to)) if self.streams && entries.is_empty() && whole > 0 => {
                     let (count, tables) =
-                        (whole * V::LANES / FLOATS, ahead.map(|row| self.table_row(row)));
-                    self.stream(&together, to, count, tables, &mut faults);
-                    done = count * FLOATS / V::LANES;
+                        (whole * V::LANES / FLOATS_PER_LINE, ahead.map(|row| self.table_row(row)));
+                    self.stream(&block, to, count, tables, &mut faults);
+                    done = count * FLOATS_PER_LINE / V::LANES;
                 }
                 ([DType::F32, DType::F32], _) => {
-                    self.sweep::<V, 2>(&together, 0..paired, Some([DType::F32; 2]), &mut faults)
+                    self.sweep::<V, 2>(&block, 0..paired, Some([DType::F32; 2]), &mut faults)
                 }
-                _ => self.sweep::<V, 2>(&together, 0..paired, Some(dtypes), &mut faults),
+                _ => self.sweep::<V, 2>(&block, 0..paired, Some(dtypes), &mut faults),
             }
-            self.sweep::<V, 1>(&together, done..whole, Some(dtypes), &mut faults);
-            self.sweep::<V, 1>(&together, whole..all, None, &mut faults);
+            self.sweep::<V, 1>(&block, done..whole, Some(dtypes), &mut faults);
+            self.sweep::<V, 1>(&block, whole..all, None, &mut faults);
             for (row, fault) in some.into_iter().zip(faults) {
                 if fault.lanes()[..V::LANES].contains(&1.0) {
                     first_fault = Some(first_fault.map_or(row, |first| first.min(row)));
@@ -274,18 +274,18 @@ impl<'a> Pass<'a> {
     #[inline(always)]
     fn stream<V: Vector<Scalar = f64>>(
         &self,
-        rows: &Together,
-        to: &OutputRows<TOGETHER>,
+        rows: &RowBlock,
+        to: &OutputRows<UNROLL>,
         count: usize,
-        tables_ahead: [&[f64]; TOGETHER],
-        faults: &mut [V; TOGETHER],
+        tables_ahead: [&[f64]; UNROLL],
+        faults: &mut [V; UNROLL],
     ) {
         let (limit, one) = (V::splat(DType::F32.overflow()), V::splat(1.0));
         let sign = V::splat(self.prediction.sign);
-        let [(first, first_weights), (second, second_weights)]: [_; USUAL_COLUMNS] =
+        let [(first, first_weights), (second, second_weights)]: [_; DEFAULT_COLUMNS] =
             [rows.dense[0], rows.dense[1]];
         let (first, second) = (lines(first, count), lines(second, count));
-        for r in 0..TOGETHER {
+        for r in 0..UNROLL {
             let (from, to) = (rows.from.lines(r, count), to.lines(r, count));
             let ahead = [rows.ahead.lines(r, count), rows.to_ahead.lines(r, count)];
             let (table, table_ahead) = (lines(rows.table[r], count), lines(tables_ahead[r], count));
@@ -294,7 +294,7 @@ impl<'a> Pass<'a> {
             for line in 0..count {
                 ahead.iter().for_each(|ahead| ahead.prefetch(line));
                 table_ahead[line].chunks(LINE).for_each(|half| prefetch(half.as_ptr().cast()));
-                for column in (0..FLOATS / V::LANES).map(|vector| vector * V::LANES) {
+                for column in (0..FLOATS_PER_LINE / V::LANES).map(|vector| vector * V::LANES) {
                     let mut sum = V::load(&table[line][column..]);
                     sum = weights[0].mul_add(V::load(&first[line][column..]), sum);
                     sum = weights[1].mul_add(V::load(&second[line][column..]), sum);
@@ -312,18 +312,18 @@ impl<'a> Pass<'a> {
     #[inline(always)]
     fn sweep<V: Vector<Scalar = f64>, const W: usize>(
         &self,
-        rows: &Together,
+        rows: &RowBlock,
         vectors: Range<usize>,
         whole: Option<[DType; 2]>,
-        faults: &mut [V; TOGETHER],
+        faults: &mut [V; UNROLL],
     ) {
         let (limit, one) = (V::splat(self.out.view().dtype().overflow()), V::splat(1.0));
         let sign = V::splat(self.prediction.sign);
         let (source, target) = whole.map(|[source, target]| (source, target)).unzip();
         for step in 0..vectors.len() / W {
             let first = (vectors.start + step * W) * V::LANES;
-            let mut sums = [[V::zero(); TOGETHER]; W];
-            for r in 0..TOGETHER {
+            let mut sums = [[V::zero(); UNROLL]; W];
+            for r in 0..UNROLL {
                 let table = &rows.table[r][first..first + W * V::LANES];
                 for w in 0..W {
                     sums[w][r] = V::load(&table[w * V::LANES..]);
@@ -333,7 +333,7 @@ impl<'a> Pass<'a> {
                 let slopes = &slopes[first..first + W * V::LANES];
                 for w in 0..W {
                     let slope = V::load(&slopes[w * V::LANES..]);
-                    for r in 0..TOGETHER {
+                    for r in 0..UNROLL {
                         sums[w][r] = V::splat(weights[r]).mul_add(slope, sums[w][r]);
                     }
                 }
@@ -343,7 +343,7 @@ impl<'a> Pass<'a> {
                     let column = first + w * V::LANES;
                     entries.ahead.prefetch(column, DType::F64);
                     let values = entries.rows.read::<V>(column, whole.map(|_| DType::F64));
-                    for r in 0..TOGETHER {
+                    for r in 0..UNROLL {
                         sums[w][r] = V::splat(entries.weights[r]).mul_add(values[r], sums[w][r]);
                     }
                 }
@@ -355,7 +355,7 @@ impl<'a> Pass<'a> {
                     prefetch(rows.table_ahead.as_ptr().wrapping_add(column).cast());
                 }
                 let values = rows.from.read::<V>(column, source);
-                for r in 0..TOGETHER {
+                for r in 0..UNROLL {
                     sums[w][r] = sign.mul_add(sums[w][r], values[r]);
                     faults[r] = sums[w][r].abs().if_below(limit, faults[r], one);
                 }

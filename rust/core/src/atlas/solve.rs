@@ -102,7 +102,7 @@ fn solves(a: MatRef<f64>, b: MatRef<f64>, x: MatRef<f64>) -> bool {
 
 /// Tries the rungs in turn. Unknowns that `pivots` dropped are 0. Their equations must hold too,
 /// unless the caller has chosen to `truncate` the system.
-pub(super) fn ladder(
+pub(super) fn solve_with_fallbacks(
     a: MatRef<f64>,
     b: MatRef<f64>,
     pivots: &Pivots,
@@ -120,7 +120,7 @@ pub(super) fn ladder(
         };
         passes.then_some(x)
     };
-    let rung = |factorization| match factorization {
+    let attempt = |factorization| match factorization {
         Factorization::Llt if pivots.positive && kept.len() == a.nrows() => {
             expand(kept_a.llt(Side::Lower).ok()?.solve(&kept_b))
         }
@@ -131,8 +131,8 @@ pub(super) fn ladder(
         Factorization::Lblt => Some(solve_lblt(a, b)).filter(|x| solves(a, b, x.as_ref())),
         _ => None,
     };
-    let rungs = [Factorization::Llt, Factorization::Ldlt, Factorization::Lblt];
-    rungs.into_iter().find_map(|factorization| Some((rung(factorization)?, factorization)))
+    let fallbacks = [Factorization::Llt, Factorization::Ldlt, Factorization::Lblt];
+    fallbacks.into_iter().find_map(|factorization| Some((attempt(factorization)?, factorization)))
 }
 
 /// Solves with faer's Bunch-Kaufman factors, skipping the blocks that are only noise.
@@ -199,7 +199,7 @@ pub fn solve_symmetric(a: MatRef<f64>, b: MatRef<f64>) -> Result<(Mat<f64>, Fact
     }
     let scale = |m: MatRef<f64>| Mat::from_fn(size, m.ncols(), |i, k| m[(i, k)] * scales[i]);
     let pivots = find_pivots(scaled.as_ref(), noise_cut(size), false);
-    ladder(scaled.as_ref(), scale(b).as_ref(), &pivots, false)
+    solve_with_fallbacks(scaled.as_ref(), scale(b).as_ref(), &pivots, false)
         .map(|(x, factorization)| (scale(x.as_ref()), factorization))
         .filter(|(x, _)| x.is_all_finite())
         .ok_or_else(|| Error::Invalid("a is singular, and a @ x = b has no solution".into()))
@@ -211,7 +211,7 @@ mod tests {
 
     use super::*;
 
-    fn rung(a: Mat<f64>) -> Factorization {
+    fn factorization_used(a: Mat<f64>) -> Factorization {
         let b = &a * Mat::from_fn(a.nrows(), 2, |i, k| (1 + i + 3 * k) as f64);
         let (x, factorization) = solve_symmetric(a.as_ref(), b.as_ref()).unwrap();
         assert!((&a * x - &b).norm_max() <= 1e-12 * b.norm_max());
@@ -219,14 +219,14 @@ mod tests {
     }
 
     #[test]
-    fn each_rung_is_reached() {
-        assert_eq!(rung(mat![[2.0, 1.0], [1.0, 3.0]]), Factorization::Llt);
-        assert_eq!(rung(mat![[2.0, 1.0], [1.0, -3.0]]), Factorization::Ldlt);
-        assert_eq!(rung(mat![[1.0, 1.0], [1.0, 1.0]]), Factorization::Ldlt);
-        assert_eq!(rung(mat![[0.0, 1.0], [1.0, 0.0]]), Factorization::Lblt);
-        assert_eq!(rung(mat![[1e-9, 1.0], [1.0, 1e-9]]), Factorization::Lblt);
+    fn each_fallback_is_reached() {
+        assert_eq!(factorization_used(mat![[2.0, 1.0], [1.0, 3.0]]), Factorization::Llt);
+        assert_eq!(factorization_used(mat![[2.0, 1.0], [1.0, -3.0]]), Factorization::Ldlt);
+        assert_eq!(factorization_used(mat![[1.0, 1.0], [1.0, 1.0]]), Factorization::Ldlt);
+        assert_eq!(factorization_used(mat![[0.0, 1.0], [1.0, 0.0]]), Factorization::Lblt);
+        assert_eq!(factorization_used(mat![[1e-9, 1.0], [1.0, 1e-9]]), Factorization::Lblt);
         let singular = mat![[0.0, 0.0, 0.0], [0.0, 0.0, 1.0], [0.0, 1.0, 0.0]];
-        assert_eq!(rung(singular), Factorization::Lblt);
+        assert_eq!(factorization_used(singular), Factorization::Lblt);
     }
 
     #[test]
@@ -234,6 +234,6 @@ mod tests {
         let z = Mat::from_fn(150, 200, |i, j| ((i * i * 7 + j * j * j + i * j * 13) as f64).sin());
         let gram = z.transpose() * &z;
         assert_eq!(find_pivots(gram.as_ref(), 1e-8, true).kept.len(), 150);
-        assert_eq!(rung(gram), Factorization::Ldlt);
+        assert_eq!(factorization_used(gram), Factorization::Ldlt);
     }
 }

@@ -20,7 +20,7 @@ const WORK_PER_THREAD: usize = 1 << 18;
 
 /// Another library's threads. It calls the job on up to that many at once, of which the calling
 /// thread is one, and returns when all are done.
-pub type Team<'a> = &'a (dyn Fn(usize, &(dyn Fn() + Sync)) + Sync);
+pub type HostPool<'a> = &'a (dyn Fn(usize, &(dyn Fn() + Sync)) + Sync);
 
 struct Pool {
     threads: ThreadPool,
@@ -73,7 +73,7 @@ impl Pool {
 enum Helpers<'a> {
     None,
     Private(Arc<Pool>),
-    Lent(Team<'a>),
+    Lent(HostPool<'a>),
 }
 
 /// What a kernel runs on: an instruction set and threads.
@@ -86,15 +86,15 @@ pub struct Workers<'a> {
 }
 
 /// Lets a long task learn that it should stop.
-pub struct Stop<'a> {
+pub struct Cancellation<'a> {
     flag: &'a AtomicBool,
     /// Set on the calling thread alone, which is the one that receives signals.
     poller: Option<&'a Workers<'a>>,
     unchecked_work: Cell<usize>,
 }
 
-impl Stop<'_> {
-    /// [`Stop::check`] for small pieces of work, beside which even reading the clock is slow.
+impl Cancellation<'_> {
+    /// [`Cancellation::check`] for small pieces of work, beside which even reading the clock is slow.
     #[inline(always)]
     pub fn check_before(&self, work: usize) -> Result<()> {
         let total = self.unchecked_work.take().saturating_add(work);
@@ -121,13 +121,13 @@ impl<'a> Workers<'a> {
     pub fn new(
         isa: Isa,
         threads: usize,
-        team: Option<Team<'a>>,
+        host_pool: Option<HostPool<'a>>,
         interrupted: &'a (dyn Fn() -> bool + Sync),
     ) -> Result<Self> {
         let threads = threads.max(1);
-        let helpers = match team {
+        let helpers = match host_pool {
             _ if threads == 1 => Helpers::None,
-            Some(team) => Helpers::Lent(team),
+            Some(host_pool) => Helpers::Lent(host_pool),
             None => Helpers::Private(Pool::of_at_least(threads - 1)?),
         };
         let last_poll = Mutex::new(Instant::now());
@@ -153,7 +153,7 @@ impl<'a> Workers<'a> {
         &self,
         count: usize,
         work: usize,
-        task: impl Fn(usize, &Stop) -> Result<()> + Sync,
+        task: impl Fn(usize, &Cancellation) -> Result<()> + Sync,
     ) -> Result<()> {
         self.run(count, work, &task)
     }
@@ -177,12 +177,12 @@ impl<'a> Workers<'a> {
         &self,
         count: usize,
         work: usize,
-        task: impl Fn(usize, &Stop) -> Result<R> + Sync,
+        task: impl Fn(usize, &Cancellation) -> Result<R> + Sync,
         absorb: impl FnMut(usize, R) + Send,
     ) -> Result<()> {
         let queue = Mutex::new((0, BTreeMap::new(), absorb));
-        self.run(count, work, &|index, stop| {
-            let result = task(index, stop)?;
+        self.run(count, work, &|index, cancellation| {
+            let result = task(index, cancellation)?;
             let mut queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
             let (next, waiting, absorb) = &mut *queue;
             waiting.insert(index, result);
@@ -198,20 +198,20 @@ impl<'a> Workers<'a> {
         &self,
         count: usize,
         work: usize,
-        task: &(dyn Fn(usize, &Stop) -> Result<()> + Sync),
+        task: &(dyn Fn(usize, &Cancellation) -> Result<()> + Sync),
     ) -> Result<()> {
         let (next, flag) = (AtomicUsize::new(0), AtomicBool::new(false));
         let failure = Mutex::new(None::<(usize, Error)>);
         let drain = |is_caller: bool, before_each: &mut dyn FnMut()| {
             let poller = is_caller.then_some(self);
-            let stop = Stop { flag: &flag, poller, unchecked_work: Cell::new(0) };
+            let cancellation = Cancellation { flag: &flag, poller, unchecked_work: Cell::new(0) };
             loop {
                 let index = next.fetch_add(1, Relaxed);
                 if index >= count {
                     return;
                 }
                 before_each();
-                if let Err(error) = stop.check().and_then(|()| task(index, &stop)) {
+                if let Err(error) = cancellation.check().and_then(|()| task(index, &cancellation)) {
                     // Earlier tasks have started and will finish, so the first failure is found.
                     next.fetch_max(count, Relaxed);
                     let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
@@ -223,9 +223,9 @@ impl<'a> Workers<'a> {
         };
         let threads = self.threads_for(work).min(count);
         match &self.helpers {
-            Helpers::Lent(team) if threads > 1 => {
+            Helpers::Lent(host_pool) if threads > 1 => {
                 let caller = thread::current().id();
-                team(threads, &|| drain(thread::current().id() == caller, &mut || ()));
+                host_pool(threads, &|| drain(thread::current().id() == caller, &mut || ()));
             }
             Helpers::Private(pool) if threads > 1 => pool.threads.in_place_scope(|scope| {
                 let (mut wanted, drain) = (threads - 1, &drain);
@@ -263,7 +263,7 @@ pub(crate) mod tests {
     #[test]
     fn results_arrive_in_task_order() {
         let mut seen = Vec::new();
-        let task = |i: usize, _: &Stop| {
+        let task = |i: usize, _: &Cancellation| {
             std::thread::sleep(Duration::from_micros(i as u64 % 3 * 300));
             Ok(i)
         };
@@ -274,12 +274,12 @@ pub(crate) mod tests {
 
     #[test]
     fn the_first_failure_is_reported() {
-        let task = |row, _: &Stop| if row < 7 { Ok(()) } else { Err(Error::overflow(row)) };
+        let task = |row, _: &Cancellation| if row < 7 { Ok(()) } else { Err(Error::overflow(row)) };
         let result = workers(any_isa(), 4).for_each(40, usize::MAX, task);
         assert_eq!(result, Err(Error::overflow(7)));
     }
 
-    fn scoped_team(threads: usize, job: &(dyn Fn() + Sync)) {
+    fn scoped_pool(threads: usize, job: &(dyn Fn() + Sync)) {
         thread::scope(|scope| {
             (1..threads).for_each(|_| drop(scope.spawn(job)));
             job();
@@ -288,10 +288,10 @@ pub(crate) mod tests {
 
     #[test]
     fn an_interrupt_stops_every_thread() {
-        for team in [None, Some(&scoped_team as Team)] {
-            let workers = Workers::new(any_isa(), 3, team, &|| true).unwrap();
-            let endless = |_, stop: &Stop| loop {
-                stop.check()?;
+        for host_pool in [None, Some(&scoped_pool as HostPool)] {
+            let workers = Workers::new(any_isa(), 3, host_pool, &|| true).unwrap();
+            let endless = |_, cancellation: &Cancellation| loop {
+                cancellation.check()?;
             };
             assert_eq!(workers.for_each(9, usize::MAX, endless), Err(Error::Interrupted));
         }
@@ -307,7 +307,7 @@ pub(crate) mod tests {
         };
         let (started, finished) = (std::sync::Barrier::new(3), AtomicBool::new(false));
         let deadline = Instant::now() + Duration::from_secs(60);
-        let until_finished = |_, _: &Stop| {
+        let until_finished = |_, _: &Cancellation| {
             started.wait();
             while !finished.load(Relaxed) {
                 assert!(Instant::now() < deadline, "the short call is waiting");

@@ -79,14 +79,14 @@ pub const MODERATE: f64 = 124.0;
 #[inline(always)]
 fn powers<V: Vector, const K: usize, const IS_MODERATE: bool>(mut x: [V; K]) -> [V; K] {
     let terms: &[f64] = if is_single::<V>() { &EXP2_32 } else { &EXP2_64 };
-    let mut tokens = x;
+    let mut exponents = x;
     for k in 0..K {
-        (x[k], tokens[k]) = if IS_MODERATE { x[k].split_moderate() } else { x[k].split() };
+        (x[k], exponents[k]) = if IS_MODERATE { x[k].split_moderate() } else { x[k].split() };
     }
     let mut sums = polynomial(x, terms, V::HEADROOM);
     for k in 0..K {
-        let (sum, token) = (sums[k], tokens[k]);
-        sums[k] = if IS_MODERATE { sum.scale_moderate(token) } else { sum.scale(token) };
+        let (sum, exponent) = (sums[k], exponents[k]);
+        sums[k] = if IS_MODERATE { sum.scale_moderate(exponent) } else { sum.scale(exponent) };
     }
     sums
 }

@@ -151,7 +151,7 @@ pub trait Vector: Arithmetic {
     /// Splits off the nearest integer `k`: gives `self - k` and a token for [`Vector::scale`].
     fn split(self) -> (Self, Self);
     /// `self * 2^k / HEADROOM`, or 0 where that would be near or below the smallest normal.
-    fn scale(self, token: Self) -> Self;
+    fn scale(self, exponent: Self) -> Self;
     /// [`Vector::split`] and [`Vector::scale`] for values within [`math::MODERATE`] of 0, or NaN.
     /// They give the same bits, and need no guard against leaving the range of exponents.
     #[inline(always)]
@@ -160,8 +160,8 @@ pub trait Vector: Arithmetic {
         if is_single { EXPONENT_32.split(self) } else { EXPONENT_64.split(self) }
     }
     #[inline(always)]
-    fn scale_moderate(self, token: Self) -> Self {
-        self.scale(token)
+    fn scale_moderate(self, exponent: Self) -> Self {
+        self.scale(exponent)
     }
     /// Interleaves the lanes: the first halves, then the second halves.
     fn zip(self, other: Self) -> (Self, Self);
@@ -332,8 +332,8 @@ impl Exponent {
     /// [`Vector::split`] of a value already clamped to `low..=high`.
     #[inline(always)]
     fn split<V: Vector>(&self, x: V) -> (V, V) {
-        let token = x + V::constant(self.magic);
-        (x - (token - V::constant(self.magic)), token)
+        let exponent = x + V::constant(self.magic);
+        (x - (exponent - V::constant(self.magic)), exponent)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::runtime::pool::Workers;
 use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
 /// Rows read side by side.
-const TOGETHER: usize = 8;
+const UNROLL: usize = 8;
 
 impl GroupSums {
     /// Adds some `rows` of `x`. Unless the workers are interrupted, an error changes nothing.
@@ -115,14 +115,14 @@ impl Kernel for Task<'_, '_> {
         for (index, Run { rows, sums, is_new, is_hot }) in runs.iter_mut().enumerate() {
             let next_sums = places[(index + 1).min(places.len() - 1)];
             let (sums, z_sums) = sums.split_at_mut(start);
-            for (turn, some) in rows.chunks(TOGETHER).enumerate().take_while(|_| !*is_hot) {
-                let ahead = &all[(done + TOGETHER).min(all.len())..];
+            for (turn, some) in rows.chunks(UNROLL).enumerate().take_while(|_| !*is_hot) {
+                let ahead = &all[(done + UNROLL).min(all.len())..];
                 let mut step = Step { x, origin, sums, next_sums, is_new: *is_new && turn == 0 };
                 match some.len() {
                     1 => step.add::<S::F64, 1>(some, ahead),
                     2 => step.add::<S::F64, 2>(some, ahead),
                     3..=4 => step.add::<S::F64, 4>(some, ahead),
-                    _ => step.add::<S::F64, TOGETHER>(some, ahead),
+                    _ => step.add::<S::F64, UNROLL>(some, ahead),
                 }
                 done += some.len();
             }

@@ -1,6 +1,6 @@
 //! A task's working memory, in kernels that put channels in the vector lanes.
 
-use super::sums::Sums;
+use super::sums::GradientSums;
 use crate::array::{Output, View, pieces};
 use crate::runtime::plan::{Block, CHUNK};
 use crate::simd::Vector;
@@ -84,8 +84,8 @@ impl<V: Vector> PerTile<V> {
 
     /// The block's rows as a matrix of their own.
     #[inline(always)]
-    pub fn sums(&self, block: &Block) -> Sums<V::Scalar> {
-        let mut sums = Sums::zeros(block.channels.len(), self.count);
+    pub fn sums(&self, block: &Block) -> GradientSums<V::Scalar> {
+        let mut sums = GradientSums::zeros(block.channels.len(), self.count);
         let whole = Block { sequences: 0..1, channels: 0..block.channels.len() };
         self.store(sums.output(), &whole);
         sums

@@ -6,7 +6,7 @@ use crate::simd::Vector;
 
 /// Which steps count and which start afresh: `(batch, length)` in C order, non-zero for true.
 #[derive(Clone, Copy, Default)]
-pub struct Steps<'a> {
+pub struct SequenceMasks<'a> {
     pub mask: Option<&'a [u8]>,
     pub reset: Option<&'a [u8]>,
 }
@@ -18,12 +18,12 @@ pub struct Run {
     pub reset: bool,
 }
 
-impl Steps<'_> {
-    pub(crate) fn counts(&self, index: usize) -> bool {
+impl SequenceMasks<'_> {
+    pub(crate) fn is_unmasked(&self, index: usize) -> bool {
         self.mask.is_none_or(|mask| mask[index] != 0)
     }
 
-    pub(crate) fn resets(&self, index: usize) -> bool {
+    pub(crate) fn is_reset(&self, index: usize) -> bool {
         self.reset.is_some_and(|reset| reset[index] != 0)
     }
 
@@ -33,8 +33,8 @@ impl Steps<'_> {
         if self.mask.is_none() && self.reset.is_none() {
             return runs.push(Run { steps: 0..count, reset: false });
         }
-        for t in (0..count).filter(|t| self.counts(first + t)) {
-            let reset = self.resets(first + t);
+        for t in (0..count).filter(|t| self.is_unmasked(first + t)) {
+            let reset = self.is_reset(first + t);
             match runs.last_mut() {
                 Some(run) if run.steps.end == t && !reset => run.steps.end += 1,
                 _ => runs.push(Run { steps: t..t + 1, reset }),

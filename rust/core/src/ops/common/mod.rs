@@ -8,7 +8,7 @@ mod sums;
 
 pub(crate) use buffers::{PerTile, Tile, TileBuffer};
 pub use checkpoints::Checkpoints;
-pub use masks::Steps;
+pub use masks::SequenceMasks;
 pub(crate) use masks::{Run, clear_masked};
 pub(crate) use slots::{Sequence, Slots};
-pub(crate) use sums::Sums;
+pub(crate) use sums::GradientSums;

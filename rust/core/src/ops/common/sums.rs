@@ -5,14 +5,15 @@ use crate::simd::Real;
 
 /// A matrix of gradients that blocks add to in the precision of the arithmetic.
 #[derive(Clone)]
-pub struct Sums<T> {
+pub struct GradientSums<T> {
     values: Vec<T>,
     shape: [usize; 2],
 }
 
-impl<T: Real> Sums<T> {
+impl<T: Real> GradientSums<T> {
     pub fn zeros(rows: usize, columns: usize) -> Self {
-        let mut sums = Sums { values: vec![T::default(); rows * columns], shape: [rows, columns] };
+        let mut sums =
+            GradientSums { values: vec![T::default(); rows * columns], shape: [rows, columns] };
         sums.output().prefer_huge_pages();
         sums
     }

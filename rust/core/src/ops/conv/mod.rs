@@ -10,7 +10,7 @@ pub use forward::forward;
 pub use step::{Step, step};
 
 use crate::array::View;
-use crate::ops::common::Steps;
+use crate::ops::common::SequenceMasks;
 
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct Conv<'a> {
     /// `(batch, dim, width - 1)`: earlier inputs, oldest first.
     pub initial_state: Option<View<'a>>,
     pub silu: bool,
-    pub steps: Steps<'a>,
+    pub masks: SequenceMasks<'a>,
 }
 
 impl Conv<'_> {

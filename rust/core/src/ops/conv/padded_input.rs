@@ -1,5 +1,5 @@
-//! The inputs that a chunk can see, laid out on a tape: the history before it, then its unmasked
-//! steps, with a history of zeros ahead of each reset. On the tape the convolution is a plain one.
+//! The inputs that a chunk can see, laid out on a padded: the history before it, then its unmasked
+//! steps, with a history of zeros ahead of each reset. On the padded the convolution is a plain one.
 
 use std::ops::Range;
 
@@ -11,14 +11,14 @@ use crate::simd::Vector;
 
 /// Where one value of the history before a chunk comes from.
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum HistorySource {
     Zero,
     Initial(usize),
     Step(usize),
 }
 
 /// One tile of one chunk, laid out for the convolution.
-pub struct Tape<'a, V> {
+pub struct PaddedInput<'a, V> {
     conv: &'a Conv<'a>,
     block: &'a Block,
     sequence: usize,
@@ -32,10 +32,10 @@ pub struct Tape<'a, V> {
     pub values: Vec<V>,
 }
 
-impl<'a, V: Vector> Tape<'a, V> {
+impl<'a, V: Vector> PaddedInput<'a, V> {
     #[inline(always)]
     pub fn new(conv: &'a Conv, block: &'a Block) -> Self {
-        Tape {
+        PaddedInput {
             conv,
             block,
             sequence: block.sequences.start,
@@ -59,7 +59,7 @@ impl<'a, V: Vector> Tape<'a, V> {
     #[inline(always)]
     pub fn plan(&mut self, steps: &Range<usize>) {
         let first = self.sequence * self.x.shape()[0] + steps.start;
-        self.conv.steps.runs(first, steps.len(), &mut self.runs);
+        self.conv.masks.runs(first, steps.len(), &mut self.runs);
         self.starts.clear();
         let mut end = self.conv.history();
         for run in &self.runs {
@@ -72,27 +72,27 @@ impl<'a, V: Vector> Tape<'a, V> {
     }
 
     /// The history before the planned chunk, which starts at `step`.
-    pub fn sources(&self, step: usize) -> Vec<Source> {
-        let (steps, first) = (self.conv.steps, self.sequence * self.x.shape()[0]);
+    pub fn sources(&self, step: usize) -> Vec<HistorySource> {
+        let (masks, first) = (self.conv.masks, self.sequence * self.x.shape()[0]);
         let (mut sources, mut missing) =
-            (vec![Source::Zero; self.conv.history()], self.conv.history());
+            (vec![HistorySource::Zero; self.conv.history()], self.conv.history());
         // A chunk of padding reads no history. Not searching for it keeps long padding linear.
         if self.runs.is_empty() {
             return sources;
         }
-        for t in (0..step).rev().filter(|t| steps.counts(first + t)).take(missing) {
+        for t in (0..step).rev().filter(|t| masks.is_unmasked(first + t)).take(missing) {
             missing -= 1;
-            sources[missing] = Source::Step(t);
-            if steps.resets(first + t) {
+            sources[missing] = HistorySource::Step(t);
+            if masks.is_reset(first + t) {
                 return sources;
             }
         }
         let found = sources.len() - missing;
-        (0..missing).for_each(|slot| sources[slot] = Source::Initial(slot + found));
+        (0..missing).for_each(|slot| sources[slot] = HistorySource::Initial(slot + found));
         sources
     }
 
-    /// Fills the tape, using `spare`, which has room for the chunk.
+    /// Fills the padded, using `spare`, which has room for the chunk.
     #[inline(always)]
     pub fn load(&mut self, history: &[V], step: usize, channels: &Range<usize>, spare: &mut [V]) {
         self.values[..history.len()].copy_from_slice(history);

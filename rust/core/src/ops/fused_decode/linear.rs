@@ -8,7 +8,7 @@ use crate::runtime::pool::Workers;
 use crate::simd::{DType, MAX_LANES, Real, Vector, VectorKernel};
 
 /// Rows of the weight that are read side by side.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 /// The values of the weight in a task.
 const PER_TASK: usize = 1 << 16;
 /// What reading one of them costs, against an operation on registers.
@@ -67,12 +67,12 @@ impl VectorKernel for Task<'_> {
         // For each sequence and row, products that are still to be summed over the lanes.
         let mut lanes = vec![[V::zero(); MAX_LANES]; batch];
         for some in pieces(rows.clone(), V::LANES) {
-            for first in some.clone().step_by(TOGETHER) {
-                let mut rows = [last; 2 * TOGETHER];
-                (0..2 * TOGETHER).for_each(|i| rows[i] = last.min(first + i));
+            for first in some.clone().step_by(UNROLL) {
+                let mut rows = [last; 2 * UNROLL];
+                (0..2 * UNROLL).for_each(|i| rows[i] = last.min(first + i));
                 let weights = WeightRows {
                     current: weight.rows(&rows, last),
-                    next: weight.rows(&rows[TOGETHER..], last),
+                    next: weight.rows(&rows[UNROLL..], last),
                     whole: weight.whole_vectors::<V>(),
                     first: first - some.start,
                 };
@@ -100,8 +100,8 @@ impl VectorKernel for Task<'_> {
 }
 
 struct WeightRows<'a> {
-    current: Rows<'a, TOGETHER>,
-    next: Rows<'a, TOGETHER>,
+    current: Rows<'a, UNROLL>,
+    next: Rows<'a, UNROLL>,
     whole: usize,
     /// Where current rows go among a sequence's lanes.
     first: usize,
@@ -116,7 +116,7 @@ impl WeightRows<'_> {
         lanes: &mut [[V; MAX_LANES]],
         dtype: DType,
     ) {
-        let (mut sums, count) = ([[V::zero(); TOGETHER]; S], values.len() / S);
+        let (mut sums, count) = ([[V::zero(); UNROLL]; S], values.len() / S);
         // Each dtype gets a loop of its own.
         match dtype {
             DType::F16 => self.add(0..self.whole, Some(DType::F16), values, &mut sums),
@@ -125,7 +125,7 @@ impl WeightRows<'_> {
         }
         self.add(self.whole..count, None, values, &mut sums);
         for s in 0..S {
-            lanes[s][self.first..][..TOGETHER].copy_from_slice(&sums[s]);
+            lanes[s][self.first..][..UNROLL].copy_from_slice(&sums[s]);
         }
     }
 
@@ -135,7 +135,7 @@ impl WeightRows<'_> {
         vectors: Range<usize>,
         whole: Option<DType>,
         values: &[V],
-        sums: &mut [[V; TOGETHER]; S],
+        sums: &mut [[V; UNROLL]; S],
     ) {
         let mut rows = [&values[..0]; S];
         for s in 0..S {
@@ -147,7 +147,7 @@ impl WeightRows<'_> {
             }
             let found = self.current.read::<V>(j * V::LANES, whole);
             for s in 0..S {
-                for i in 0..TOGETHER {
+                for i in 0..UNROLL {
                     sums[s][i] = found[i].mul_add(rows[s][j], sums[s][i]);
                 }
             }

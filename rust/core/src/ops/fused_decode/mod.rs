@@ -20,14 +20,14 @@ pub struct State<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Token<'a> {
+pub struct Layer<'a> {
     /// `(batch, d_model)`, as is `y`. Each projection has its dtype, and rounds to that.
     pub x: View<'a>,
     pub y: Output<'a>,
     /// `(batch, dim, kept)`, as in [`conv::Step`].
-    pub history: State<'a>,
+    pub conv_state: State<'a>,
     /// `(batch, dim, n)`.
-    pub state: State<'a>,
+    pub ssm_state: State<'a>,
 
     /// To the convolution's input, and then the gate.
     pub in_proj: Linear<'a>,
@@ -37,7 +37,7 @@ pub struct Token<'a> {
     pub dt_proj: Linear<'a>,
     pub out_proj: Linear<'a>,
     /// `(dim, 1, width)`.
-    pub taps: View<'a>,
+    pub conv_weight: View<'a>,
     pub conv_bias: Option<View<'a>>,
     /// `(dim, n)`.
     pub a: View<'a>,
@@ -49,20 +49,20 @@ pub struct Token<'a> {
     pub silu: bool,
 }
 
-impl Token<'_> {
+impl Layer<'_> {
     /// Whether the shapes and dtypes agree. [`step`] needs that.
     pub fn is_consistent(&self) -> bool {
         let ([batch, d_model, ..], [dim, n, ..]) = (self.x.shape(), self.a.shape());
-        let (rank, width) = (self.dt_proj.weight.shape()[1], self.taps.shape()[2]);
-        let kept = self.history.before.shape()[2];
+        let (rank, width) = (self.dt_proj.weight.shape()[1], self.conv_weight.shape()[2]);
+        let kept = self.conv_state.before.shape()[2];
         let shapes = [
             (self.x, [batch, d_model, 1]),
             (self.y.view(), [batch, d_model, 1]),
-            (self.history.before, [batch, dim, kept]),
-            (self.history.after.view(), [batch, dim, kept]),
-            (self.state.before, [batch, dim, n]),
-            (self.state.after.view(), [batch, dim, n]),
-            (self.taps, [dim, 1, width]),
+            (self.conv_state.before, [batch, dim, kept]),
+            (self.conv_state.after.view(), [batch, dim, kept]),
+            (self.ssm_state.before, [batch, dim, n]),
+            (self.ssm_state.after.view(), [batch, dim, n]),
+            (self.conv_weight, [dim, 1, width]),
             (self.conv_bias.unwrap_or(self.d), [dim, 1, 1]),
             (self.a, [dim, n, 1]),
             (self.d, [dim, 1, 1]),
@@ -80,48 +80,48 @@ impl Token<'_> {
     }
 }
 
-pub fn step(workers: &Workers, token: &Token) -> Result<()> {
-    assert!(token.is_consistent());
-    let (batch, [dim, n, ..]) = (token.x.shape()[0], token.a.shape());
-    let rank = token.dt_proj.weight.shape()[1];
+pub fn step(workers: &Workers, layer: &Layer) -> Result<()> {
+    assert!(layer.is_consistent());
+    let (batch, [dim, n, ..]) = (layer.x.shape()[0], layer.a.shape());
+    let rank = layer.dt_proj.weight.shape()[1];
     let widths = [2 * dim, dim, rank + 2 * n, dim, dim];
-    let (mut room, mut next) = (Vec::new(), 0);
-    let all = Output::zeros(&mut room, token.x.dtype(), batch, widths.iter().sum());
-    let [both, u, mixed, delta, scanned] = widths.map(|width| {
+    let (mut storage, mut next) = (Vec::new(), 0);
+    let all = Output::zeros(&mut storage, layer.x.dtype(), batch, widths.iter().sum());
+    let [xz, u, x_dbl, delta, scanned] = widths.map(|width| {
         next += width;
         all.part(1, next - width..next)
     });
 
-    token.in_proj.apply(workers, token.x, both)?;
+    layer.in_proj.apply(workers, layer.x, xz)?;
     let convolution = conv::Step {
-        x: both.view().part(1, 0..dim).with_axis(1),
-        state: token.history.after,
-        before: Some(token.history.before),
-        weight: token.taps.at(1, 0),
-        bias: token.conv_bias,
-        silu: token.silu,
+        x: xz.view().part(1, 0..dim).with_axis(1),
+        state: layer.conv_state.after,
+        before: Some(layer.conv_state.before),
+        weight: layer.conv_weight.at(1, 0),
+        bias: layer.conv_bias,
+        silu: layer.silu,
         cache_seqlens: None,
         conv_state_indices: None,
     };
     conv::step(workers, &convolution, &u.with_axis(1))?;
-    token.x_proj.apply(workers, u.view(), mixed)?;
-    Linear { bias: None, ..token.dt_proj }.apply(workers, mixed.view().part(1, 0..rank), delta)?;
+    layer.x_proj.apply(workers, u.view(), x_dbl)?;
+    Linear { bias: None, ..layer.dt_proj }.apply(workers, x_dbl.view().part(1, 0..rank), delta)?;
     let scan = scan::Step {
-        state: token.state.after.with_axis(1),
-        before: Some(token.state.before.with_axis(1)),
+        state: layer.ssm_state.after.with_axis(1),
+        before: Some(layer.ssm_state.before.with_axis(1)),
         x: u.view().with_axis(1),
         dt: delta.view().with_axis(1),
-        z: Some(both.view().part(1, dim..2 * dim).with_axis(1)),
-        a: token.a.with_axis(0),
-        a_is_log: token.a_is_log,
-        b: mixed.view().part(1, rank..rank + n).with_axis(1),
-        c: mixed.view().part(1, rank + n..rank + 2 * n).with_axis(1),
-        d: Some(token.d.with_axis(0)),
-        dt_bias: token.dt_proj.bias.map(|bias| bias.with_axis(0)),
+        z: Some(xz.view().part(1, dim..2 * dim).with_axis(1)),
+        a: layer.a.with_axis(0),
+        a_is_log: layer.a_is_log,
+        b: x_dbl.view().part(1, rank..rank + n).with_axis(1),
+        c: x_dbl.view().part(1, rank + n..rank + 2 * n).with_axis(1),
+        d: Some(layer.d.with_axis(0)),
+        dt_bias: layer.dt_proj.bias.map(|bias| bias.with_axis(0)),
         dt_softplus: true,
-        scale_input: token.scale_input,
+        scale_input: layer.scale_input,
         state_batch_indices: None,
     };
     scan::step(workers, &scan, &scanned.with_axis(1))?;
-    token.out_proj.apply(workers, scanned.view(), token.y)
+    layer.out_proj.apply(workers, scanned.view(), layer.y)
 }

@@ -2,7 +2,7 @@
 
 use super::{Norm, inner_product};
 use crate::array::{Output, View};
-use crate::ops::common::Sums;
+use crate::ops::common::GradientSums;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
@@ -26,7 +26,7 @@ pub struct Gradients<'a> {
 
 pub fn backward(workers: &Workers, norm: &Norm, arrays: &Backward) -> Result<()> {
     map_pages(workers, arrays.grad.z.into_iter().chain([arrays.grad.x]))?;
-    let mut grad_weight = Sums::<f64>::zeros(norm.x.shape()[1], norm.size());
+    let mut grad_weight = GradientSums::<f64>::zeros(norm.x.shape()[1], norm.size());
     workers.reduce(
         norm.tasks(),
         norm.work().saturating_mul(2),
@@ -47,11 +47,11 @@ struct Task<'a> {
 }
 
 impl VectorKernel for Task<'_> {
-    type Output<T: Real> = Sums<f64>;
+    type Output<T: Real> = GradientSums<f64>;
 
     /// Gives the task's share of the weight's gradient.
     #[inline(always)]
-    fn run<V: Vector>(&self) -> Sums<f64> {
+    fn run<V: Vector>(&self) -> GradientSums<f64> {
         let (Task { norm, arrays, .. }, (group, rows)) = (self, self.norm.task(self.index));
         let zeros = norm.zeros::<V>();
         // `slope` is the derivative of x silu(z) by z, and `normed` is what the norm takes in.
@@ -96,7 +96,7 @@ impl VectorKernel for Task<'_> {
                 grad_z.at(0, row).store_row(group, &slope);
             }
         }
-        let mut sums = Sums::zeros(1, norm.size());
+        let mut sums = GradientSums::zeros(1, norm.size());
         sums.output().store_row(0, &grad_weight);
         sums
     }

@@ -1,6 +1,6 @@
 //! The forward pass.
 
-use super::{Norm, TOGETHER};
+use super::{Norm, UNROLL};
 use crate::array::Output;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
@@ -57,7 +57,7 @@ impl VectorKernel for Task<'_> {
 
 #[inline(always)]
 fn gate<V: Vector>(x: &mut [V], z: &[V]) {
-    for (x, z) in x.as_chunks_mut::<TOGETHER>().0.iter_mut().zip(z.as_chunks().0) {
+    for (x, z) in x.as_chunks_mut::<UNROLL>().0.iter_mut().zip(z.as_chunks().0) {
         math::gate_all(x, z);
     }
 }

@@ -53,7 +53,7 @@ impl Norm<'_> {
     /// Room for one group of one row.
     #[inline(always)]
     fn zeros<V: Vector>(&self) -> Vec<V> {
-        vec![V::zero(); self.size().div_ceil(V::LANES).next_multiple_of(TOGETHER)]
+        vec![V::zero(); self.size().div_ceil(V::LANES).next_multiple_of(UNROLL)]
     }
 
     /// One over the root mean square.
@@ -64,13 +64,13 @@ impl Norm<'_> {
 }
 
 /// Vectors whose exps, or whose additions, overlap.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 
 #[inline(always)]
 fn inner_product<V: Vector>(a: &[V], b: &[V]) -> f64 {
-    let mut sums = [V::zero(); TOGETHER];
-    for (a, b) in a.as_chunks::<TOGETHER>().0.iter().zip(b.as_chunks::<TOGETHER>().0) {
-        for i in 0..TOGETHER {
+    let mut sums = [V::zero(); UNROLL];
+    for (a, b) in a.as_chunks::<UNROLL>().0.iter().zip(b.as_chunks::<UNROLL>().0) {
+        for i in 0..UNROLL {
             sums[i] = a[i].mul_add(b[i], sums[i]);
         }
     }

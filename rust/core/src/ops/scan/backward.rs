@@ -1,7 +1,7 @@
 //! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
 
 use super::Scan;
-use super::backward_panel::Retrace;
+use super::backward_panel::BackwardPass;
 use super::forward::advance_all;
 use super::inputs::{Inputs, SOFTPLUS_COST};
 use super::totals::{PartialSums, PerStep, Totals};
@@ -10,7 +10,7 @@ use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Block, Blocks, CHUNK, Panel};
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, with_precision};
 
 /// The arrays of a backward pass, besides the operator's inputs.
@@ -53,8 +53,8 @@ fn backward_as<T: Real>(workers: &Workers, scan: &Scan, arrays: &Backward) -> Re
     workers.reduce(
         tasks.len(),
         work,
-        |index, stop| {
-            let task = |index| Task { scan, arrays, block: blocks.get(index), stop };
+        |index, cancellation| {
+            let task = |index| Task { scan, arrays, block: blocks.get(index), cancellation };
             let each = tasks[index].clone().map(task);
             each.map(|task| workers.isa.run_as::<T, _>(task)).collect::<Result<Vec<_>>>()
         },
@@ -71,7 +71,7 @@ struct Task<'a> {
     scan: &'a Scan<'a>,
     arrays: &'a Backward<'a>,
     block: Block,
-    stop: &'a Stop<'a>,
+    cancellation: &'a Cancellation<'a>,
 }
 
 impl VectorKernel for Task<'_> {
@@ -79,10 +79,10 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
-        let Task { scan, arrays, block, stop } = self;
+        let Task { scan, arrays, block, cancellation } = self;
         let (n, [_, length, dim, _]) = (scan.n(), scan.u.shape());
         let mut inputs = Inputs::<V>::new(scan, block, true);
-        let mut grad = Retrace::new(scan, arrays, block, inputs.tiles());
+        let mut grad = BackwardPass::new(scan, arrays, block, inputs.tiles());
         let interval = arrays.checkpoints.interval;
         // The states before each chunk of the interval that is being retraced.
         let mut starts = vec![PerTile::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
@@ -101,9 +101,9 @@ impl VectorKernel for Task<'_> {
         for (index, sequence) in block.sequences.clone().enumerate() {
             grad.state.reload(arrays.grad_final_state.map(|last| last.at(0, sequence)), block);
             for steps in pieces(0..length, CHUNK).rev() {
-                stop.check_before(inputs.chunk_work())?;
+                cancellation.check_before(inputs.chunk_work())?;
                 if steps.end == length || steps.end % interval == 0 {
-                    self.find_starts(
+                    self.recompute_states(
                         sequence,
                         steps.start,
                         &mut inputs,
@@ -145,7 +145,7 @@ impl VectorKernel for Task<'_> {
 impl Task<'_> {
     /// Runs from the last checkpoint, or the initial state, to the chunk at step `last`.
     #[inline(always)]
-    fn find_starts<V: Vector>(
+    fn recompute_states<V: Vector>(
         &self,
         sequence: usize,
         last: usize,
@@ -153,7 +153,7 @@ impl Task<'_> {
         starts: &mut [PerTile<V>],
         prefetcher: &mut Prefetcher<TileStream>,
     ) -> Result<()> {
-        let Task { scan, arrays, block, stop } = self;
+        let Task { scan, arrays, block, cancellation } = self;
         let Checkpoints { states, interval } = arrays.checkpoints;
         let saved = match last / interval {
             0 => scan.initial_state.map(|state| state.at(0, sequence)),
@@ -161,7 +161,7 @@ impl Task<'_> {
         };
         starts[0].reload(saved, block);
         for (chunk, steps) in pieces(last - last % interval..last, CHUNK).enumerate() {
-            stop.check()?;
+            cancellation.check()?;
             let next = (sequence, steps.end);
             inputs.load_chunk(sequence, steps, next);
             let (before, after) = starts.split_at_mut(chunk + 1);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::forward::FLUSH_EVERY;
 use super::inputs::{Inputs, SOFTPLUS_COST};
-use super::panel_io::{GROUP, Reader, Writer};
+use super::panel_io::{PanelReader, PanelWriter, UNROLLED_STEPS};
 use super::{Backward, Scan};
 use crate::array::{Output, Schedule, Share, TileStream, pieces};
 use crate::ops::common::{PerTile, TileBuffer};
@@ -13,7 +13,7 @@ use crate::runtime::plan::{Block, CHUNK, PANEL_TILES};
 use crate::simd::{Vector, math, outlined};
 
 /// A block's gradients as they build up. Fields are named after what they are the gradient of.
-pub struct Retrace<'a, V> {
+pub struct BackwardPass<'a, V> {
     scan: &'a Scan<'a>,
     arrays: &'a Backward<'a>,
     tiles: usize,
@@ -39,13 +39,13 @@ pub struct Retrace<'a, V> {
     history: Vec<TileBuffer<V>>,
 }
 
-impl<'a, V: Vector> Retrace<'a, V> {
+impl<'a, V: Vector> BackwardPass<'a, V> {
     #[inline(always)]
     pub fn new(scan: &'a Scan, arrays: &'a Backward, block: &Block, panel_tiles: usize) -> Self {
         let (n, tiles) = (scan.n(), block.channels.len().div_ceil(V::LANES));
         let slots = if tiles == 1 { V::REGISTER_BLOCK } else { n };
         let summed = vec![V::zero(); CHUNK / V::LANES * n];
-        Retrace {
+        BackwardPass {
             scan,
             arrays,
             tiles,
@@ -64,7 +64,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
         }
     }
 
-    /// What [`Inputs::load_panel`] and [`Retrace::run`] ask of their schedule.
+    /// What [`Inputs::load_panel`] and [`BackwardPass::run`] ask of their schedule.
     #[inline(always)]
     pub fn cost(&self) -> usize {
         SOFTPLUS_COST + 2 * self.scan.n() + 2
@@ -75,7 +75,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
     #[inline(always)]
     pub fn run(&mut self, inputs: &Inputs<V>, start: &PerTile<V>, mut before: Schedule) {
         outlined!(V, {
-            self.enter(inputs, before.share(1));
+            self.backward_gate(inputs, before.share(1));
             let (n, mut schedule) = (self.scan.n(), before);
             for tile in 0..inputs.panel.width::<V>() {
                 let (start, together) = (&start[inputs.first + tile], n - n % V::REGISTER_BLOCK);
@@ -84,8 +84,8 @@ impl<'a, V: Vector> Retrace<'a, V> {
                     let ahead =
                         [(); 2].map(|()| Share::new(schedule.share(V::REGISTER_BLOCK), tile));
                     match V::REGISTER_BLOCK {
-                        4 => self.states::<4>(inputs, tile, k, start, ahead),
-                        _ => self.states::<2>(inputs, tile, k, start, ahead),
+                        4 => self.backward_states::<4>(inputs, tile, k, start, ahead),
+                        _ => self.backward_states::<2>(inputs, tile, k, start, ahead),
                     }
                 }
                 for k in together..n {
@@ -96,10 +96,10 @@ impl<'a, V: Vector> Retrace<'a, V> {
                         Share::new(schedule.share(1), tile),
                     );
                     let ahead = [Share::new(&[], tile), Share::new(schedule.share(1), tile)];
-                    self.states::<1>(inputs, tile, k, start, ahead);
+                    self.backward_states::<1>(inputs, tile, k, start, ahead);
                 }
             }
-            self.leave(inputs, schedule.share(1));
+            self.write_gradients(inputs, schedule.share(1));
         })
     }
 
@@ -116,51 +116,51 @@ impl<'a, V: Vector> Retrace<'a, V> {
 
     /// Takes the gradient of y back through the gate.
     #[inline(always)]
-    fn enter(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
-        let grad_y = Reader::new(&self.arrays.grad_y, &inputs.panel, &mut self.y);
+    fn backward_gate(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
+        let grad_y = PanelReader::new(&self.arrays.grad_y, &inputs.panel, &mut self.y);
         let mut z = None;
         if let Some(given) = &self.scan.z {
-            z = Some(Reader::new(given, &inputs.panel, &mut self.z));
+            z = Some(PanelReader::new(given, &inputs.panel, &mut self.z));
         }
-        for t in inputs.groups() {
+        for t in inputs.unrolled_steps() {
             for tile in 0..inputs.panel.width::<V>() {
-                Share::new(ahead, tile).fetch::<GROUP>(t);
+                Share::new(ahead, tile).fetch::<UNROLLED_STEPS>(t);
                 let mut grad = grad_y.read(tile, t, &self.y[tile]);
                 if let Some(z) = &z {
                     let (gates, mut slopes) = math::silu_all(&z.read(tile, t, &self.z[tile]));
-                    for i in 0..GROUP {
+                    for i in 0..UNROLLED_STEPS {
                         (grad[i], slopes[i]) = (grad[i] * gates[i], grad[i] * slopes[i]);
                     }
                     self.z[tile].set(t, slopes);
                 }
                 self.y[tile].set(t, grad);
-                self.drive[tile].set(t, [V::zero(); GROUP]);
-                self.dt[tile].set(t, [V::zero(); GROUP]);
+                self.drive[tile].set(t, [V::zero(); UNROLLED_STEPS]);
+                self.dt[tile].set(t, [V::zero(); UNROLLED_STEPS]);
             }
         }
     }
 
     /// Turns the panel's gradients into those of u, delta and z, and writes them.
     #[inline(always)]
-    fn leave(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
+    fn write_gradients(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
         let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
         let Inputs { panel, runs, first, .. } = inputs;
-        let u = Writer::new(&self.arrays.grad.u, panel, runs);
-        let delta = Writer::new(&self.arrays.grad.delta, panel, runs);
-        let z = self.arrays.grad.z.map(|grad_z| Writer::new(&grad_z, panel, runs));
+        let u = PanelWriter::new(&self.arrays.grad.u, panel, runs);
+        let delta = PanelWriter::new(&self.arrays.grad.delta, panel, runs);
+        let z = self.arrays.grad.z.map(|grad_z| PanelWriter::new(&grad_z, panel, runs));
         // Masked steps and spare ones may hold NaN, and must stay out of the sums.
-        let mut counts = [false; CHUNK];
-        runs.iter().for_each(|run| counts[run.steps.clone()].fill(true));
+        let mut is_unmasked = [false; CHUNK];
+        runs.iter().for_each(|run| is_unmasked[run.steps.clone()].fill(true));
         let mut sums = [[V::zero(); 2]; PANEL_TILES];
-        for t in inputs.groups() {
+        for t in inputs.unrolled_steps() {
             for tile in 0..panel.width::<V>() {
-                Share::new(ahead, tile).fetch::<GROUP>(t);
-                let [mut grad_u, mut grad_dt, grad_y]: [[V; GROUP]; 3] =
+                Share::new(ahead, tile).fetch::<UNROLLED_STEPS>(t);
+                let [mut grad_u, mut grad_dt, grad_y]: [[V; UNROLLED_STEPS]; 3] =
                     [self.drive[tile].get(t), self.dt[tile].get(t), self.y[tile].get(t)];
-                let [values, dt, slope]: [[V; GROUP]; 3] =
+                let [values, dt, slope]: [[V; UNROLLED_STEPS]; 3] =
                     [inputs.u[tile].get(t), inputs.dt[tile].get(t), inputs.slope[tile].get(t)];
                 let (d, [mut grad_d, mut grad_bias]) = (inputs.d[first + tile][0], sums[tile]);
-                for i in 0..GROUP {
+                for i in 0..UNROLLED_STEPS {
                     grad_dt[i] = grad_dt[i] * V::constant(LN_2);
                     if scale_input {
                         grad_dt[i] = grad_u[i].mul_add(values[i], grad_dt[i]);
@@ -172,7 +172,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
                     if delta_softplus {
                         grad_dt[i] = grad_dt[i] * slope[i];
                     }
-                    if counts[t + i] {
+                    if is_unmasked[t + i] {
                         grad_d = grad_y[i].mul_add(values[i], grad_d);
                         grad_bias = grad_bias + grad_dt[i];
                     }
@@ -182,8 +182,8 @@ impl<'a, V: Vector> Retrace<'a, V> {
                 delta.write(tile, t, grad_dt, &mut self.dt[tile]);
                 if let Some(z) = &z {
                     let (mut grad_z, y) =
-                        (self.z[tile].get(t), self.replayed_y[tile].get::<GROUP>(t));
-                    for i in 0..GROUP {
+                        (self.z[tile].get(t), self.replayed_y[tile].get::<UNROLLED_STEPS>(t));
+                    for i in 0..UNROLLED_STEPS {
                         grad_z[i] = grad_z[i] * y[i];
                     }
                     z.write(tile, t, grad_z, &mut self.z[tile]);
@@ -204,7 +204,7 @@ impl<'a, V: Vector> Retrace<'a, V> {
     /// Takes states `first..first + K` of the panel's tile `tile` forward through the chunk, then
     /// their gradients back. A single state's decays are already there.
     #[inline(always)]
-    fn states<const K: usize>(
+    fn backward_states<const K: usize>(
         &mut self,
         inputs: &Inputs<V>,
         tile: usize,

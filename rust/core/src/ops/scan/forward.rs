@@ -2,17 +2,17 @@
 
 use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
-use super::panel_io::{GROUP, Reader, Writer};
+use super::panel_io::{PanelReader, PanelWriter, UNROLLED_STEPS};
 use crate::array::{Output, Schedule, Share, TileStream, pieces};
 use crate::ops::common::{Checkpoints, PerTile, TileBuffer};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::plan::{Block, Blocks, CHUNK, Panel};
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, outlined};
 
 /// States updated together. Their exps overlap, and they share the loads of each step.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 /// Steps between two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 16;
 
@@ -36,9 +36,9 @@ pub fn forward(workers: &Workers, scan: &Scan, arrays: &Forward) -> Result<()> {
     let blocks =
         Blocks::for_threads(&scan.u, scan.channels_per_group(), scan.widest_block(), threads);
     let tasks = scan.tasks(&blocks, threads);
-    workers.for_each(tasks.len(), scan.work(), |index, stop| {
+    workers.for_each(tasks.len(), scan.work(), |index, cancellation| {
         tasks[index].clone().try_for_each(|index| {
-            let task = Task { scan, arrays, block: blocks.get(index), stop };
+            let task = Task { scan, arrays, block: blocks.get(index), cancellation };
             workers.isa.run_for(scan.u.dtype(), task)
         })
     })
@@ -48,7 +48,7 @@ struct Task<'a> {
     scan: &'a Scan<'a>,
     arrays: &'a Forward<'a>,
     block: Block,
-    stop: &'a Stop<'a>,
+    cancellation: &'a Cancellation<'a>,
 }
 
 impl VectorKernel for Task<'_> {
@@ -56,7 +56,7 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
-        let Task { scan, arrays, block, stop } = self;
+        let Task { scan, arrays, block, cancellation } = self;
         let (n, length) = (scan.n(), scan.u.shape()[1]);
         let mut inputs = Inputs::<V>::new(scan, block, false);
         let mut states = PerTile::<V>::load(None, block, n);
@@ -68,7 +68,7 @@ impl VectorKernel for Task<'_> {
         for sequence in block.sequences.clone() {
             states.reload(scan.initial_state.map(|state| state.at(0, sequence)), block);
             for steps in pieces(0..length, CHUNK) {
-                stop.check_before(inputs.chunk_work())?;
+                cancellation.check_before(inputs.chunk_work())?;
                 let next = Block::next_chunk(sequence, &steps, length, true);
                 inputs.load_chunk(sequence, steps.clone(), next);
                 for channels in inputs.panels() {
@@ -107,13 +107,13 @@ impl Task<'_> {
         ahead: &[TileStream],
     ) {
         let Inputs { panel, runs, .. } = inputs;
-        let (output, mut z) = (Writer::new(&self.arrays.y, panel, runs), None);
+        let (output, mut z) = (PanelWriter::new(&self.arrays.y, panel, runs), None);
         if let Some(given) = &self.scan.z {
-            z = Some(Reader::new(given, panel, spare));
+            z = Some(PanelReader::new(given, panel, spare));
         }
-        for t in inputs.groups().filter(|_| z.is_some() || output.is_in_place()) {
+        for t in inputs.unrolled_steps().filter(|_| z.is_some() || output.is_in_place()) {
             for tile in 0..panel.width::<V>() {
-                Share::new(ahead, tile).fetch::<GROUP>(t);
+                Share::new(ahead, tile).fetch::<UNROLLED_STEPS>(t);
                 let mut some = y[tile].get(t);
                 if let Some(z) = &z {
                     math::gate_all(&mut some, &z.read(tile, t, &spare[tile]));
@@ -138,14 +138,14 @@ pub(super) fn advance_all<V: Vector>(
         let (before, n) = (*schedule, inputs.b.len());
         for tile in 0..inputs.panel.width::<V>() {
             let (state, y, together) =
-                (&mut states[inputs.first + tile], &mut y[tile], n - n % TOGETHER);
+                (&mut states[inputs.first + tile], &mut y[tile], n - n % UNROLL);
             *schedule = before;
             let is_moderate = together > 0 && inputs.is_moderate(tile);
-            for k in (0..together).step_by(TOGETHER) {
-                let ahead = Share::new(schedule.share(TOGETHER), tile);
+            for k in (0..together).step_by(UNROLL) {
+                let ahead = Share::new(schedule.share(UNROLL), tile);
                 match is_moderate {
-                    true => advance::<V, TOGETHER, true>(inputs, tile, k, state, y, spare, ahead),
-                    false => advance::<V, TOGETHER, false>(inputs, tile, k, state, y, spare, ahead),
+                    true => advance::<V, UNROLL, true>(inputs, tile, k, state, y, spare, ahead),
+                    false => advance::<V, UNROLL, false>(inputs, tile, k, state, y, spare, ahead),
                 }
             }
             for k in together..n {

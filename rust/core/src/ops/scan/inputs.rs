@@ -4,7 +4,7 @@ use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
 use super::Scan;
-use super::panel_io::{GROUP, Reader};
+use super::panel_io::{PanelReader, UNROLLED_STEPS};
 use crate::array::{Prefetcher, Share, TileStream, View, pieces};
 use crate::ops::common::{PerTile, Run, Tile, TileBuffer};
 use crate::runtime::plan::{Block, CHUNK, PANEL_TILES, Panel};
@@ -105,8 +105,9 @@ impl<'a, V: Vector> Inputs<'a, V> {
 
     /// The first step of each group in the chunk.
     #[inline(always)]
-    pub fn groups(&self) -> impl Iterator<Item = usize> + use<V> {
-        (0..self.panel.steps.len().min(CHUNK).div_ceil(GROUP)).map(|group| group * GROUP)
+    pub fn unrolled_steps(&self) -> impl Iterator<Item = usize> + use<V> {
+        (0..self.panel.steps.len().min(CHUNK).div_ceil(UNROLLED_STEPS))
+            .map(|group| group * UNROLLED_STEPS)
     }
 
     /// The number of state updates in a chunk.
@@ -127,7 +128,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
     #[inline(always)]
     pub fn load_chunk(&mut self, sequence: usize, steps: Range<usize>, next: (usize, usize)) {
         let length = self.scan.u.shape()[1];
-        self.scan.steps.runs(sequence * length + steps.start, steps.len(), &mut self.runs);
+        self.scan.masks.runs(sequence * length + steps.start, steps.len(), &mut self.runs);
         for (from, to) in self.groups.iter().zip([&mut self.b, &mut self.c]) {
             let from = from.at(0, sequence).transposed();
             if let Some(whole) = from.in_place::<V>(&(0..to.len()), &steps, 1) {
@@ -160,21 +161,21 @@ impl<'a, V: Vector> Inputs<'a, V> {
         let Scan { delta_softplus, scale_input, d: given_d, .. } = *self.scan;
         self.first = (channels.start - self.block.channels.start) / V::LANES;
         self.panel.channels = channels;
-        let u = Reader::new(&self.scan.u, &self.panel, &mut self.drive);
-        let delta = Reader::new(&self.scan.delta, &self.panel, &mut self.dt);
+        let u = PanelReader::new(&self.scan.u, &self.panel, &mut self.drive);
+        let delta = PanelReader::new(&self.scan.delta, &self.panel, &mut self.dt);
         let groups_ahead =
             Share::new(if self.first == 0 { self.group_prefetcher.streams() } else { &[] }, 0);
         // With few states, finding a bound would cost more than it saves.
-        let is_bounded = self.b.len() >= GROUP;
+        let is_bounded = self.b.len() >= UNROLLED_STEPS;
         self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); PANEL_TILES];
-        for t in self.groups() {
-            groups_ahead.fetch::<GROUP>(t);
+        for t in self.unrolled_steps() {
+            groups_ahead.fetch::<UNROLLED_STEPS>(t);
             for tile in 0..self.panel.width::<V>() {
-                Share::new(ahead, tile).fetch::<GROUP>(t);
+                Share::new(ahead, tile).fetch::<UNROLLED_STEPS>(t);
                 let (bias, d) = (self.bias[self.first + tile][0], self.d[self.first + tile][0]);
                 let (mut dt, u) =
                     (delta.read(tile, t, &self.dt[tile]), u.read(tile, t, &self.drive[tile]));
-                for i in 0..GROUP {
+                for i in 0..UNROLLED_STEPS {
                     dt[i] = dt[i] + bias;
                 }
                 if delta_softplus {
@@ -184,14 +185,14 @@ impl<'a, V: Vector> Inputs<'a, V> {
                         self.slope[tile].set(t, slopes);
                     }
                 }
-                let (mut drive, mut skip) = (u, [V::zero(); GROUP]);
-                for i in (0..GROUP).filter(|_| scale_input) {
+                let (mut drive, mut skip) = (u, [V::zero(); UNROLLED_STEPS]);
+                for i in (0..UNROLLED_STEPS).filter(|_| scale_input) {
                     drive[i] = dt[i] * u[i];
                 }
-                for i in (0..GROUP).filter(|_| given_d.is_some()) {
+                for i in (0..UNROLLED_STEPS).filter(|_| given_d.is_some()) {
                     skip[i] = d * u[i];
                 }
-                for i in (0..GROUP).filter(|_| is_bounded) {
+                for i in (0..UNROLLED_STEPS).filter(|_| is_bounded) {
                     self.largest_dt[tile] = math::larger(self.largest_dt[tile], dt[i]);
                 }
                 self.dt[tile].set(t, dt);
@@ -216,9 +217,9 @@ impl<'a, V: Vector> Inputs<'a, V> {
     #[inline(always)]
     pub fn decays(&self, tile: usize, k: usize, decays: &mut TileBuffer<V>, ahead: Share) {
         let (a, dt) = (self.a[self.first + tile][k], &self.dt[tile]);
-        for t in self.groups() {
-            ahead.fetch::<GROUP>(t);
-            decays.set(t, math::decays(a, &dt.get::<GROUP>(t)));
+        for t in self.unrolled_steps() {
+            ahead.fetch::<UNROLLED_STEPS>(t);
+            decays.set(t, math::decays(a, &dt.get::<UNROLLED_STEPS>(t)));
         }
     }
 }

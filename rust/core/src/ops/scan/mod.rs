@@ -19,7 +19,7 @@ pub use step::{Step, step};
 use std::ops::Range;
 
 use crate::array::View;
-use crate::ops::common::Steps;
+use crate::ops::common::SequenceMasks;
 use crate::runtime::plan::{Blocks, WIDEST_BLOCK};
 use crate::simd::MAX_LANES;
 
@@ -42,7 +42,7 @@ pub struct Scan<'a> {
     pub initial_state: Option<View<'a>>,
     pub delta_softplus: bool,
     pub scale_input: bool,
-    pub steps: Steps<'a>,
+    pub masks: SequenceMasks<'a>,
 }
 
 impl Scan<'_> {

@@ -7,26 +7,26 @@ use crate::runtime::plan::Panel;
 use crate::simd::Vector;
 
 /// Steps whose activations are computed side by side. Spare ones hold stale values, never used.
-pub const GROUP: usize = 4;
+pub const UNROLLED_STEPS: usize = 4;
 
-pub struct Reader<'a, V>(Option<InPlace<'a, V>>);
+pub struct PanelReader<'a, V>(Option<InPlace<'a, V>>);
 
-impl<'a, V: Vector> Reader<'a, V> {
+impl<'a, V: Vector> PanelReader<'a, V> {
     /// Every read must be given its tile's one of these `copies`.
     #[inline(always)]
     pub fn new(array: &View<'a>, panel: &Panel, copies: &mut [TileBuffer<V>]) -> Self {
         let array = array.at(0, panel.sequence);
-        let in_place = array.in_place(&panel.steps, &panel.channels, GROUP);
+        let in_place = array.in_place(&panel.steps, &panel.channels, UNROLLED_STEPS);
         if in_place.is_none() {
             for (channels, copy) in panel.tiles::<V>().zip(copies) {
                 array.load(panel.steps.start, &channels, &mut copy[..panel.steps.len()]);
             }
         }
-        Reader(in_place)
+        PanelReader(in_place)
     }
 
     #[inline(always)]
-    pub fn read(&self, tile: usize, t: usize, copy: &TileBuffer<V>) -> [V; GROUP] {
+    pub fn read(&self, tile: usize, t: usize, copy: &TileBuffer<V>) -> [V; UNROLLED_STEPS] {
         match &self.0 {
             Some(panel) => panel.read(t, tile),
             None => copy.get(t),
@@ -34,20 +34,21 @@ impl<'a, V: Vector> Reader<'a, V> {
     }
 }
 
-pub struct Writer<'a, V> {
+pub struct PanelWriter<'a, V> {
     array: Output<'a>,
     in_place: Option<InPlaceOutput<'a, V>>,
 }
 
-impl<'a, V: Vector> Writer<'a, V> {
+impl<'a, V: Vector> PanelWriter<'a, V> {
     /// Steps outside the `runs` must become 0, which is done in the copies.
     #[inline(always)]
     pub fn new(array: &Output<'a>, panel: &Panel, runs: &[Run]) -> Self {
         let array = array.at(0, panel.sequence);
         let is_unmasked =
             runs.iter().map(|run| run.steps.len()).sum::<usize>() == panel.steps.len();
-        let in_place = array.in_place(&panel.steps, &panel.channels, GROUP).filter(|_| is_unmasked);
-        Writer { array, in_place }
+        let in_place =
+            array.in_place(&panel.steps, &panel.channels, UNROLLED_STEPS).filter(|_| is_unmasked);
+        PanelWriter { array, in_place }
     }
 
     #[inline(always)]
@@ -56,7 +57,13 @@ impl<'a, V: Vector> Writer<'a, V> {
     }
 
     #[inline(always)]
-    pub fn write(&self, tile: usize, t: usize, values: [V; GROUP], copy: &mut TileBuffer<V>) {
+    pub fn write(
+        &self,
+        tile: usize,
+        t: usize,
+        values: [V; UNROLLED_STEPS],
+        copy: &mut TileBuffer<V>,
+    ) {
         match &self.in_place {
             Some(panel) => panel.write(t, tile, values),
             None => copy.set(t, values),

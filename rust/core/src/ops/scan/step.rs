@@ -14,7 +14,7 @@ use crate::runtime::pool::Workers;
 use crate::simd::{MAX_LANES, Real, Vector, VectorKernel, math};
 
 /// Exps that overlap.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 /// What a state update costs here, against one that stays in a register for a chunk.
 const COST: usize = 4;
 
@@ -142,15 +142,14 @@ impl VectorKernel for Task<'_> {
         let before = step.before.unwrap_or(step.state.view()).at(0, slot).at(0, head).transposed();
         let (b, c) = (self.group::<V>(step.b), self.group::<V>(step.c));
         let n = state.view().shape()[0];
-        let (mut h, mut decays) =
-            (vec![V::zero(); n], vec![V::zero(); n.next_multiple_of(TOGETHER)]);
+        let (mut h, mut decays) = (vec![V::zero(); n], vec![V::zero(); n.next_multiple_of(UNROLL)]);
         // Mamba-2 has one A for all the states of a channel, and so needs only one exp.
         let distinct = if rates.repeats_along(0) { 1 } else { n };
 
         for channels in pieces(part.channels.clone(), V::LANES) {
             let (x, dt) = step.inputs::<V>(index, head, &channels);
             rates.load(0, &channels, &mut decays[..distinct]);
-            for some in &mut decays.as_chunks_mut::<TOGETHER>().0[..distinct.div_ceil(TOGETHER)] {
+            for some in &mut decays.as_chunks_mut::<UNROLL>().0[..distinct.div_ceil(UNROLL)] {
                 for rate in some.iter_mut() {
                     *rate = *rate * V::constant(LOG2_E);
                 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Backward, Scan};
 use crate::array::{Output, pieces};
-use crate::ops::common::Sums;
+use crate::ops::common::GradientSums;
 use crate::runtime::error::Result;
 use crate::runtime::plan::{Block, CHUNK};
 use crate::runtime::pool::Workers;
@@ -16,7 +16,7 @@ const STEPS_PER_TASK: usize = 64 * CHUNK;
 /// A gradient of B or C for some sequences, laid out in the order in which a block finds it.
 pub struct PerStep<T> {
     /// `(sequences · chunks · n, steps of a chunk)`.
-    sums: Sums<T>,
+    sums: GradientSums<T>,
     chunks: usize,
     n: usize,
 }
@@ -24,7 +24,7 @@ pub struct PerStep<T> {
 impl<T: Real> PerStep<T> {
     pub fn zeros(sequences: usize, length: usize, n: usize) -> Self {
         let chunks = length.div_ceil(CHUNK);
-        PerStep { sums: Sums::zeros(sequences * chunks * n, length.min(CHUNK)), chunks, n }
+        PerStep { sums: GradientSums::zeros(sequences * chunks * n, length.min(CHUNK)), chunks, n }
     }
 
     fn first_row(&self, sequence: usize, step: usize) -> usize {
@@ -42,21 +42,22 @@ impl<T: Real> PerStep<T> {
 /// One block's share.
 pub struct PartialSums<T> {
     /// Of A, D and delta_bias.
-    pub per_channel: [Sums<T>; 3],
+    pub per_channel: [GradientSums<T>; 3],
     /// Of B and C, unless the block has the whole group.
     pub per_step: [Option<PerStep<T>>; 2],
 }
 
 pub struct Totals<'a, T> {
     arrays: &'a Backward<'a>,
-    per_channel: [Sums<T>; 3],
+    per_channel: [GradientSums<T>; 3],
     /// For B and C, each sum so far, with the `(sequences, length, n)` that it is for.
     per_step: [Vec<(PerStep<T>, Output<'a>)>; 2],
 }
 
 impl<'a, T: Real> Totals<'a, T> {
     pub fn new(scan: &Scan, arrays: &'a Backward) -> Self {
-        let per_channel = [scan.n(), 1, 1].map(|count| Sums::zeros(scan.u.shape()[2], count));
+        let per_channel =
+            [scan.n(), 1, 1].map(|count| GradientSums::zeros(scan.u.shape()[2], count));
         Totals { arrays, per_channel, per_step: [Vec::new(), Vec::new()] }
     }
 
@@ -97,7 +98,7 @@ impl<'a, T: Real> Totals<'a, T> {
         let mut copies = Vec::new();
         for (total, output) in self.per_step.iter().flatten() {
             copies.extend(
-                pieces(0..length, STEPS_PER_TASK).map(|steps| Copying(total, output, steps)),
+                pieces(0..length, STEPS_PER_TASK).map(|steps| CopyTask(total, output, steps)),
             );
         }
         workers.for_each(copies.len(), batch * length * n * 4, |index, _| {
@@ -108,14 +109,14 @@ impl<'a, T: Real> Totals<'a, T> {
 }
 
 /// Some steps of a sum, to their `(sequences, length, n)`.
-struct Copying<'a, T>(&'a PerStep<T>, &'a Output<'a>, Range<usize>);
+struct CopyTask<'a, T>(&'a PerStep<T>, &'a Output<'a>, Range<usize>);
 
-impl<S: Real> VectorKernel for &Copying<'_, S> {
+impl<S: Real> VectorKernel for &CopyTask<'_, S> {
     type Output<T: Real> = ();
 
     #[inline(always)]
     fn run<V: Vector>(&self) {
-        let Copying(total, to, steps) = self;
+        let CopyTask(total, to, steps) = self;
         let (from, mut tile) = (total.sums.view(), vec![V::zero(); total.n]);
         for sequence in 0..to.view().shape()[0] {
             for some in pieces(steps.clone(), V::LANES) {

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use super::backward_span::{Retrace, sum_lanes};
+use super::backward_span::{BackwardPass, sum_lanes};
 use super::forward::FLUSH_EVERY;
 use super::head::{Head, load_states};
 use super::span::{Group, Span, Window};
 use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Output, Prefetcher, View, pieces};
-use crate::ops::common::{Checkpoints, Sums};
+use crate::ops::common::{Checkpoints, GradientSums};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
 /// Blocks depend on the shape alone, and so do the bits of the sums over them.
@@ -49,12 +49,14 @@ pub fn backward(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
 fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Result<()> {
     let ([batch, length, heads, head_dim], [_, _, groups, n]) = (ssd.x.shape(), ssd.b.shape());
     let blocks = ssd.blocks(BLOCKS);
-    let mut per_head = [1, head_dim, 1].map(|count| Sums::<f64>::zeros(heads, count));
-    let mut per_step = vec![None::<[Sums<T>; 2]>; batch * groups];
+    let mut per_head = [1, head_dim, 1].map(|count| GradientSums::<f64>::zeros(heads, count));
+    let mut per_step = vec![None::<[GradientSums<T>; 2]>; batch * groups];
     workers.reduce(
         blocks.len(),
         ssd.work().saturating_mul(3),
-        |index, stop| workers.isa.run_as::<T, _>(Task { ssd, arrays, block: &blocks[index], stop }),
+        |index, cancellation| {
+            workers.isa.run_as::<T, _>(Task { ssd, arrays, block: &blocks[index], cancellation })
+        },
         |index, part: PartialSums<T>| {
             let Block { sequence, group, heads } = &blocks[index];
             for (total, part) in per_head.iter_mut().zip(&part.per_head) {
@@ -74,7 +76,7 @@ fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Resu
         output.inspect(|output| total.write(output));
     }
     for (index, totals) in per_step.into_iter().enumerate() {
-        let totals = totals.unwrap_or_else(|| [(); 2].map(|()| Sums::zeros(length, n)));
+        let totals = totals.unwrap_or_else(|| [(); 2].map(|()| GradientSums::zeros(length, n)));
         for (total, output) in totals.iter().zip([arrays.grad.b, arrays.grad.c]) {
             total.write(&output.at(2, index % groups).at(0, index / groups));
         }
@@ -85,16 +87,16 @@ fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Resu
 /// One block's share of the gradients that are sums.
 struct PartialSums<T> {
     /// Of A, D and dt_bias.
-    per_head: [Sums<f64>; 3],
+    per_head: [GradientSums<f64>; 3],
     /// Of B and C, as `(length, n)`.
-    per_step: [Sums<T>; 2],
+    per_step: [GradientSums<T>; 2],
 }
 
 struct Task<'a> {
     ssd: &'a Ssd<'a>,
     arrays: &'a Backward<'a>,
     block: &'a Block,
-    stop: &'a Stop<'a>,
+    cancellation: &'a Cancellation<'a>,
 }
 
 /// A task's working memory.
@@ -102,7 +104,7 @@ struct Scratch<V: Vector> {
     window: Window,
     group: Group<V>,
     head: Head<V>,
-    retrace: Retrace<V>,
+    pass: BackwardPass<V>,
     prefetcher: Prefetcher,
     /// `(steps, head_dim)`, as is `z`.
     y: Matrix<V>,
@@ -114,30 +116,31 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<PartialSums<V::Scalar>> {
-        let Task { ssd, arrays, block, stop } = *self;
+        let Task { ssd, arrays, block, cancellation } = *self;
         let (n, length, interval) = (ssd.n(), ssd.length(), arrays.checkpoints.interval);
         let mut scratch = Scratch {
             window: Window::default(),
             group: Group::new(n),
             head: Head::new(ssd),
-            retrace: Retrace::new(ssd),
+            pass: BackwardPass::new(ssd),
             prefetcher: Prefetcher::default(),
             y: Matrix::zeros(SPAN, ssd.head_dim()),
             z: Matrix::zeros(SPAN, ssd.head_dim()),
         };
         let mut sums = PartialSums {
-            per_head: [1, ssd.head_dim(), 1].map(|count| Sums::zeros(block.heads.len(), count)),
-            per_step: [Sums::zeros(length, n), Sums::zeros(length, n)],
+            per_head: [1, ssd.head_dim(), 1]
+                .map(|count| GradientSums::zeros(block.heads.len(), count)),
+            per_step: [GradientSums::zeros(length, n), GradientSums::zeros(length, n)],
         };
         let mut grad_states = load_states::<V>(ssd, block, arrays.grad_final_state);
         // The states before each window of an interval.
         let mut starts = vec![grad_states.clone(); interval.min(length).div_ceil(SPAN)];
 
         for whole in pieces(0..length, interval).rev() {
-            self.find_starts(whole.clone(), &mut starts, &mut scratch)?;
+            self.recompute_states(whole.clone(), &mut starts, &mut scratch)?;
             for (index, steps) in pieces(whole, SPAN).enumerate().rev() {
-                stop.check()?;
-                self.retrace(
+                cancellation.check()?;
+                self.backward_window(
                     steps.clone(),
                     &starts[index],
                     &mut grad_states,
@@ -161,15 +164,15 @@ impl VectorKernel for Task<'_> {
 }
 
 impl Task<'_> {
-    /// Runs through an interval from its checkpoint, or from the initial state.
+    /// Runs backward_head an interval from its checkpoint, or from the initial state.
     #[inline(always)]
-    fn find_starts<V: Vector>(
+    fn recompute_states<V: Vector>(
         &self,
         whole: Range<usize>,
         starts: &mut [Vec<Matrix<V>>],
         scratch: &mut Scratch<V>,
     ) -> Result<()> {
-        let Task { ssd, arrays, block, stop } = *self;
+        let Task { ssd, arrays, block, cancellation } = *self;
         let Scratch { window, group, head, prefetcher, .. } = scratch;
         if whole.start == 0 {
             starts[0] = load_states(ssd, block, ssd.initial_state);
@@ -181,9 +184,9 @@ impl Task<'_> {
             }
         }
         for (index, steps) in pieces(whole.start..(whole.end - 1) / SPAN * SPAN, SPAN).enumerate() {
-            stop.check()?;
+            cancellation.check()?;
             let (before, after) = starts.split_at_mut(index + 1);
-            window.go_to(ssd, block, steps.clone());
+            window.seek(ssd, block, steps.clone());
             // Whatever comes before a window's last span is reset.
             let span = window.spans().next_back();
             if let Some(span) = &span {
@@ -201,9 +204,9 @@ impl Task<'_> {
         Ok(())
     }
 
-    /// Takes the gradients of the states back through one window.
+    /// Takes the gradients of the states back backward_head one window.
     #[inline(always)]
-    fn retrace<V: Vector>(
+    fn backward_window<V: Vector>(
         &self,
         steps: Range<usize>,
         states: &[Matrix<V>],
@@ -212,55 +215,53 @@ impl Task<'_> {
         scratch: &mut Scratch<V>,
     ) {
         let Task { ssd, arrays, block, .. } = *self;
-        let Scratch { window, group, head, retrace, prefetcher, y, z } = scratch;
+        let Scratch { window, group, head, pass, prefetcher, y, z } = scratch;
         let written =
             [Some(arrays.grad.x), arrays.grad.z].map(|array| array.map(|array| array.view()));
         let series = [written[0], written[1], ssd.z, Some(ssd.x), Some(arrays.grad_y)];
-        window.go_to(ssd, block, steps.clone());
+        window.seek(ssd, block, steps.clone());
         for array in [arrays.grad.x, arrays.grad.dt].into_iter().chain(arrays.grad.z) {
             window.clear_masked(block, array);
         }
         for span in window.spans().rev() {
             group.load(ssd, block, &span);
-            retrace.start(group, &span);
+            pass.start(group, &span);
             for (i, h) in block.heads.clone().enumerate() {
                 span.aim(prefetcher, &series, block, h, steps.start.saturating_sub(SPAN));
                 head.load(ssd, block, &span, h);
-                head.mix(group, &span);
-                span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut retrace.grad_y);
+                head.decay_scores(group, &span);
+                span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut pass.grad_y);
                 if let (Some(from), Some(to)) = (ssd.z, arrays.grad.z) {
-                    head.read(ssd, group, &span, &states[i], y, prefetcher);
+                    head.output(ssd, group, &span, &states[i], y, prefetcher);
                     span.load(from.at(2, h).at(0, block.sequence), z);
                     for t in 0..span.count {
-                        for ((z, &y), grad) in
-                            z[t].iter_mut().zip(&y[t]).zip(&mut retrace.grad_y[t])
-                        {
+                        for ((z, &y), grad) in z[t].iter_mut().zip(&y[t]).zip(&mut pass.grad_y[t]) {
                             let (gate, slope) = math::silu(*z);
                             (*z, *grad) = (*grad * slope * y, *grad * gate);
                         }
                     }
                     span.store(z, to.at(2, h).at(0, block.sequence));
                 }
-                retrace.through(head, group, &span, &states[i], &grad_states[i], prefetcher);
-                self.leave_head(&span, h, head, retrace, &mut sums.per_head);
-                retrace.retreat(head, group, &span, &mut grad_states[i], prefetcher);
+                pass.backward_head(head, group, &span, &states[i], &grad_states[i], prefetcher);
+                self.write_head_gradients(&span, h, head, pass, &mut sums.per_head);
+                pass.propagate_grad_state(head, group, &span, &mut grad_states[i], prefetcher);
             }
-            retrace.finish(group, &span);
-            for (sums, shared) in sums.per_step.iter_mut().zip([&retrace.grad_b, &retrace.grad_c]) {
-                span.store(&shared.total, sums.output());
+            pass.finish(group, &span);
+            for (sums, gradient) in sums.per_step.iter_mut().zip([&pass.grad_b, &pass.grad_c]) {
+                span.store(&gradient.total, sums.output());
             }
         }
     }
 
     /// Turns a head's gradients into those of x and dt, writes them, and adds to its sums.
     #[inline(always)]
-    fn leave_head<V: Vector>(
+    fn write_head_gradients<V: Vector>(
         &self,
         span: &Span,
         h: usize,
         head: &Head<V>,
-        retrace: &mut Retrace<V>,
-        sums: &mut [Sums<f64>; 3],
+        pass: &mut BackwardPass<V>,
+        sums: &mut [GradientSums<f64>; 3],
     ) {
         let Task { ssd, arrays, block, .. } = *self;
         let [grad_a, grad_d, grad_bias] =
@@ -270,7 +271,7 @@ impl Task<'_> {
             let (d, mut sum) = (head.d[j], V::zero());
             for t in 0..span.count.min(SPAN) {
                 let (x, grad_y, grad) =
-                    (head.x[t][j], retrace.grad_y[t][j], &mut retrace.grad_drive[t][j]);
+                    (head.x[t][j], pass.grad_y[t][j], &mut pass.grad_drive[t][j]);
                 through_drive[t] = grad.mul_add(x, through_drive[t]);
                 *grad = *grad * V::splat(head.dt[t]);
                 if ssd.d.is_some() {
@@ -281,11 +282,11 @@ impl Task<'_> {
                 *total += lane.to_f64();
             }
         }
-        span.store(&retrace.grad_drive, arrays.grad.x.at(2, h).at(0, block.sequence));
+        span.store(&pass.grad_drive, arrays.grad.x.at(2, h).at(0, block.sequence));
         let (through_drive, a) = (sum_lanes(&through_drive), ssd.a.get(h, 0));
         let to = arrays.grad.dt.at(2, h).at(0, block.sequence);
         for (t, step) in span.steps().enumerate() {
-            let exponent = retrace.grad_exponent[t];
+            let exponent = pass.grad_exponent[t];
             let grad_dt = (exponent * a + through_drive[t].to_f64()) * head.slope[t].to_f64();
             to.set_row(step, &[grad_dt]);
             grad_a[0] += exponent * head.dt[t].to_f64();

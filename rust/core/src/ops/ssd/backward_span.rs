@@ -1,20 +1,20 @@
 //! The gradients of one span, head by head.
 
-use super::head::{Head, Series, scale_rows, steps_at};
+use super::head::{Head, PerStep, scale_rows, steps_at};
 use super::span::{Group, Span};
 use super::{SPAN, Ssd};
-use crate::array::{Matrix, Old, Part, Prefetcher, Size};
+use crate::array::{Accumulate, Matrix, Prefetcher, ProductShape, Structure};
 use crate::simd::{Real, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.
-pub struct Shared<V> {
-    /// `(n, steps)`: the part that comes through the states at the span's ends.
+pub struct GroupGradient<V> {
+    /// `(n, steps)`: the part that comes backward_head the states at the span's ends.
     by_state: Matrix<V>,
-    /// `(steps, n)`: all of it, after [`Retrace::finish`].
+    /// `(steps, n)`: all of it, after [`BackwardPass::finish`].
     pub total: Matrix<V>,
 }
 
-pub struct Retrace<V: Vector> {
+pub struct BackwardPass<V: Vector> {
     n: usize,
     head_dim: usize,
     /// `(steps, head_dim)`: of y before the gate, which the caller fills, and of the drive.
@@ -22,9 +22,9 @@ pub struct Retrace<V: Vector> {
     pub grad_drive: Matrix<V>,
     /// Of each step's `dt A`.
     pub grad_exponent: [f64; SPAN],
-    pub grad_b: Shared<V>,
-    pub grad_c: Shared<V>,
-    grad_overlaps: Matrix<V>,
+    pub grad_b: GroupGradient<V>,
+    pub grad_c: GroupGradient<V>,
+    grad_scores: Matrix<V>,
     c_by_state: Matrix<V>,
     /// `(head_dim, steps)`: the transpose of `grad_y` or of the drive.
     by_channel: Matrix<V>,
@@ -33,16 +33,16 @@ pub struct Retrace<V: Vector> {
     pairs: Matrix<V>,
 }
 
-impl<V: Vector> Shared<V> {
+impl<V: Vector> GroupGradient<V> {
     /// Adds `product`, with a weight for each step. Gives each step's sum of that times `matrix`.
     #[inline(always)]
     fn add(
         &mut self,
         product: &Matrix<V>,
-        weights: &Series<V::Scalar>,
+        weights: &PerStep<V::Scalar>,
         matrix: &Matrix<V>,
         n: usize,
-    ) -> Series<V::Scalar> {
+    ) -> PerStep<V::Scalar> {
         let mut sums = [V::zero(); SPAN];
         for k in 0..n {
             let (total, product, matrix) = (&mut self.by_state[k], &product[k], &matrix[k]);
@@ -51,7 +51,7 @@ impl<V: Vector> Shared<V> {
                 (total[j], sums[j]) = (total[j] + share, share.mul_add(matrix[j], sums[j]));
             }
         }
-        let mut series = Series::default();
+        let mut series = PerStep::default();
         for j in 0..SPAN / V::LANES {
             sums[j].store(&mut series[j * V::LANES..]);
         }
@@ -61,27 +61,33 @@ impl<V: Vector> Shared<V> {
 
 /// The sum of the lanes of each vector.
 #[inline(always)]
-pub fn sum_lanes<V: Vector>(vectors: &[V; SPAN]) -> Series<V::Scalar> {
-    let mut sums = Series::default();
+pub fn sum_lanes<V: Vector>(vectors: &[V; SPAN]) -> PerStep<V::Scalar> {
+    let mut sums = PerStep::default();
     for t in (0..SPAN).step_by(V::LANES) {
         V::sum_each(&vectors[t..]).store(&mut sums[t..]);
     }
     sums
 }
 
-impl<V: Vector> Retrace<V> {
+impl<V: Vector> BackwardPass<V> {
     #[inline(always)]
     pub fn new(ssd: &Ssd) -> Self {
         let (n, head_dim) = (ssd.n(), ssd.head_dim());
-        Retrace {
+        BackwardPass {
             n,
             head_dim,
             grad_y: Matrix::zeros(SPAN, head_dim),
             grad_drive: Matrix::zeros(SPAN, head_dim),
             grad_exponent: [0.0; SPAN],
-            grad_b: Shared { by_state: Matrix::zeros(n, SPAN), total: Matrix::zeros(SPAN, n) },
-            grad_c: Shared { by_state: Matrix::zeros(n, SPAN), total: Matrix::zeros(SPAN, n) },
-            grad_overlaps: Matrix::zeros(SPAN, SPAN),
+            grad_b: GroupGradient {
+                by_state: Matrix::zeros(n, SPAN),
+                total: Matrix::zeros(SPAN, n),
+            },
+            grad_c: GroupGradient {
+                by_state: Matrix::zeros(n, SPAN),
+                total: Matrix::zeros(SPAN, n),
+            },
+            grad_scores: Matrix::zeros(SPAN, SPAN),
             c_by_state: Matrix::zeros(n, SPAN),
             by_channel: Matrix::zeros(head_dim, SPAN),
             product: Matrix::zeros(n, SPAN),
@@ -92,8 +98,7 @@ impl<V: Vector> Retrace<V> {
     #[inline(always)]
     pub fn start(&mut self, group: &Group<V>, span: &Span) {
         self.c_by_state.transpose_from(&group.c, span.count, self.n);
-        for sums in [&mut self.grad_b.by_state, &mut self.grad_c.by_state, &mut self.grad_overlaps]
-        {
+        for sums in [&mut self.grad_b.by_state, &mut self.grad_c.by_state, &mut self.grad_scores] {
             sums.all().fill(V::zero());
         }
     }
@@ -101,7 +106,7 @@ impl<V: Vector> Retrace<V> {
     /// From `grad_y`, the state before the span and the gradient of the state after it, finds
     /// `grad_drive` and `grad_exponent`, and adds the head's share to the gradients of B and C.
     #[inline(always)]
-    pub fn through(
+    pub fn backward_head(
         &mut self,
         head: &Head<V>,
         group: &Group<V>,
@@ -111,31 +116,31 @@ impl<V: Vector> Retrace<V> {
         prefetcher: &mut Prefetcher,
     ) {
         let (n, head_dim, count) = (self.n, self.head_dim, span.count);
-        let size = Size { rows: count, depth: n, columns: head_dim };
+        let size = ProductShape { rows: count, depth: n, columns: head_dim };
         self.grad_drive.multiply(
-            Old::Dropped,
-            (group.b.left(), Part::Whole),
+            Accumulate::Overwrite,
+            (group.b.left(), Structure::Full),
             grad_state,
             size,
             prefetcher,
         );
         scale_rows(&mut self.grad_drive, &head.to_end[..count]);
-        let mixing = (head.mixing.left().transposed(), Part::Upper);
+        let decayed_scores = (head.decayed_scores.left().transposed(), Structure::Upper);
         self.grad_drive.multiply(
-            Old::Kept,
-            mixing,
+            Accumulate::Add,
+            decayed_scores,
             &self.grad_y,
-            Size { depth: count, ..size },
+            ProductShape { depth: count, ..size },
             prefetcher,
         );
 
-        let size = Size { rows: n, depth: head_dim, columns: count };
-        let (mut from_state, mut across) = (Series::default(), 0.0);
+        let size = ProductShape { rows: n, depth: head_dim, columns: count };
+        let (mut from_state, mut across) = (PerStep::default(), 0.0);
         if span.has_state {
             self.by_channel.transpose_from(&self.grad_y, count, head_dim);
             self.product.multiply(
-                Old::Dropped,
-                (state.left(), Part::Whole),
+                Accumulate::Overwrite,
+                (state.left(), Structure::Full),
                 &self.by_channel,
                 size,
                 prefetcher,
@@ -145,19 +150,19 @@ impl<V: Vector> Retrace<V> {
         }
         self.by_channel.transpose_from(&head.drive, count, head_dim);
         self.product.multiply(
-            Old::Dropped,
-            (grad_state.left(), Part::Whole),
+            Accumulate::Overwrite,
+            (grad_state.left(), Structure::Full),
             &self.by_channel,
             size,
             prefetcher,
         );
         let to_state = self.grad_b.add(&self.product, &head.to_end, &group.b_by_state, n);
-        let grad_y = (self.grad_y.left(), Part::Whole);
+        let grad_y = (self.grad_y.left(), Structure::Full);
         self.pairs.multiply(
-            Old::Dropped,
+            Accumulate::Overwrite,
             grad_y,
             &self.by_channel,
-            Size { rows: count, ..size },
+            ProductShape { rows: count, ..size },
             prefetcher,
         );
 
@@ -169,11 +174,12 @@ impl<V: Vector> Retrace<V> {
             from_step[j] = V::load(&to_state[j * V::LANES..]);
         }
         for t in (0..count).rev() {
-            let (pairs, between, mixing) = (&self.pairs[t], &head.between[t], &head.mixing[t]);
-            let grad_overlaps = &mut self.grad_overlaps[t];
+            let (pairs, decay_matrix, decayed_scores) =
+                (&self.pairs[t], &head.decay_matrix[t], &head.decayed_scores[t]);
+            let grad_scores = &mut self.grad_scores[t];
             for j in 0..SPAN / V::LANES {
-                grad_overlaps[j] = pairs[j].mul_add(between[j], grad_overlaps[j]);
-                from_step[j] = pairs[j].mul_add(mixing[j], from_step[j]);
+                grad_scores[j] = pairs[j].mul_add(decay_matrix[j], grad_scores[j]);
+                from_step[j] = pairs[j].mul_add(decayed_scores[j], from_step[j]);
                 let earlier =
                     steps_at::<V>(j).if_below(V::constant(t as f64), from_step[j], V::zero());
                 passing[t] = passing[t] + earlier;
@@ -188,7 +194,7 @@ impl<V: Vector> Retrace<V> {
 
     /// Takes the gradient of the state to the start of the span, which uses up `grad_y`.
     #[inline(always)]
-    pub fn retreat(
+    pub fn propagate_grad_state(
         &mut self,
         head: &Head<V>,
         group: &Group<V>,
@@ -200,22 +206,22 @@ impl<V: Vector> Retrace<V> {
             return grad_state.all().fill(V::zero());
         }
         scale_rows(&mut self.grad_y, &head.from_start[..span.count]);
-        let size = Size { rows: self.n, depth: span.count, columns: self.head_dim };
-        let c = (group.c.left().transposed(), Part::Whole);
+        let size = ProductShape { rows: self.n, depth: span.count, columns: self.head_dim };
+        let c = (group.c.left().transposed(), Structure::Full);
         grad_state.multiply(head.decayed(), c, &self.grad_y, size, prefetcher);
     }
 
     /// Completes the gradients of B and C, after the last head.
     #[inline(always)]
     pub fn finish(&mut self, group: &Group<V>, span: &Span) {
-        let size = Size { rows: span.count, depth: span.count, columns: self.n };
-        let overlaps = self.grad_overlaps.left();
-        for (shared, left, other) in [
-            (&mut self.grad_b, (overlaps.transposed(), Part::Upper), &group.c),
-            (&mut self.grad_c, (overlaps, Part::Lower), &group.b),
+        let size = ProductShape { rows: span.count, depth: span.count, columns: self.n };
+        let scores = self.grad_scores.left();
+        for (gradient, left, other) in [
+            (&mut self.grad_b, (scores.transposed(), Structure::Upper), &group.c),
+            (&mut self.grad_c, (scores, Structure::Lower), &group.b),
         ] {
-            shared.total.transpose_from(&shared.by_state, self.n, span.count);
-            shared.total.multiply(Old::Kept, left, other, size, &mut Prefetcher::default());
+            gradient.total.transpose_from(&gradient.by_state, self.n, span.count);
+            gradient.total.multiply(Accumulate::Add, left, other, size, &mut Prefetcher::default());
         }
     }
 }

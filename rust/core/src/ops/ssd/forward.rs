@@ -7,10 +7,10 @@ use crate::array::{Matrix, Output, Prefetcher, pieces};
 use crate::ops::common::Checkpoints;
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
-use crate::runtime::pool::{Stop, Workers};
+use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math};
 
-/// Steps between two flushes of nearly denormal states.
+/// Steps decay_matrix two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 8 * SPAN;
 
 /// The arrays of a forward pass, besides its inputs.
@@ -29,8 +29,8 @@ pub fn forward(workers: &Workers, ssd: &Ssd, arrays: &Forward) -> Result<()> {
     map_pages(workers, arrays.checkpoints.map(|saved| saved.states).into_iter().chain([arrays.y]))?;
     let threads = workers.threads_for(ssd.work());
     let blocks = ssd.blocks(if threads == 1 { 1 } else { 2 * threads });
-    workers.for_each(blocks.len(), ssd.work(), |index, stop| {
-        let task = Task { ssd, arrays, block: &blocks[index], stop };
+    workers.for_each(blocks.len(), ssd.work(), |index, cancellation| {
+        let task = Task { ssd, arrays, block: &blocks[index], cancellation };
         workers.isa.run_for(ssd.x.dtype(), task)
     })
 }
@@ -39,7 +39,7 @@ struct Task<'a> {
     ssd: &'a Ssd<'a>,
     arrays: &'a Forward<'a>,
     block: &'a Block,
-    stop: &'a Stop<'a>,
+    cancellation: &'a Cancellation<'a>,
 }
 
 impl VectorKernel for Task<'_> {
@@ -47,7 +47,7 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
-        let Task { ssd, arrays, block, stop } = *self;
+        let Task { ssd, arrays, block, cancellation } = *self;
         let (n, length) = (ssd.n(), ssd.length());
         let mut states = load_states::<V>(ssd, block, ssd.initial_state);
         let (mut group, mut head) = (Group::new(n), Head::new(ssd));
@@ -57,16 +57,16 @@ impl VectorKernel for Task<'_> {
         let series = [Some(arrays.y.view()), ssd.z, Some(ssd.x)];
 
         for steps in pieces(0..length, SPAN) {
-            stop.check()?;
-            window.go_to(ssd, block, steps.clone());
+            cancellation.check()?;
+            window.seek(ssd, block, steps.clone());
             window.clear_masked(block, arrays.y);
             for span in window.spans() {
                 group.load(ssd, block, &span);
                 for (state, h) in states.iter_mut().zip(block.heads.clone()) {
                     span.aim(&mut prefetcher, &series, block, h, steps.end);
                     head.load(ssd, block, &span, h);
-                    head.mix(&group, &span);
-                    head.read(ssd, &group, &span, state, &mut y, &mut prefetcher);
+                    head.decay_scores(&group, &span);
+                    head.output(ssd, &group, &span, state, &mut y, &mut prefetcher);
                     if let Some(from) = ssd.z {
                         span.load(from.at(2, h).at(0, block.sequence), &mut z);
                         let groups = y.all().as_chunks_mut::<4>().0.iter_mut();

@@ -7,11 +7,11 @@ use std::f64::consts::LOG2_E;
 
 use super::span::{Group, Span};
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Old, Part, Prefetcher, Size, View};
+use crate::array::{Accumulate, Matrix, Prefetcher, ProductShape, Structure, View};
 use crate::simd::{DType, Real, Vector, math};
 
 /// One value for each step of a span.
-pub type Series<T> = [T; SPAN];
+pub type PerStep<T> = [T; SPAN];
 
 pub struct Head<V: Vector> {
     n: usize,
@@ -20,19 +20,19 @@ pub struct Head<V: Vector> {
     pub x: Matrix<V>,
     pub drive: Matrix<V>,
     pub d: Vec<V>,
-    pub dt: Series<V::Scalar>,
+    pub dt: PerStep<V::Scalar>,
     /// The derivative of dt by its argument.
-    pub slope: Series<V::Scalar>,
-    decays: Series<V::Scalar>,
+    pub slope: PerStep<V::Scalar>,
+    decays: PerStep<V::Scalar>,
     /// What is left at each step of the state before the span, and at the end of each step's input.
-    pub from_start: Series<V::Scalar>,
-    pub to_end: Series<V::Scalar>,
+    pub from_start: PerStep<V::Scalar>,
+    pub to_end: PerStep<V::Scalar>,
     /// What is left of that state at the end.
     pub overall: f64,
     /// What is left at step `t` of step `s`, in row `t` and column `s`, up to the diagonal.
-    pub between: Matrix<V>,
-    /// That, times the group's overlaps.
-    pub mixing: Matrix<V>,
+    pub decay_matrix: Matrix<V>,
+    /// That, times the group's scores.
+    pub decayed_scores: Matrix<V>,
 }
 
 /// Smaller decays count as 0, so that their products with the inputs are not denormal.
@@ -89,8 +89,8 @@ impl<V: Vector> Head<V> {
             from_start: zeros,
             to_end: zeros,
             overall: 1.0,
-            between: Matrix::zeros(SPAN, SPAN),
-            mixing: Matrix::zeros(SPAN, SPAN),
+            decay_matrix: Matrix::zeros(SPAN, SPAN),
+            decayed_scores: Matrix::zeros(SPAN, SPAN),
         }
     }
 
@@ -140,27 +140,27 @@ impl<V: Vector> Head<V> {
         self.overall = flush::<V>((elapsed * a).exp());
     }
 
-    /// Finds `between` and `mixing`.
+    /// Finds `decay_matrix` and `decayed_scores`.
     #[inline(always)]
-    pub fn mix(&mut self, group: &Group<V>, span: &Span) {
+    pub fn decay_scores(&mut self, group: &Group<V>, span: &Span) {
         let (one, tiny) = (V::constant(1.0), V::constant(negligible::<V>()));
         let mut left = [one; SPAN];
         for t in 0..span.count {
             let (decay, now) = (V::splat(self.decays[t]), V::constant(t as f64));
-            let (between, mixing, overlaps) =
-                (&mut self.between[t], &mut self.mixing[t], &group.overlaps[t]);
+            let (decay_matrix, decayed_scores, scores) =
+                (&mut self.decay_matrix[t], &mut self.decayed_scores[t], &group.scores[t]);
             for j in 0..SPAN / V::LANES {
                 let decayed = left[j] * decay;
                 left[j] =
                     steps_at::<V>(j).if_below(now, decayed.if_below(tiny, V::zero(), decayed), one);
-                (between[j], mixing[j]) = (left[j], left[j] * overlaps[j]);
+                (decay_matrix[j], decayed_scores[j]) = (left[j], left[j] * scores[j]);
             }
         }
     }
 
-    /// y before the gate. It needs [`Head::mix`].
+    /// y before the gate. It needs [`Head::decay_scores`].
     #[inline(always)]
-    pub fn read(
+    pub fn output(
         &self,
         ssd: &Ssd,
         group: &Group<V>,
@@ -169,9 +169,15 @@ impl<V: Vector> Head<V> {
         y: &mut Matrix<V>,
         prefetcher: &mut Prefetcher,
     ) {
-        let size = Size { rows: span.count, depth: self.n, columns: self.head_dim };
+        let size = ProductShape { rows: span.count, depth: self.n, columns: self.head_dim };
         if span.has_state {
-            y.multiply(Old::Dropped, (group.c.left(), Part::Whole), state, size, prefetcher);
+            y.multiply(
+                Accumulate::Overwrite,
+                (group.c.left(), Structure::Full),
+                state,
+                size,
+                prefetcher,
+            );
         }
         for t in 0..span.count {
             let left = V::splat(self.from_start[t]);
@@ -180,8 +186,14 @@ impl<V: Vector> Head<V> {
                 *y = if span.has_state { y.mul_add(left, skip) } else { skip };
             }
         }
-        let size = Size { depth: span.count, ..size };
-        y.multiply(Old::Kept, (self.mixing.left(), Part::Lower), &self.drive, size, prefetcher);
+        let size = ProductShape { depth: span.count, ..size };
+        y.multiply(
+            Accumulate::Add,
+            (self.decayed_scores.left(), Structure::Lower),
+            &self.drive,
+            size,
+            prefetcher,
+        );
     }
 
     /// Takes the state to the end of the span, which uses up `drive`.
@@ -194,17 +206,20 @@ impl<V: Vector> Head<V> {
         prefetcher: &mut Prefetcher,
     ) {
         scale_rows(&mut self.drive, &self.to_end[..span.count]);
-        let old = if span.has_state { self.decayed() } else { Old::Dropped };
-        let size = Size { rows: self.n, depth: span.count, columns: self.head_dim };
-        let b = (group.b.left().transposed(), Part::Whole);
-        state.multiply(old, b, &self.drive, size, prefetcher);
+        let accumulate = if span.has_state { self.decayed() } else { Accumulate::Overwrite };
+        let size = ProductShape { rows: self.n, depth: span.count, columns: self.head_dim };
+        let b = (group.b.left().transposed(), Structure::Full);
+        state.multiply(accumulate, b, &self.drive, size, prefetcher);
     }
 
     /// What the whole span does to a state, or to its gradient.
     #[inline(always)]
-    pub fn decayed(&self) -> Old<V> {
+    pub fn decayed(&self) -> Accumulate<V> {
         let high = V::Scalar::from_f64(self.overall);
         let error = self.overall - high.to_f64();
-        Old::Scaled(V::splat(high), V::constant(if self.overall < 0.5 { 0.0 } else { error }))
+        Accumulate::ScaleAndAdd(
+            V::splat(high),
+            V::constant(if self.overall < 0.5 { 0.0 } else { error }),
+        )
     }
 }

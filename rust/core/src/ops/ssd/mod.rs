@@ -20,7 +20,7 @@ pub use forward::{Forward, forward};
 pub use step::step;
 
 use crate::array::{View, pieces};
-use crate::ops::common::Steps;
+use crate::ops::common::SequenceMasks;
 
 /// The most steps in a span. The triangle's share of the work grows with it.
 pub const SPAN: usize = 32;
@@ -48,7 +48,7 @@ pub struct Ssd<'a> {
     pub dt_softplus: bool,
     pub dt_min: f64,
     pub dt_max: f64,
-    pub steps: Steps<'a>,
+    pub masks: SequenceMasks<'a>,
 }
 
 /// One task: some heads of one sequence and one group.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Block, SPAN, Ssd};
-use crate::array::{Matrix, Old, Output, Part, Prefetcher, Size, View};
+use crate::array::{Accumulate, Matrix, Output, Prefetcher, ProductShape, Structure, View};
 use crate::ops::common::Run;
 use crate::simd::Vector;
 
@@ -26,8 +26,8 @@ pub struct Span<'a> {
 }
 
 impl Window {
-    pub fn go_to(&mut self, ssd: &Ssd, block: &Block, steps: Range<usize>) {
-        ssd.steps.runs(block.sequence * ssd.length() + steps.start, steps.len(), &mut self.runs);
+    pub fn seek(&mut self, ssd: &Ssd, block: &Block, steps: Range<usize>) {
+        ssd.masks.runs(block.sequence * ssd.length() + steps.start, steps.len(), &mut self.runs);
         self.has_state = steps.start > 0 || ssd.initial_state.is_some();
         self.steps = steps;
     }
@@ -111,7 +111,7 @@ pub struct Group<V> {
     /// `(n, steps)`.
     pub b_by_state: Matrix<V>,
     /// `C[t] · B[s]`, in row `t` and column `s`.
-    pub overlaps: Matrix<V>,
+    pub scores: Matrix<V>,
 }
 
 impl<V: Vector> Group<V> {
@@ -121,7 +121,7 @@ impl<V: Vector> Group<V> {
             b: Matrix::zeros(SPAN, n),
             c: Matrix::zeros(SPAN, n),
             b_by_state: Matrix::zeros(n, SPAN),
-            overlaps: Matrix::zeros(SPAN, SPAN),
+            scores: Matrix::zeros(SPAN, SPAN),
         }
     }
 
@@ -136,8 +136,14 @@ impl<V: Vector> Group<V> {
         self.load_b(ssd, block, span);
         span.load(ssd.c.at(2, block.group).at(0, block.sequence), &mut self.c);
         self.b_by_state.transpose_from(&self.b, span.count, ssd.n());
-        let size = Size { rows: span.count, depth: ssd.n(), columns: span.count };
-        let c = (self.c.left(), Part::Whole);
-        self.overlaps.multiply(Old::Dropped, c, &self.b_by_state, size, &mut Prefetcher::default());
+        let size = ProductShape { rows: span.count, depth: ssd.n(), columns: span.count };
+        let c = (self.c.left(), Structure::Full);
+        self.scores.multiply(
+            Accumulate::Overwrite,
+            c,
+            &self.b_by_state,
+            size,
+            &mut Prefetcher::default(),
+        );
     }
 }
