@@ -1,5 +1,6 @@
-//! `vortex_rs._native`: converts arguments and errors, and releases the GIL. It is private.
-//! It checks that each array's memory exists, and leaves it to the Python layer to match shapes.
+//! `vortex_rs._native`, the private extension module. It converts arguments and errors, and
+//! releases the GIL. It checks that each array's memory exists, and leaves matching the shapes to
+//! the Python layer.
 
 #![deny(clippy::undocumented_unsafe_blocks)]
 

@@ -1,8 +1,8 @@
-//! Finds the memory of a NumPy array or a CPU tensor, and keeps it alive.
+//! Finds the memory of a NumPy array or a CPU tensor, and keeps that memory alive.
 //!
 //! rust-numpy's typed borrows do not fit here: `out` may be `x`, and arrays may be unaligned.
-//! Tensors are read through their own attributes. Converting each to NumPy would cost more than a
-//! one-token kernel does, and would leave its storage impossible to resize.
+//! Tensors are read through their own attributes. Converting a tensor to NumPy would cost more than
+//! a one-token kernel does, and would leave the tensor's storage impossible to resize.
 
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
@@ -35,11 +35,12 @@ impl Element {
 
 /// Every element that `shape` and `strides` reach from `data` exists for as long as `owner` does.
 pub struct Memory {
-    /// A tensor's storage and not the tensor, which another thread may give a new one.
+    /// The NumPy array, or a tensor's storage. Holding the tensor would not be enough, since
+    /// another thread may give the tensor a new storage.
     pub owner: Py<PyAny>,
     pub data: *mut u8,
     pub element: Element,
-    /// Axes past the array's own have size 1.
+    /// Padded at the end with axes of size 1.
     pub shape: [usize; MAX_AXES],
     /// In bytes.
     pub strides: [isize; MAX_AXES],
@@ -72,8 +73,9 @@ impl Memory {
         Ok(Memory { owner, data: raw.data.cast(), element, shape, strides, writable })
     }
 
-    /// A tensor keeps its shape when its storage is freed or shrunk, as sharded training does, and
-    /// a subclass can claim anything. So only the storage is believed, and all else is checked.
+    /// A tensor keeps its shape when its storage is freed or shrunk, as happens in sharded
+    /// training, and a subclass can report anything. So only the storage is trusted, and the shape,
+    /// strides and offset are checked against it.
     fn of_tensor(tensor: &Bound<PyAny>) -> PyResult<Self> {
         let py = tensor.py();
         let torch = Torch::get(py)?;
@@ -94,7 +96,8 @@ impl Memory {
                 "it needs {needed} bytes of storage and has {bytes}; was that freed or shrunk?"
             )));
         }
-        // These wrap only for an empty tensor or an axis of size 1, where they are never used.
+        // The arithmetic wraps only for an empty tensor or an axis of size 1, where the result is
+        // never used.
         let data = start.wrapping_add(offset.wrapping_mul(size)) as *mut u8;
         let strides = strides.map(|stride| stride.wrapping_mul(size) as isize);
         Ok(Memory { owner: storage.unbind(), data, element, shape, strides, writable: true })

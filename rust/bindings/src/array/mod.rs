@@ -8,9 +8,9 @@ use vortex_core::array::{Output, View};
 
 use self::memory::{Element, Memory};
 
-/// Floats, used where they lie.
+/// An array of floats, which kernels use in place.
 pub struct Array {
-    /// Keeps the memory alive. The view is lent out only for as long as this is borrowed.
+    /// Keeps the memory alive. `view` is lent out only for as long as the `Array` is borrowed.
     _owner: Py<PyAny>,
     view: View<'static>,
     writable: bool,
@@ -39,7 +39,8 @@ impl Array {
         if !self.writable {
             return Err(PyValueError::new_err("an output array is read-only"));
         }
-        // SAFETY: it is writable, and the Python layer refuses outputs that overlap themselves.
+        // SAFETY: the memory is writable, and the Python layer refuses outputs that overlap
+        // themselves.
         Ok(unsafe { Output::from_view(self.view) })
     }
 }

@@ -12,7 +12,7 @@ use crate::array::Array;
 use crate::runtime::threads::Threads;
 use crate::runtime::{CtrlC, run};
 
-/// The attributes of `vortex_rs.atlas._groups.Groups`.
+/// The attributes of the Python class `Groups`: the sums to add to, and each row's group.
 #[derive(FromPyObject)]
 pub struct Groups<'py> {
     sums: PyRefMut<'py, GroupSums>,
@@ -35,7 +35,7 @@ pub fn accumulate(
     .map(Moments)
 }
 
-/// The pass of an atlas's fit, which can also fill `groups` and count the rows' norms.
+/// [`accumulate`] for an atlas's fit, which can also add to `groups` and count the rows' norms.
 #[pyfunction]
 pub fn accumulate_for_fit(
     py: Python,

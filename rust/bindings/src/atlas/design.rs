@@ -1,4 +1,4 @@
-//! The classes of `vortex_rs.atlas._design`, read by their attributes.
+//! The terms of a design, read by attribute from the Python classes of the same names.
 
 use numpy::ndarray::Array2;
 use numpy::{IntoPyArray, PyReadonlyArray1};
@@ -86,7 +86,7 @@ impl Index<'_> {
 }
 
 impl Design<'_> {
-    /// The columns.
+    /// Borrows the design's columns. The lookups are borrowed by [`Design::lookups`].
     pub fn borrow(&self) -> PyResult<atlas::Design<'_>> {
         Ok(atlas::Design {
             waves: self.waves.as_ref().map(Waves::borrow).transpose()?.unwrap_or_default(),

@@ -10,7 +10,7 @@ use super::moments::Moments;
 use crate::runtime::threads::Threads;
 use crate::runtime::{CtrlC, run};
 
-/// The attributes of `vortex_rs.atlas._blocks.tokens.Problem`.
+/// The attributes of the Python class `Problem`.
 #[derive(FromPyObject)]
 pub struct Problem<'py> {
     moments: Bound<'py, Moments>,

@@ -11,7 +11,7 @@ use crate::array::Array;
 use crate::runtime::threads::Threads;
 use crate::runtime::{CtrlC, python_error, run};
 
-/// It changes in place, so the Python layer lets one thread use it at a time.
+/// Mutable, so the Python layer lets only one thread use an instance at a time.
 #[pyclass(module = "vortex_rs._native")]
 pub struct GroupSums(pub atlas::GroupSums);
 
@@ -26,7 +26,7 @@ impl GroupSums {
         GroupSums(atlas::GroupSums::new(dims, columns))
     }
 
-    /// The inverse of `groups` and `write`.
+    /// Rebuilds the sums from what `groups` and `write` gave.
     #[staticmethod]
     fn from_rows(
         dims: usize,
@@ -58,7 +58,8 @@ impl GroupSums {
         self.0.count()
     }
 
-    /// Fills `rows` with the origin and then each group's sums, `x` first. Gives the counts.
+    /// Fills `rows` with the origin and then each group's sums. In a row, `x` comes before the
+    /// columns. Returns the groups' counts.
     fn write<'py>(
         &self,
         py: Python<'py>,
@@ -74,7 +75,7 @@ impl GroupSums {
         Ok(PyArray1::from_iter(py, sums.map(|sums| sums.count)))
     }
 
-    /// Adds all of these rows, or none. It cannot be interrupted.
+    /// Adds all of these rows or, on an error, none.
     fn add(
         &mut self,
         py: Python,
@@ -89,7 +90,7 @@ impl GroupSums {
         run(py, threads, CtrlC::Waits, |workers| self.0.add(workers, &x, by, rows))
     }
 
-    /// Adds all of `other`, or nothing.
+    /// Adds all of `other` or, on an error, nothing.
     fn merge(&mut self, py: Python, other: &Self, threads: Threads) -> PyResult<()> {
         run(py, threads, CtrlC::Waits, |workers| self.0.merge(workers, &other.0))
     }

@@ -93,7 +93,7 @@ impl Moments {
         Ok(Moments(converted))
     }
 
-    /// Gives the intercept's coefficient, the slopes, the rank and the factorization.
+    /// Returns the intercept's coefficient, the slopes, the rank and the factorization's name.
     fn regress<'py>(
         &self,
         py: Python<'py>,

@@ -21,7 +21,7 @@ pub fn norms(
     run(py, threads, CtrlC::Stops, |workers| atlas::norms(workers, &x, rows, &out))
 }
 
-/// Immutable, as `Moments` are.
+/// Immutable, so that a failed update cannot leave a fitter half changed.
 #[pyclass(frozen, module = "vortex_rs._native")]
 pub struct Histogram(pub atlas::Histogram);
 

@@ -55,7 +55,7 @@ impl Predictor {
     }
 }
 
-/// The attributes of `vortex_rs.atlas._apply.Target`.
+/// The attributes of the Python class `Target`.
 #[derive(FromPyObject)]
 struct Target {
     out: Array,

@@ -1,4 +1,4 @@
-//! One token through a whole layer.
+//! Decodes one token through a whole Mamba-1 layer.
 
 use pyo3::prelude::*;
 use vortex_core::ops::fused_decode::{self, Layer, Linear, State};
@@ -42,8 +42,8 @@ fn state<'a>(before: &'a Array, after: &'a Option<Array>) -> PyResult<State<'a>>
     Ok(State { before: before.view(), after: after.as_ref().unwrap_or(before).output()? })
 }
 
-/// Gives false, having changed nothing, if any array does not suit it. The caller's usual path
-/// then computes the step, or names the fault. Ctrl-C waits, so that no state is left half updated.
+/// Returns false, having changed nothing, if any array is unsuitable. The caller then takes its
+/// general path, which computes the step or reports what is wrong.
 #[pyfunction]
 pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
     let py = inputs.py();

@@ -1,7 +1,8 @@
-//! Explains the SIGBUS that ends a process when a mapped file is cut short under it.
+//! Explains the SIGBUS that ends a process when a file that it has mapped is truncated.
 //!
-//! Python cannot do this. Its own handlers run only between bytecodes, which the faulting
-//! instruction never reaches, and the fault may be on a kernel's thread.
+//! A Python signal handler cannot do this. Python's handlers run only between bytecodes, and the
+//! faulting instruction never reaches the next bytecode. The fault may also be on a kernel's
+//! thread.
 
 use pyo3::prelude::*;
 
@@ -26,7 +27,8 @@ mod unix {
     static LINE: [AtomicU8; CAPACITY] = [const { AtomicU8::new(0) }; CAPACITY];
     static LENGTH: AtomicUsize = AtomicUsize::new(0);
     static IS_EXITING: AtomicBool = AtomicBool::new(false);
-    // Only a thread with the GIL takes this lock, so a fork from Python cannot strand it.
+    // Only a thread with the GIL takes this lock, so a fork from Python cannot leave it locked in
+    // the child.
     static EARLIER: Mutex<Option<libc::sigaction>> = Mutex::new(None);
 
     pub fn explain(line: Option<&[u8]>) {

@@ -23,7 +23,8 @@ pub fn python_error(error: Error) -> PyErr {
     }
 }
 
-/// Reads the environment, so it must be called with the GIL, which Python holds to change it.
+/// Reads `VORTEX_RS_ISA`. The GIL must be held, so that Python cannot change the environment during
+/// the read.
 fn chosen_isa() -> PyResult<Isa> {
     let cap = std::env::var("VORTEX_RS_ISA").ok().filter(|name| !name.is_empty());
     Isa::widest(cap.as_deref()).ok_or_else(|| {

@@ -1,7 +1,7 @@
 //! Which threads a call runs on.
 //!
-//! After each of torch's operators its idle threads spin for a while, on the very cores that a pool
-//! of our own would want. So calls from torch borrow those threads.
+//! After each torch operator, torch's idle threads spin for a while, on the very cores that a
+//! private pool would need. So calls from torch borrow torch's threads.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 type ParallelFor = unsafe extern "C" fn(i64, i64, i64, Callback, *mut c_void) -> i32;
 type Callback = unsafe extern "C" fn(i64, i64, *mut c_void);
 
-/// `vortex_rs._threads.Threads`.
+/// The attributes of the Python class `Threads`.
 #[derive(Clone, Copy, FromPyObject)]
 pub struct Threads {
     pub size: usize,
@@ -53,14 +53,15 @@ impl Threads {
                 resume_unwind(panic);
             }
             if status != 0 {
-                // A job takes tasks until none are left, so this does whatever torch did not.
+                // A job takes tasks until none are left, so this call runs whatever tasks torch
+                // failed to run.
                 job();
             }
         })
     }
 }
 
-/// Honours the affinity mask and container quotas.
+/// The number of CPUs that this process may use, given its affinity mask and container quota.
 #[pyfunction]
 pub fn available_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

@@ -1,7 +1,7 @@
 //! How much memory a strided array needs.
 
-/// The bytes of a storage that a tensor reaches into, from its start: 0 if the tensor is empty, and
-/// none if it is beyond counting. `offset` and `strides` are in elements of `size` bytes.
+/// The number of bytes that a tensor's storage must have. Returns 0 if the tensor is empty, and
+/// `None` if the number overflows `usize`. `offset` and `strides` are in elements of `size` bytes.
 pub fn extent(offset: usize, shape: &[usize], strides: &[usize], size: usize) -> Option<usize> {
     assert_eq!(shape.len(), strides.len());
     if shape.contains(&0) {

@@ -1,6 +1,7 @@
-//! Panels that a kernel reads or writes where they lie, a few rows at a time.
+//! Panels that a kernel reads or writes directly in the caller's memory, a few rows at a time.
 //!
-//! A loop that only copies a panel waits on the cache. In one that computes, the wait is hidden.
+//! The alternative is to copy each panel to a buffer first. But a loop that only copies stalls on
+//! every cache miss, whereas a loop that also computes hides the wait.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -8,7 +9,7 @@ use std::ops::Range;
 use super::{Output, View};
 use crate::simd::{DType, Vector};
 
-/// Some rows by a few whole vectors of adjacent columns.
+/// A checked region of a matrix: some rows by a few whole vectors of adjacent columns.
 #[derive(Clone, Copy)]
 pub struct InPlace<'a, V> {
     data: *mut u8,
@@ -23,7 +24,8 @@ pub struct InPlace<'a, V> {
 pub struct InPlaceOutput<'a, V>(InPlace<'a, V>);
 
 impl<'a> View<'a> {
-    /// The panel, if its columns are such vectors and its rows make whole groups.
+    /// Direct access to these rows and columns. Returns `None` unless the columns are adjacent in
+    /// memory and fill whole vectors, and the number of rows is a multiple of `group`.
     #[inline(always)]
     pub(crate) fn in_place<V: Vector>(
         &self,
@@ -58,7 +60,8 @@ impl<'a> Output<'a> {
 }
 
 impl<V: Vector> InPlace<'_, V> {
-    /// Where `rows` rows from `first` on have this vector. Asserts that they do.
+    /// The address of the `vector`-th vector of row `first`. Asserts that the vector exists in
+    /// `rows` rows from there on.
     #[inline(always)]
     fn start(&self, first: usize, rows: usize, vector: usize, dtype: DType) -> *mut u8 {
         assert!(first + rows <= self.rows && vector < self.vectors);
@@ -71,7 +74,7 @@ impl<V: Vector> InPlace<'_, V> {
         let mut values = [V::zero(); R];
         with_dtype!(self.dtype, D => for i in 0..R {
             let from = self.start(first, R, vector, D);
-            // SAFETY: the row exists, and these `LANES` columns of it are adjacent.
+            // SAFETY: the row exists, and these `LANES` columns of the row are adjacent.
             values[i] = unsafe { V::read(from.offset(i as isize * self.down), D) };
         });
         values
@@ -83,7 +86,7 @@ impl<V: Vector> InPlaceOutput<'_, V> {
     pub fn write<const R: usize>(&self, first: usize, vector: usize, values: [V; R]) {
         with_dtype!(self.0.dtype, D => for i in 0..R {
             let to = self.0.start(first, R, vector, D);
-            // SAFETY: as in `read`, and the panel is an `Output`'s.
+            // SAFETY: as in `read`, and the panel came from an `Output`, so it is writable.
             unsafe { values[i].write(to.offset(i as isize * self.0.down), D) };
         });
     }

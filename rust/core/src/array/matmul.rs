@@ -1,26 +1,30 @@
 //! Products of small matrices that are already in cache.
 //!
-//! A library's product would pack both operands at every call, and could not leave out half of a
-//! triangle: multiplying by its zeros instead would carry a NaN backwards in time.
+//! A BLAS-style library would pack both operands at every call. Nor could it skip the empty half of
+//! a triangular operand, and multiplying by those zeros would carry a NaN from a later step to an
+//! earlier one.
 
 use std::ops::{Index, IndexMut, Range};
 
 use super::Prefetcher;
 use crate::simd::{MAX_LANES, Vector, outlined};
 
-/// The terms in one turn of the inner loop.
+/// The terms that one iteration of the inner loop adds.
 const UNROLLED: usize = 4;
 
-/// Rows of vectors. Both sizes are padded to whole squares and tiles.
+/// A row-major matrix whose rows are made of vectors. Both sizes are padded, so that transposes and
+/// microkernels need no special case at the edges.
 #[derive(Clone)]
 pub struct Matrix<V> {
     vectors: Vec<V>,
     width: usize,
-    /// Odd, so that a column is spread over the whole cache.
+    /// The vectors from one row to the next. The stride is odd, so that a column is spread over all
+    /// the sets of the cache.
     stride: usize,
 }
 
-/// The left operand, which is read a value at a time, and so either way round. One stride is 1.
+/// The left operand of a product. Products read it one value at a time, so transposing it costs
+/// nothing. One of the two strides is 1.
 #[derive(Clone, Copy)]
 pub struct LeftOperand<'a, T> {
     values: &'a [T],
@@ -28,7 +32,7 @@ pub struct LeftOperand<'a, T> {
     across: usize,
 }
 
-/// Of a product: `(rows, depth) × (depth, columns)`.
+/// The sizes of a product: `(rows, depth) × (depth, columns)`.
 #[derive(Clone, Copy)]
 pub struct ProductShape {
     pub rows: usize,
@@ -36,7 +40,7 @@ pub struct ProductShape {
     pub columns: usize,
 }
 
-/// The part of the left operand that counts. A triangle includes the diagonal.
+/// Which entries of the left operand a product reads. A triangle includes the diagonal.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Structure {
     Full,
@@ -44,12 +48,13 @@ pub enum Structure {
     Upper,
 }
 
-/// What becomes of the values that a product lands on.
+/// How a product is combined with the values that the destination already holds.
 #[derive(Clone, Copy)]
 pub enum Accumulate<V> {
     Overwrite,
     Add,
-    /// Multiplied by the sum of these two, of which the second is the rounding error of the first.
+    /// The old values are first multiplied by `high + low`, where `low` is the rounding error of
+    /// `high`. The pair keeps a decay near 1 more precisely than one float could.
     ScaleAndAdd(V, V),
 }
 
@@ -75,7 +80,8 @@ impl<V: Vector> Matrix<V> {
         LeftOperand { values, down: self.stride * V::LANES, across: 1 }
     }
 
-    /// Becomes the transpose of the first `rows` by `columns` of `other`, in whole squares.
+    /// Sets `self` to the transpose of the first `rows` by `columns` of `other`. Both sizes are
+    /// rounded up to a multiple of `LANES`.
     #[inline(always)]
     pub fn transpose_from(&mut self, other: &Self, rows: usize, columns: usize) {
         outlined!(V, {
@@ -94,7 +100,8 @@ impl<V: Vector> Matrix<V> {
         })
     }
 
-    /// Takes `left × right`. Rows past `size.rows` may change too.
+    /// Computes `left × right` into `self`. Rows past `size.rows` may change too. The prefetcher is
+    /// asked for one row after each microkernel.
     #[inline(always)]
     pub fn multiply(
         &mut self,
@@ -119,7 +126,7 @@ impl<V: Vector> Matrix<V> {
                 let count = 1 << (width - column).min(V::REGISTER_BLOCK).ilog2();
                 let microkernel =
                     Microkernel { left, structure, right, row: 0, column, depth: size.depth };
-                // SAFETY: the assertions above cover every microkernel.
+                // SAFETY: the assertions above cover every position of the microkernel.
                 unsafe {
                     match count {
                         4 if V::REGISTER_BLOCK == 4 => {
@@ -157,7 +164,8 @@ impl<T> LeftOperand<'_, T> {
     }
 }
 
-/// A few rows and vectors of a product, whose sums stay in registers.
+/// Computes one register block of a product: a few rows by a few vectors, from `row` and `column`
+/// on, whose sums stay in registers.
 struct Microkernel<'a, V: Vector> {
     left: LeftOperand<'a, V::Scalar>,
     structure: Structure,
@@ -168,8 +176,8 @@ struct Microkernel<'a, V: Vector> {
 }
 
 impl<V: Vector> Microkernel<'_, V> {
-    /// Covers an even number of rows, at least 4, with tiles of 6 and of 4. Six rows of sums are
-    /// enough to hide the latency of a multiply-add, and leave registers for the operands.
+    /// Covers an even number of rows, at least 4, with blocks of 6 rows and of 4. Six rows of sums
+    /// are enough to hide the latency of a multiply-add, and leave registers for the operands.
     ///
     /// # Safety
     /// As for [`Microkernel::run`], for all the rows.
@@ -182,7 +190,7 @@ impl<V: Vector> Microkernel<'_, V> {
         prefetcher: &mut Prefetcher,
     ) {
         while self.row < rows {
-            // SAFETY: the caller's promise. Rows are left in numbers that are even, and never 2.
+            // SAFETY: the caller's promise. The number of rows left is always even, and never 2.
             self.row += unsafe {
                 match rows - self.row {
                     4 | 8 => self.run::<4, W>(out, accumulate),
@@ -193,10 +201,10 @@ impl<V: Vector> Microkernel<'_, V> {
         }
     }
 
-    /// Gives `ROWS`.
+    /// Computes the block, and returns `ROWS`.
     ///
     /// # Safety
-    /// `ROWS` rows and `W` vectors from the microkernel's corner must exist in all three operands.
+    /// `ROWS` rows and `W` vectors from the block's corner must exist in all three operands.
     #[inline(always)]
     unsafe fn run<const ROWS: usize, const W: usize>(
         &self,
@@ -210,7 +218,7 @@ impl<V: Vector> Microkernel<'_, V> {
             Structure::Lower => 0..row.min(depth),
             Structure::Upper => row + ROWS..depth,
         };
-        // Knowing which stride is 1, the loop needs hardly any arithmetic on addresses.
+        // With one stride fixed at 1, the loop needs hardly any address arithmetic.
         let left = self.left;
         // SAFETY: the caller's promise, with terms below the depth.
         unsafe {
@@ -342,7 +350,8 @@ mod tests {
         matrix
     }
 
-    /// Small integers make every sum exact. Outside its part, the left operand is NaN.
+    /// Small integers make every sum exact. The left operand is NaN outside its triangle, so that
+    /// reading there fails the test.
     #[inline(always)]
     fn check<V: Vector>(size: ProductShape, structure: Structure, is_transposed: bool) {
         let ProductShape { rows, depth, columns } = size;

@@ -6,7 +6,7 @@ use super::{Matrix, Output, View, pieces};
 use crate::simd::{DType, MAX_LANES, Vector, outlined};
 
 impl View<'_> {
-    /// Fills `rows` of the matrix from row `first` on, with zeros in the spare lanes.
+    /// Copies this array's rows, from row `first` on, to `rows` of `matrix`. Spare lanes get zeros.
     #[inline(always)]
     pub(crate) fn load_rows<V: Vector>(
         &self,
@@ -48,7 +48,8 @@ impl View<'_> {
         }
     }
 
-    /// How many vectors at the start of a row are whole and adjacent. Asserts that `rows` exist.
+    /// How many whole vectors of a row can be read directly: none unless the columns are adjacent
+    /// in memory. Asserts that the first `rows` rows exist.
     #[inline(always)]
     fn adjacent_vectors<V: Vector>(&self, rows: usize) -> usize {
         self.check(rows, 0);
@@ -70,8 +71,8 @@ impl Output<'_> {
         }
     }
 
-    /// Passes each vector of a row, with its index, through an `#[inline(always)]` closure, and
-    /// keeps the results if `writes`.
+    /// Calls `change` with the index and the value of each vector of a row, and stores the results
+    /// if `writes` is true. `change` must be an `#[inline(always)]` closure.
     #[inline(always)]
     pub(crate) fn change_row<V: Vector>(
         &self,

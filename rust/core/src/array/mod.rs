@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use crate::simd::{DType, Real};
 
-/// Evaluates `$body` with `$constant` bound to the dtype, so that each gets a loop of its own.
+/// Evaluates `$body` with the dtype as the constant `$constant`, so that a loop in the body is
+/// compiled separately for each dtype.
 macro_rules! with_dtype {
     ($dtype:expr, $constant:ident => $body:expr) => {
         match $dtype {
@@ -55,7 +56,8 @@ pub(crate) use tile::TILE_ROWS;
 
 pub const MAX_AXES: usize = 4;
 
-/// A readable array. Axes past its own have size 1.
+/// A readable strided array. It always has [`MAX_AXES`] axes: an array with fewer is padded at the
+/// end with axes of size 1.
 #[derive(Debug, Clone, Copy)]
 pub struct View<'a> {
     data: *mut u8,
@@ -87,7 +89,7 @@ impl<'a> View<'a> {
         view
     }
 
-    /// A slice, seen in C order.
+    /// Views a slice as an array of this shape, in C order.
     pub fn new<T: Real>(values: &'a [T], shape: &[usize]) -> Self {
         // SAFETY: the slice is borrowed for `'a`, and is never written through a view.
         unsafe { Self::contiguous(values.as_ptr().cast_mut(), values.len(), shape) }
@@ -111,7 +113,7 @@ impl<'a> View<'a> {
         self.shape
     }
 
-    /// Fixes one axis at `index`. Later axes move down.
+    /// Selects `index` along `axis`, and removes that axis, like `torch.select`.
     #[inline]
     pub fn at(mut self, axis: usize, index: usize) -> Self {
         assert!(index < self.shape[axis]);
@@ -133,7 +135,7 @@ impl<'a> View<'a> {
         self
     }
 
-    /// Inserts an axis of size 1. The last axis must be past the array's own.
+    /// Inserts an axis of size 1, like `torch.unsqueeze`. The last axis must have size 1.
     #[inline]
     pub fn with_axis(mut self, axis: usize) -> Self {
         assert_eq!(self.shape[MAX_AXES - 1], 1);
@@ -142,7 +144,7 @@ impl<'a> View<'a> {
         self
     }
 
-    /// Repeats the array `size` times along `axis`, which is past its own.
+    /// Broadcasts `axis`, which must have size 1, to `size`.
     #[inline]
     pub fn repeated(mut self, axis: usize, size: usize) -> Self {
         assert_eq!(self.shape[axis], 1);
@@ -179,7 +181,7 @@ impl<'a> View<'a> {
         self.data.wrapping_offset(offset)
     }
 
-    /// Whether this axis is expanded from one value.
+    /// Whether this axis is broadcast, with a stride of 0.
     pub(crate) fn repeats_along(&self, axis: usize) -> bool {
         self.strides[axis] == 0
     }
@@ -190,7 +192,8 @@ impl<'a> View<'a> {
     }
 }
 
-/// A writable array. It is `Copy` so that tasks can share it; each writes a part of its own.
+/// A writable strided array. It is `Copy` so that tasks can share it, and each task writes a
+/// disjoint part.
 #[derive(Debug, Clone, Copy)]
 pub struct Output<'a>(View<'a>);
 
@@ -201,13 +204,13 @@ impl<'a> Output<'a> {
         Output(view)
     }
 
-    /// A slice, seen in C order.
+    /// Views a slice as an array of this shape, in C order.
     pub fn new<T: Real>(values: &'a mut [T], shape: &[usize]) -> Self {
         // SAFETY: the slice is borrowed exclusively for `'a`.
         Output(unsafe { View::contiguous(values.as_mut_ptr(), values.len(), shape) })
     }
 
-    /// A matrix of any dtype, kept in `storage`.
+    /// A matrix of zeros of any dtype, which is allocated in `storage`.
     pub fn zeros(storage: &'a mut Vec<u8>, dtype: DType, rows: usize, columns: usize) -> Self {
         let down = columns.checked_mul(dtype.size()).expect("a row is too long");
         *storage = vec![0; rows.checked_mul(down).expect("a matrix is too large")];

@@ -100,15 +100,13 @@ impl Prefetcher<TileStream<'_>> {
     }
 }
 
-/// The cache lines of a few adjacent tiles that will be needed soon.
-///
-/// Their rows are a page or more apart, which defeats the hardware prefetcher. A kernel therefore
-/// asks for one line per step of each tile that it works on, and memory works while it computes.
+/// The cache lines of the next panel of one array. A kernel asks for one line at each step of each
+/// tile of the current panel.
 pub struct TileStream<'a> {
     /// `(batch, length, dim)`.
     view: View<'a>,
     origin: *const u8,
-    /// From the lines that are asked for during one tile to those for the next.
+    /// The bytes from the lines that are asked for during one tile to the lines for the next tile.
     shift: isize,
     tiles: usize,
     lanes: usize,
@@ -116,10 +114,12 @@ pub struct TileStream<'a> {
 }
 
 impl<'a> TileStream<'a> {
-    /// Lines that are adjacent in memory are asked for one after another.
+    /// `tiles` is the number of tiles in a panel. The offsets are ordered so that lines which are
+    /// adjacent in memory are asked for one after another.
     pub fn new(view: View<'a>, lanes: usize, tiles: usize) -> Self {
         let [_, down, across, _] = view.strides;
-        // Of two lines that a vector straddles, the first came with the vector before.
+        // A vector may straddle two lines. The first came with the previous vector, so ask for the
+        // line of the last lane.
         let last = ((lanes - 1) * view.dtype.size()) as isize;
         let offsets = std::array::from_fn(|i| {
             let (step, channel) = match view.is_dense_along(1) {
@@ -183,7 +183,8 @@ impl<'a> Schedule<'a> {
     }
 }
 
-/// What one loop fetches during one tile. Most have one stream, which then stays in registers.
+/// The streams that one loop fetches during one tile. Most loops get a single stream, so the first
+/// is held apart, where it can stay in registers.
 #[derive(Clone, Copy)]
 pub struct Share<'a> {
     first: Option<Lines<'a>>,
@@ -207,7 +208,8 @@ impl<'a> Share<'a> {
         }
     }
 
-    /// For a loop that has no room for more. It is to call [`Share::fetch_rest`] now and then.
+    /// Fetches only the first stream, for an inner loop with no registers to spare. The enclosing
+    /// loop must call [`Share::fetch_rest`] for the same steps.
     #[inline(always)]
     pub fn fetch_first<const STEPS: usize>(self, first: usize) {
         if let Some(lines) = self.first {

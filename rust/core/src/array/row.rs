@@ -1,4 +1,5 @@
-//! A few whole rows of a `(sequences, length, dims)` array, numbered in C order, read side by side.
+//! Reads and writes a few whole rows of a `(sequences, length, dims)` array side by side. Rows are
+//! numbered in C order over the first two axes.
 
 use std::marker::PhantomData;
 
@@ -7,7 +8,8 @@ use crate::simd::{DType, Vector, prefetch};
 
 #[derive(Clone, Copy)]
 pub struct Rows<'a, const R: usize> {
-    /// Describes every row, as a matrix of one row, but for where it starts.
+    /// The dtype, shape and strides that the rows share, as a matrix of one row. Each row's address
+    /// is in `starts`.
     layout: View<'a>,
     starts: [*mut u8; R],
 }
@@ -15,7 +17,7 @@ pub struct Rows<'a, const R: usize> {
 pub struct OutputRows<'a, const R: usize>(Rows<'a, R>);
 
 impl<'a> View<'a> {
-    /// The row as a matrix of one column.
+    /// Row number `row` of a `(sequences, length, dims)` array, as a `(dims, 1)` matrix.
     #[inline(always)]
     pub(crate) fn flat_row(&self, row: usize) -> View<'a> {
         let ([sequences, length, dims, last], [apart, down, across, _]) =
@@ -29,7 +31,7 @@ impl<'a> View<'a> {
         View { data, shape: [dims, 1, 1, 1], strides: [across, 0, 0, 0], ..*self }
     }
 
-    /// The first `R` of these rows. If there are fewer, row `spare` fills the rest.
+    /// The first `R` of `rows`. If there are fewer, row `spare` is repeated to make up the number.
     #[inline(always)]
     pub(crate) fn rows<const R: usize>(&self, rows: &[usize], spare: usize) -> Rows<'a, R> {
         let layout = self.flat_row(spare).transposed();
@@ -48,7 +50,7 @@ impl<'a> View<'a> {
 }
 
 impl<'a, const R: usize> Rows<'a, R> {
-    /// The first `count` lines of row `r`, which must be of adjacent `f32`s.
+    /// The first `count` cache lines' worth of row `r`, which must hold adjacent `f32` values.
     #[inline(always)]
     pub fn lines(&self, r: usize, count: usize) -> Lines<'a> {
         let View { shape, strides, dtype, .. } = self.layout;
@@ -63,17 +65,18 @@ impl<'a, const R: usize> Rows<'a, R> {
         assert!(column + V::LANES <= shape[1]);
     }
 
-    /// Row `r`, and the columns of it that a vector at `column` covers.
+    /// Row `r`, and the columns that a vector starting at `column` covers.
     #[inline(always)]
     fn part<V: Vector>(&self, r: usize, column: usize) -> (View<'a>, std::ops::Range<usize>) {
         let row = View { data: self.starts[r], ..self.layout };
         (row, column..row.shape[1].min(column + V::LANES))
     }
 
-    /// The vector of each row that starts at `column`, with zeros past the end.
+    /// From each row, the vector that starts at `column`, with zeros past the row's end.
     ///
-    /// For [`View::whole_vectors`], pass the dtype as `whole`, if possible as a constant. A loop
-    /// over those then has no call in it, which would evict every vector from its register.
+    /// For the vectors that [`View::whole_vectors`] counts, pass the dtype as `whole`, if possible
+    /// as a constant. With `None`, the read makes a function call, which spills every vector
+    /// register in the caller's loop.
     #[inline(always)]
     pub fn read<V: Vector>(&self, column: usize, whole: Option<DType>) -> [V; R] {
         let mut vectors = [V::zero(); R];
@@ -109,10 +112,11 @@ impl<'a, const R: usize> Rows<'a, R> {
     }
 }
 
-/// The `f32`s in a line of the cache.
+/// The `f32` values in a cache line.
 pub const FLOATS_PER_LINE: usize = 16;
 
-/// Part of a row, whose layout is checked once. A loop up to `count` then has no checks left in it.
+/// The start of an `f32` row, in units of a cache line. The layout is checked once, so that the
+/// compiler can remove every check from a loop up to `count`.
 #[derive(Clone, Copy)]
 pub struct Lines<'a> {
     start: *mut [f32; FLOATS_PER_LINE],
@@ -150,8 +154,9 @@ impl OutputLines<'_> {
     }
 }
 
-/// Prefetches rows one after another while others are read side by side. Memory gives adjacent
-/// lines more quickly than one line of each row.
+/// Prefetches the next rows in address order while the current rows are read side by side. Memory
+/// delivers adjacent lines more quickly than one line of each row. Unlike a `Prefetcher`, this
+/// allocates nothing and stays in registers, so a kernel can make one for every few rows.
 pub struct SequentialPrefetch<const R: usize> {
     starts: [*mut u8; R],
     bytes: usize,
@@ -166,7 +171,7 @@ impl<const R: usize> SequentialPrefetch<R> {
         SequentialPrefetch { starts: rows.starts, bytes, row: 0, offset: 0 }
     }
 
-    /// Asks for as much as one vector of every row holds.
+    /// Asks for as many bytes as the caller reads in one iteration: one vector of each of `R` rows.
     #[inline(always)]
     pub fn fetch<V: Vector>(&mut self, dtype: DType) {
         let bytes = R * V::LANES * dtype.size();
@@ -175,7 +180,7 @@ impl<const R: usize> SequentialPrefetch<R> {
         }
         self.offset += bytes;
         if self.offset >= self.bytes {
-            // A row that does not start on a line reaches into one more.
+            // A row that does not start on a line boundary reaches into one more line.
             prefetch(self.starts[self.row % R].wrapping_add(self.bytes - 1));
             (self.row, self.offset) = (self.row + 1, 0);
         }
@@ -218,7 +223,7 @@ impl<'a> Output<'a> {
         OutputRows(self.0.rows(rows, spare))
     }
 
-    /// Copies a row of `from` to the same place here, bit for bit if the dtypes match.
+    /// Copies a row of `from` to the same row of `self`, bit for bit if the dtypes match.
     pub(crate) fn copy_row(&self, row: usize, from: &View) {
         let (to, from) = (self.0.flat_row(row), from.flat_row(row));
         let len = from.shape[0];

@@ -1,5 +1,5 @@
-//! Every layout, at the very edges of an allocation of its own, so that a memory checker sees any
-//! access past them. docs/development.md has the command.
+//! Copies between all layouts. Each array fills an allocation of its own exactly, so that a memory
+//! checker sees any access out of bounds. docs/development.md has the command.
 
 use super::*;
 use crate::simd::{Isa, Vector, VectorKernel};
@@ -22,7 +22,7 @@ impl Matrix {
         Matrix { bytes: vec![FILL; 1 + reach].into(), dtype, shape, strides }
     }
 
-    /// Holds `value(i, j)` everywhere, or that of the first row or column if it is expanded.
+    /// A matrix that holds `value(i, j)`. Along a broadcast axis, the index counts as 0.
     fn numbered(dtype: DType, shape: [usize; 2], strides: [isize; 2]) -> Self {
         let mut matrix = Self::new(dtype, shape, strides);
         let view = matrix.view();
@@ -43,12 +43,12 @@ impl Matrix {
 
     fn output(&mut self) -> Output<'_> {
         assert!(!self.strides.contains(&0));
-        // SAFETY: it is borrowed exclusively, and only expanded layouts overlap.
+        // SAFETY: the matrix is borrowed exclusively, and only broadcast layouts overlap.
         unsafe { Output::from_view(self.view()) }
     }
 }
 
-/// Exact in every dtype.
+/// A small integer, which every dtype holds exactly.
 fn value(i: usize, j: usize) -> f64 {
     ((i * 37 + j) % 251) as f64
 }

@@ -1,7 +1,8 @@
-//! Tiles: some rows of a matrix by one vector of its columns, moved to and from vectors.
+//! Loads and stores tiles. A tile is some rows of a matrix by one vector of its columns.
 //!
-//! This is where dtypes and strides end. A matrix whose rows are adjacent in memory, such as a
-//! time-contiguous input, is transposed square by square in registers.
+//! Dtypes and strides are handled here, so that kernels see only vectors. A column-major matrix,
+//! such as a time-contiguous input, is transposed in registers, `LANES` by `LANES` values at a
+//! time.
 
 use std::ops::Range;
 
@@ -10,11 +11,13 @@ use crate::simd::{Bytes, DType, MAX_LANES, Real, Vector, outlined};
 
 /// The rows in a full tile.
 pub const TILE_ROWS: usize = 64;
+/// The rows of a tile that `load_all` and `store_all` have a fast path for.
 const PACKED: usize = 4;
 /// Fewer values than this are moved one at a time, which is quicker than transposing a square.
 const WORTH_A_SQUARE: usize = 32;
 
-/// Each round interleaves the two halves, which rotates the bits of every value's index by one.
+/// Transposes `PACKED` vectors by perfect shuffles. Each round interleaves the two halves of all
+/// the values, which rotates the bits of every value's index by one place.
 #[inline(always)]
 fn interleave<V: Vector>(mut vectors: [V; PACKED], rounds: u32) -> [V; PACKED] {
     for _ in 0..rounds {
@@ -66,7 +69,7 @@ impl View<'_> {
         found[0]
     }
 
-    /// [`View::load`] of every row, which is quick for a convolution's usual four taps.
+    /// [`View::load`] of every row, with a fast path for a convolution's usual four taps.
     #[inline(always)]
     pub(crate) fn load_all<V: Vector>(&self, columns: &Range<usize>, tile: &mut [V]) {
         if !self.is_packed::<V>(tile.len(), columns) {
@@ -80,7 +83,8 @@ impl View<'_> {
         tile.copy_from_slice(&interleave(vectors, V::LANES.ilog2()));
     }
 
-    /// Whether `rows` is `PACKED`, and a whole vector of such columns lies end to end.
+    /// Whether the tile has `PACKED` rows and `LANES` columns, and is contiguous in column-major
+    /// order.
     #[inline(always)]
     fn is_packed<V: Vector>(&self, rows: usize, columns: &Range<usize>) -> bool {
         self.check(rows, columns.end);
@@ -120,7 +124,7 @@ impl View<'_> {
                     tile[i] = read_some(self.address(first + i, columns.start), D, columns.len());
                 })
             } else if columns.len() == V::LANES && self.strides[1] == 0 {
-                // The gradient of a sum arrives as one value, expanded.
+                // The gradient of `y.sum()` arrives as one broadcast value.
                 for i in 0..tile.len() {
                     tile[i] = V::constant(self.dtype.read(self.address(first + i, 0)));
                 }

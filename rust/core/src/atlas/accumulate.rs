@@ -1,9 +1,11 @@
-//! The one pass over the activations that a fit makes.
+//! The single pass that a fit makes over the activations.
 //!
-//! Rows are visited in order of position. Those of one position are summed first and multiplied by
-//! their Fourier columns once, so neither the number of harmonics nor the order of rows matters
-//! much. They are sorted only roughly before they are dealt to tasks, which finish the sort in
-//! parallel and in cache. Values widen to `f64` in registers, shifted by the task's first row.
+//! Rows are visited in order of position. The rows of one position are summed first, and the sum is
+//! multiplied by that position's Fourier columns once. So the cost hardly depends on the number of
+//! harmonics, or on the order of the rows. Rows are sorted only roughly before they are divided
+//! among tasks, and the tasks finish the sort in parallel and in cache. Values are widened to `f64`
+//! in registers. Each task subtracts its first row from the others, so that a large mean costs no
+//! digits.
 
 use std::ops::Range;
 
@@ -24,16 +26,17 @@ use crate::simd::{DType, Kernel, MAX_LANES, Simd, Vector};
 
 /// Rows sorted at a time. This bounds the index memory, and how far reads jump within a file.
 const SLAB: usize = 1 << 18;
-/// Rows read side by side: each running sum is loaded and stored once for all of them.
+/// Rows read side by side, so that each running sum is loaded and stored once for all those rows.
 const UNROLL: usize = 8;
-/// Positions, and rows of dense columns, collected for each matrix product.
+/// How many positions, and how many rows of dense columns, are collected for each matrix product.
 const POSITIONS_PER_PRODUCT: usize = 32;
 const ROWS_PER_PRODUCT: usize = 256;
 
 /// The moments of some `rows` of `x`, which is `(sequences, length, dims)`.
 ///
-/// The rows are also added to any `groups`, a slab at a time, so that a mapped file is read once.
-/// For the same reason their norms are added to any `histogram`, while the rows are in cache.
+/// If `groups` is given, the rows are also added to those sums, one slab at a time, so that a
+/// mapped file is read from disk only once. If `histogram` is given, the rows' norms are counted in
+/// it while the rows are in cache.
 pub fn accumulate(
     workers: &Workers,
     x: &View,
@@ -45,8 +48,9 @@ pub fn accumulate(
     let (mut total, counts_norms) = (None::<Moments>, histogram.is_some());
     let (dims, all_dense) = (x.shape()[2], design.all_dense());
     for slab in rows.chunks(SLAB) {
-        // Tasks depend on the rows alone, so the sums do not depend on the thread count.
-        // With many columns, a task's own sums take long to make and to merge.
+        // The split into tasks depends on the rows alone, so the sums do not depend on the thread
+        // count. With many columns, each task's sums are slow to allocate and merge, so there are
+        // fewer tasks.
         let most_tasks = if design.columns() > 64 { 16 } else { 32 };
         let size = slab.len().div_ceil(most_tasks).max(512).max(8 * design.columns());
         let work = slab.len() * (dims + design.columns());
@@ -73,7 +77,8 @@ pub fn accumulate(
             work * (1 + design.dense_columns() / 4),
             |index, cancellation| {
                 let (rows, sizes) = by_position(tasks[index], &design.waves);
-                // Summing by position is wasted on rows that seldom share one, as in one sequence.
+                // Summing by position gains nothing if few rows share a position, as in a single
+                // sequence. The Fourier columns are then treated as dense.
                 let whole = [rows.len()];
                 let (design, rows, sizes) = match 3 * sizes.len() < 2 * rows.len() {
                     true => (design, &rows[..], &sizes[..]),
@@ -116,7 +121,7 @@ struct Task<'a> {
     hot: Option<&'a Hot<'a>>,
     counts_norms: bool,
     rows: &'a [usize],
-    /// Of each run of rows that share a position.
+    /// The length of each run of `rows` that share a position.
     sizes: &'a [usize],
     cancellation: &'a Cancellation<'a>,
 }
@@ -162,8 +167,9 @@ impl Kernel for Task<'_> {
     }
 }
 
-/// Lets the groups take turns, a few rows at a time. Consecutive turns then read consecutive rows of
-/// the same sequences, which the hardware prefetcher follows.
+/// Takes a few rows from each group in turn, and returns them with the group's index. Each group is
+/// one position, so consecutive turns read consecutive rows of the same sequences, which the
+/// hardware prefetcher can follow.
 fn round_robin<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
     let mut left: Vec<_> = groups.iter().map(|rows| rows.chunks(UNROLL)).enumerate().collect();
     let mut turns = Vec::new();
@@ -175,13 +181,13 @@ fn round_robin<'a>(groups: &[&'a [usize]]) -> Vec<(usize, &'a [usize])> {
     turns
 }
 
-/// The sums that involve every element of `x`, by vector of dims.
+/// The sums that involve every element of `x`. Each vector covers `LANES` dims.
 struct DataSums<'a, V> {
-    /// The row that every other is shifted by, and its values.
+    /// The index of the row that is subtracted from every row. `origin` holds that row's values.
     first: usize,
     origin: Vec<V>,
     squares: Vec<V>,
-    /// `(vectors, dense columns)`.
+    /// `(vectors, dense columns)`: the sums of `x` times each dense column.
     products: Vec<V>,
     weights: Vec<[f64; UNROLL]>,
     hot: Option<(&'a Hot<'a>, HotSums)>,
@@ -207,7 +213,8 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         }
     }
 
-    /// Adds up to `R` rows, whose dense columns are the rows of `dense`, and their sum to `total`.
+    /// Adds up to `R` rows to these sums and to `total`. `dense` holds the rows' dense columns, and
+    /// `ahead` lists the rows to prefetch.
     #[inline(always)]
     fn add<S: Simd, const R: usize>(
         &mut self,
@@ -229,7 +236,8 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
                 *start = slot * sums.stride;
             }
         }
-        // A spare place reads the first row, which shifts to zero.
+        // If there are fewer than `R` rows, the origin's row fills up. Less the origin, it adds
+        // zero.
         let rows = [x.rows::<R>(rows, self.first), x.rows::<R>(ahead, self.first)];
         let whole = x.whole_vectors::<V>();
         let is_default = R == UNROLL && columns == DEFAULT_COLUMNS && self.hot.is_none();
@@ -252,8 +260,9 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         }
     }
 
-    /// `IS_DEFAULT` promises the usual number of columns and no sums by token. The weights then stay in
-    /// registers, and the loop has half the instructions.
+    /// Adds the rows over a range of vectors. `IS_DEFAULT` promises [`DEFAULT_COLUMNS`] dense
+    /// columns and no sums by token. The weights then stay in registers, and the loop has half the
+    /// instructions.
     #[inline(always)]
     fn sweep<const R: usize, const IS_DEFAULT: bool>(
         &mut self,
@@ -304,7 +313,7 @@ impl<V: Vector<Scalar = f64>> DataSums<'_, V> {
         }
     }
 
-    /// Centres the shifted sums.
+    /// Turns the sums about the origin into centred moments.
     #[inline(always)]
     fn finish(self, mut sums: DesignSums, count: usize) -> Moments {
         sums.flush_rows();
@@ -341,7 +350,7 @@ fn sum_of<V: Vector, const R: usize>(sum: V, values: &[V; R]) -> V {
     chains[0] + chains[1]
 }
 
-/// `sum + a·b`, in two chains for the same reason.
+/// `sum + a·b`, in two chains like [`sum_of`].
 #[inline(always)]
 fn dot<V: Vector, const R: usize>(sum: V, a: &[V; R], b: &[V; R]) -> V {
     let mut chains = [a[0] * b[0], sum];
@@ -369,13 +378,15 @@ struct DesignSums<'a> {
     origin: Vec<f64>,
     total: Vec<f64>,
     x_total: Vec<f64>,
-    /// Lacks the block of dense rows and Fourier columns.
+    /// `(columns, columns)`. The block of dense rows by Fourier columns is left out, and is filled
+    /// in by symmetry at the end.
     zz: Vec<f64>,
-    /// Only the Fourier rows.
+    /// `(Fourier columns, dims)`. The dense columns' products with `x` are in [`DataSums`].
     zx: Vec<f64>,
-    /// Waiting rows: their dense columns.
+    /// The dense columns of the rows that have not yet been multiplied into `zz`.
     rows: Vec<f64>,
-    /// For each position of the tile: its sums of `z` and, padded to whole vectors, of `x`.
+    /// For each pending position, the sums of `z`. `group_x` has the sums of `x`, padded to whole
+    /// vectors.
     group_z: Vec<f64>,
     group_x: Vec<f64>,
 }
@@ -410,7 +421,8 @@ impl<'a> DesignSums<'a> {
         }
     }
 
-    /// Adds rows to a position of the tile. Gives their shifted dense columns, and its sum of `x`.
+    /// Adds rows to the pending position `group`. Returns the rows' dense columns less the origin,
+    /// and the position's sum of `x`, which the caller adds to.
     fn add_rows(&mut self, group: usize, rows: &[usize]) -> (&[f64], &mut [f64]) {
         let (fourier, dense) = (self.design.waves.columns(), self.design.dense_columns());
         if self.rows.len() >= ROWS_PER_PRODUCT * dense {
@@ -428,7 +440,8 @@ impl<'a> DesignSums<'a> {
         (&self.rows[start..], &mut self.group_x[group * self.dims.next_multiple_of(MAX_LANES)..])
     }
 
-    /// Ends the tile, whose positions had these rows.
+    /// Multiplies the pending positions' sums into `zz` and `zx`, and clears those sums. `groups`
+    /// lists each position's rows.
     fn add_groups(&mut self, groups: &[&[usize]]) {
         let (columns, fourier) = (self.origin.len(), self.design.waves.columns());
         let (count, padded) = (groups.len(), self.dims.next_multiple_of(MAX_LANES));

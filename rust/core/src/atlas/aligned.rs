@@ -1,11 +1,11 @@
-//! Buffers that start on a cache line, so that no vector straddles two.
+//! Buffers that start on a cache line, so that no vector straddles two lines.
 
 use std::ops::{Deref, DerefMut, Range};
 
 use crate::array::Output;
 use crate::runtime::error::{Error, Result};
 
-/// The values in a cache line, which are also the lanes of the widest `f64` vector.
+/// The `f64` values in a cache line, which is also the number of lanes in the widest `f64` vector.
 pub(super) const LINE: usize = 8;
 
 pub(super) struct Aligned {

@@ -1,13 +1,14 @@
-//! The terms of a model, made on demand for each row. The design matrix is never built for a fit.
+//! The terms of a model, computed on demand for each row. A fit never builds the design matrix.
 //!
-//! The kernels know kinds of term, and not what they mean: waves of the position, dense columns,
-//! and rows of a table. Slices that give a value for each row are in C order.
+//! The kernels know three kinds of term: Fourier columns of the position ("waves"), dense columns,
+//! and lookups in a table. What a term means is the Python layer's concern. Slices that have a
+//! value for each row are in C order.
 
 use crate::array::View;
 use crate::runtime::error::Error;
 use crate::simd::prefetch;
 
-/// The dense columns of the default atlas, for which the passes have loops of their own.
+/// The number of dense columns in the default atlas. The passes have specialised loops for it.
 pub(super) const DEFAULT_COLUMNS: usize = 2;
 
 /// Every column but the intercept: the Fourier columns, then the dense ones.
@@ -22,7 +23,8 @@ pub struct Design<'a> {
 pub struct Waves<'a> {
     /// The angle per position of each harmonic.
     pub angles: &'a [f64],
-    /// The columns of the first few positions. A sine costs as much as reading 100 values.
+    /// Precomputed columns of the first few positions, since a sine costs as much as reading 100
+    /// values.
     pub known: &'a [f64],
     pub positions: &'a [i64],
     /// Positions outside these bounds take the columns of the nearest bound.
@@ -34,7 +36,7 @@ pub struct Waves<'a> {
 pub enum Dense<'a> {
     Waves(Waves<'a>),
     Powers(Powers<'a>),
-    /// `(sequences, length, columns)`, and what the user calls it.
+    /// The user's own `(sequences, length, columns)` array, and its name for error messages.
     Given(View<'a>, &'a str),
 }
 
@@ -42,7 +44,7 @@ pub enum Dense<'a> {
 #[derive(Clone, Copy)]
 pub struct Powers<'a> {
     pub degree: usize,
-    /// One for each row or, with `keys`, for each key. A key past the end gets the lower bound.
+    /// A value for each row or, with `keys`, for each key. A key past the end gets the lower bound.
     pub values: &'a [f64],
     pub keys: Option<&'a [i64]>,
     pub bounds: (f64, f64),
@@ -50,12 +52,12 @@ pub struct Powers<'a> {
     pub sd: f64,
 }
 
-/// Assigns some rows to an entry of a table.
+/// Maps a row to its key, and a key to an entry of a table. Some rows have no entry.
 #[derive(Clone, Copy)]
 pub struct Index<'a> {
-    /// One for each row.
+    /// Each row's key.
     pub keys: &'a [i64],
-    /// One for each key. A key has no entry if this is negative or missing.
+    /// Each key's entry. A key has no entry if its value here is negative or missing.
     pub entries: &'a [i64],
 }
 
@@ -71,7 +73,7 @@ impl Waves<'_> {
         2 * self.angles.len()
     }
 
-    /// Rows with the same key have the same columns.
+    /// The row's position, clamped to the bounds. Rows with the same key have the same columns.
     #[inline(always)]
     pub(super) fn key(&self, row: usize) -> i64 {
         match self.angles {
@@ -126,7 +128,8 @@ impl Dense<'_> {
 }
 
 impl Design<'_> {
-    /// The same columns, for rows that seldom share a position.
+    /// The same design with its Fourier columns treated as dense, for rows that seldom share a
+    /// position.
     pub(super) fn all_dense(&self) -> Self {
         let dense = [Dense::Waves(self.waves)].into_iter().chain(self.dense.clone()).collect();
         Design { waves: Waves::default(), dense }
@@ -156,7 +159,7 @@ impl Design<'_> {
         }
     }
 
-    /// Asks for what [`Design::fill_dense`] will look up for this row.
+    /// Prefetches the values that [`Design::fill_dense`] will look up for this row.
     #[inline(always)]
     pub(super) fn prefetch(&self, row: usize) {
         for term in &self.dense {

@@ -1,10 +1,12 @@
-//! Least squares on a design and, jointly, a shrunken vector for each of many groups of rows.
+//! Least squares on a design, jointly with a shrunken vector (an "effect") for each of many groups
+//! of rows.
 //!
-//! One-hot columns for the groups would make the normal equations as large as a vocabulary. But
-//! their block is diagonal, so it can be eliminated by hand. A group of `n` rows whose residuals
-//! sum to `R` has the effect `R / (n + λ)`, and so keeps the share `ρ = λ / (n + λ)` of its mean
-//! residual. Call that operator `M`. The slopes then minimise `rᵀ M r`, which is a regression on
-//! moments with each group's mean discounted, and goes through the usual ladder.
+//! One-hot columns for the groups would make the normal equations as large as a vocabulary. But the
+//! groups' block of the equations is diagonal, so it can be eliminated in closed form. A group of
+//! `n` rows whose residuals sum to `R` has the effect `R / (n + λ)`, and so keeps the share
+//! `ρ = λ / (n + λ)` of its mean residual. Let `M` be the linear operator that scales each group's
+//! mean by its `ρ`. The slopes then minimise `rᵀ M r` over the residuals `r`. That is a regression
+//! on moments in which each group's mean is discounted, and the usual solver handles it.
 
 use faer::linalg::matmul::matmul;
 use faer::linalg::solvers::Solve;
@@ -20,27 +22,30 @@ use crate::runtime::memory;
 use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, prefetch};
 
-/// Effects in each matrix product, whose sums stay in cache.
+/// The effects that one matrix product takes: few enough that their sums stay in cache.
 const EFFECTS_PER_PRODUCT: usize = 32;
 
 pub struct Effects<'a> {
     pub sums: &'a GroupSums,
     pub count: usize,
-    /// Effect `i` has the rows of the group `i + layer * count`, for each of these layers.
+    /// Effect `i` covers the rows of group `i + layer * count` of `sums`, for each `layer` listed
+    /// here.
     pub layers: &'a [usize],
-    /// For each column of the design: its value for each effect, if that is the same in all of an
-    /// effect's rows. The other columns are those of `sums`, in order.
+    /// For each column of the design that is constant within every effect's rows, the column's
+    /// value for each effect. The columns that are `None` here are the columns of `sums`, in order.
     pub constants: Vec<Option<&'a [f64]>>,
-    /// `λ`, above 0.
+    /// The ridge penalty `λ` on the effects, which is above 0.
     pub shrinkage: f64,
 }
 
 pub struct JointFit {
     pub regression: Regression,
-    /// For each dim: the sum of squares that is left, and that an intercept and effects alone leave.
+    /// For each dim, the residual sum of squares. `left_by_effects` is the same for a model of only
+    /// the intercept and the effects.
     pub left: Vec<f64>,
     pub left_by_effects: Vec<f64>,
-    /// The sum of squares that would be left of noise with variance 1, without ridge.
+    /// The expected residual sum of squares if `x` were noise of variance 1, without ridge: the
+    /// residual degrees of freedom.
     pub noise_left: f64,
 }
 
@@ -116,23 +121,23 @@ pub fn regress_jointly(
     Ok(JointFit { regression, left, left_by_effects, noise_left })
 }
 
-/// Each effect's sums, about the means of all rows.
+/// Each effect's sums, centred on the means of all rows.
 struct Centred<'a> {
     effects: &'a Effects<'a>,
-    /// For each effect, one for each layer.
+    /// `(effects, layers)`: each group's sums, if the group has rows.
     sums: Vec<Option<Sums<'a>>>,
-    /// The means, less the origin of the sums. That of a constant column is 0.
+    /// The columns' means, less the origin of the sums. The origin of a constant column is 0.
     mean_z: Vec<f64>,
     mean_x: Vec<f64>,
     /// The number of rows that have no effect.
     rest: f64,
 }
 
-/// What an effect's number of rows makes of `λ`.
+/// The shrinkage factors of an effect that has `n` rows.
 #[derive(Clone, Copy, Default)]
 struct Weights {
     n: f64,
-    /// `1 / (n + λ)` and `ρ`. Both are 0 with no rows.
+    /// `1 / (n + λ)`. `kept` is `ρ`. Both are 0 for an effect with no rows.
     inverse: f64,
     kept: f64,
 }
@@ -168,7 +173,7 @@ impl<'a> Centred<'a> {
         Centred { effects, sums, mean_z, mean_x, rest: rest as f64 }
     }
 
-    /// Writes an effect's sums of the columns and of `x`.
+    /// Writes an effect's centred sums to `z` and `x`, and returns the effect's weights.
     #[inline(always)]
     fn read(&self, effect: usize, z: &mut [f64], x: &mut [f64]) -> Weights {
         let Effects { layers, constants, shrinkage, .. } = self.effects;
@@ -190,7 +195,8 @@ impl<'a> Centred<'a> {
             x.fill(0.0);
             return Weights::default();
         };
-        // The rows of the sums lie scattered, so the hardware does not foresee the next.
+        // The groups' sums are scattered in memory, so the hardware prefetcher cannot predict the
+        // next.
         let next = self.sums.get((effect + 1) * layers).copied().flatten().unwrap_or(*first).x;
         let lines = x.chunks_mut(LINE).zip(first.x.chunks(LINE)).zip(self.mean_x.chunks(LINE));
         for (line, ((sums, own), means)) in lines.enumerate() {
@@ -208,13 +214,16 @@ impl<'a> Centred<'a> {
     }
 }
 
-/// What `M`, `M²` and `M³` change in the sums of products of `1`, the centred columns and `x`.
+/// How weighting by `M`, `M²` and `M³` changes the sums of products of `1`, the centred columns and
+/// `x`. The fit needs only `M`, and [`Discounts::noise_left`] needs all three.
 struct Discounts {
-    /// `(columns + 1, dims)`, for `M`: what the products with `x` lose, and then the sum of `M x`.
+    /// `(columns + 1, dims)`: what `M` takes from each column's products with `x`. The last row is
+    /// the sum of `M x`.
     zx: Mat<f64>,
-    /// The same with the columns in place of `x`, for each power.
+    /// Like `zx` with the columns in place of `x`, for each power of `M`.
     zz: [Mat<f64>; 3],
-    /// For each power: the sum of `n ρ^p`. Then `N - tr M²`.
+    /// For each power `p`, the sum of `n ρ^p` over the effects. `trace_loss` is `N - tr M²`, for
+    /// `N` rows.
     counts: [f64; 3],
     trace_loss: f64,
 }
@@ -241,7 +250,7 @@ impl Discounts {
         (rest + self.counts[p], sum, moments.zz() - lost.get(..columns, ..))
     }
 
-    /// The residual is `R x` with `R = M - M Z G⁻¹ Zᵀ M` and `G = Zᵀ M Z`. This is `tr R²`.
+    /// Returns `tr R²`, where the residual is `R x` with `R = M - M Z G⁻¹ Zᵀ M` and `G = Zᵀ M Z`.
     fn noise_left(&self, moments: &Moments, rest: f64, system: &System) -> f64 {
         let (kept, first_scale) = (&system.pivots.kept, (rest + self.counts[0]).sqrt().recip());
         let [one, two, three] = [0, 1, 2].map(|p| {
@@ -264,7 +273,7 @@ impl Discounts {
     }
 }
 
-/// The discounts of `size` effects from `start` on.
+/// A task that computes the [`Discounts`] of `size` effects from `start` on.
 struct Discount<'a> {
     groups: &'a Centred<'a>,
     start: usize,
@@ -292,8 +301,9 @@ impl Kernel for Discount<'_> {
                 for (p, (lost, kept)) in weights.powers().into_iter().enumerate() {
                     let column = weighted[p].col_as_slice_mut(i);
                     column.iter_mut().zip(&*z).for_each(|(to, sum)| *to = lost * sum);
-                    // Centred sums add up to 0 over all rows. So either what is kept or minus what
-                    // is lost gives the sum under `M`, and the first stays exact as `λ` nears 0.
+                    // Centred sums add up to 0 over all rows. So if every row has an effect, the
+                    // sum under `M` is both what is kept and minus what is lost. Summing what is
+                    // kept stays exact as `λ` nears 0.
                     column[columns] = if groups.rest == 0.0 { kept } else { -lost * weights.n };
                     found.counts[p] += weights.n * kept;
                 }
@@ -311,15 +321,17 @@ impl Kernel for Discount<'_> {
     }
 }
 
-/// Writes the effects from `start` on.
+/// A task that writes the effects from `start` on to `table`.
 struct Fill<'a> {
     groups: &'a Centred<'a>,
     start: usize,
     slopes: MatRef<'a, f64>,
-    /// The mean residual before effects: of the whole model, and of the intercept alone.
+    /// The mean residual before the effects are fitted: for the whole model, and for the intercept
+    /// alone.
     offsets: &'a [Vec<f64>; 2],
     table: &'a mut [f64],
-    /// `(2, dims)`: the squares that the effects take from each of those two residuals.
+    /// `(2, dims)`: the sum of squares that the effects remove, for each of the models in
+    /// `offsets`.
     taken: &'a mut [f64],
 }
 

@@ -1,12 +1,13 @@
 //! Counts of rows by norm, from which a median is found without keeping the norms.
 
-/// A bin is an `f64` without this many of its last bits, which leaves a width of 1 part in 2,048.
+/// A norm's bin is its `f64` bits without this many of the lowest, which makes a bin 1 part in
+/// 2,048 wide.
 const DROPPED_BITS: u32 = 41;
 
-/// It is small, and the same in whatever order its parts are merged.
+/// A sparse histogram with logarithmic bins. Merging gives the same result in any order.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Histogram {
-    /// Each bin that has rows, in ascending order, and their number.
+    /// The bins that have rows, in ascending order, each with its count.
     pub bins: Vec<(u32, u64)>,
 }
 
@@ -19,11 +20,12 @@ impl Histogram {
         let low = found.iter().copied().fold(u32::MAX, u32::min);
         let high = found.iter().copied().fold(0, u32::max);
         let mut bins = Vec::new();
-        // Counting is quicker than `sorted_by`, which would also place every row.
+        // For a narrow range of bins, counting is quicker than sorting.
         if low <= high && (high - low) as usize <= 16 * found.len() {
             let mut counts = vec![0u64; (high - low) as usize + 1];
             found.iter().for_each(|bin| counts[(bin - low) as usize] += 1);
-            // Empty bins are overwritten, since a branch on them would often be mispredicted.
+            // Every bin is written, and an empty bin is then overwritten by the next. A branch on
+            // emptiness would often be mispredicted.
             bins.resize(counts.len().min(found.len()) + 1, (0, 0));
             let mut filled = 0;
             for (bin, count) in (low..).zip(counts) {

@@ -18,7 +18,7 @@ impl Mean {
         self.origin.iter().zip(&self.offset).map(|(a, b)| a + b).collect()
     }
 
-    /// Moves `share` of the way to `other`, and gives the whole distance.
+    /// Moves each mean `share` of the way to `other`, and returns the whole distances.
     fn approach(&mut self, other: &Mean, share: f64) -> Vec<f64> {
         let step = |i| {
             let distance = (other.origin[i] - self.origin[i]) + (other.offset[i] - self.offset[i]);
@@ -29,13 +29,13 @@ impl Mean {
     }
 }
 
-/// All that least squares needs to know about at least one row of a design `z` and data `x`.
+/// The sufficient statistics for least squares of data `x` on a design `z`, over at least one row.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Moments {
     pub count: u64,
     pub z: Mean,
     pub x: Mean,
-    /// `(columns, columns)` in C order. This and the next two are centred.
+    /// `(columns, columns)` in C order. `zz`, `zx` and `xx` are all sums of centred products.
     pub zz: Vec<f64>,
     /// `(columns, dims)`.
     pub zx: Vec<f64>,
@@ -78,7 +78,7 @@ impl Moments {
     }
 
     pub fn is_finite(&self) -> bool {
-        // A loop with no early exit is vectorised.
+        // `fold` has no early exit, unlike `all`, so the compiler vectorises it.
         let all_finite = |sums: &Vec<f64>| sums.iter().fold(true, |all, sum| all & sum.is_finite());
         [&self.zz, &self.zx, &self.xx].into_iter().all(all_finite)
     }
@@ -96,7 +96,8 @@ impl Moments {
         Moments { count: self.count, z, x, zz: Vec::new(), zx: Vec::new(), xx }
     }
 
-    /// Adds other rows of the same shape (the pairwise update of Chan, Golub and LeVeque).
+    /// Adds the moments of other rows, which have the same columns and dims, by the pairwise update
+    /// of Chan, Golub and LeVeque.
     pub fn merge(&mut self, other: &Moments) {
         assert_eq!((self.columns(), self.dims()), (other.columns(), other.dims()));
         let share = other.count as f64 / (self.count + other.count) as f64;
@@ -115,8 +116,9 @@ impl Moments {
 
     /// Replaces the `degree` columns `s, s², …` from `first` on by the powers of `shift + scale s`.
     ///
-    /// Standardising needs the mean and SD of all rows, which no single batch knows. Each batch
-    /// uses its own, and is converted when it meets another.
+    /// Standardising needs the mean and SD of all rows, which no single batch knows. So each batch
+    /// uses its own mean and SD, and its moments are converted before they are merged with another
+    /// batch's.
     pub fn restandardise(&mut self, first: usize, degree: usize, shift: f64, scale: f64) {
         // Row i expands (shift + scale s)^i in the powers 0..=degree of s.
         let mut expansion = faer::Mat::<f64>::zeros(degree + 1, degree + 1);

@@ -1,7 +1,8 @@
 //! The Euclidean norm of each row, by which outliers are found.
 //!
 //! Norms are only compared with a threshold, so they are summed in `f32` where its range allows.
-//! That is four times less work than widening, which lets a fit take them in its own pass.
+//! That is a quarter of the work of widening to `f64`, and cheap enough to do within the fit's own
+//! pass.
 
 use crate::array::{Output, Rows, SequentialPrefetch, View};
 use crate::runtime::error::Result;
@@ -15,8 +16,8 @@ const TASK: usize = 1 << 20;
 /// A sum of `f32` squares below this may have lost terms to underflow.
 const SMALLEST: f64 = 1e-25;
 
-/// Writes the norms of some `rows` of `x`, which is `(sequences, length, dims)`, to `out`, which
-/// has one place for each of them.
+/// Writes the norms of some `rows` of `x`, which is `(sequences, length, dims)`, to `out`, which is
+/// `(rows.len())`.
 pub fn norms(workers: &Workers, x: &View, rows: &[usize], out: &Output) -> Result<()> {
     let dims = x.shape()[2];
     let size = TASK.div_ceil(dims.max(1));
@@ -52,7 +53,8 @@ impl Kernel for Task<'_> {
     }
 }
 
-/// Each is within 1e-5 of the truth, and does not depend on the rows that it is read with.
+/// Each row's squared norm, within 1e-5 of the exact value, relative. A row's result does not
+/// depend on the rows that are read beside it.
 #[inline(always)]
 pub(super) fn squared_norms<S: Simd, const R: usize>(
     x: &View,

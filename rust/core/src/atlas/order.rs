@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::design::Waves;
 use crate::array::pieces;
 
-/// Sorts rows by buckets of positions, and cuts them into tasks of about `size` rows. Few tasks then
-/// share a position.
+/// Sorts rows into buckets of nearby positions, and splits them into tasks of about `size` rows, so
+/// that few tasks share a position. Returns the sorted rows and each task's range.
 pub(super) fn partition_rows(
     rows: &[usize],
     waves: &Waves,
@@ -19,7 +19,7 @@ pub(super) fn partition_rows(
     let sorted = if tasks == 1 { rows.to_vec() } else { sorted_by(rows, bucket) };
     let (mut ranges, mut start) = (Vec::new(), 0);
     while start < sorted.len() {
-        // Buckets of less than half a task join the next.
+        // A bucket of less than half a task is joined to the next bucket.
         let last = bucket(sorted[(start + size / 2).min(sorted.len() - 1)]);
         let count = sorted[start..].partition_point(|&row| tasks == 1 || bucket(row) <= last);
         ranges.extend(pieces(start..start + count, count.div_ceil(count.div_ceil(size))));
@@ -28,7 +28,7 @@ pub(super) fn partition_rows(
     (sorted, ranges)
 }
 
-/// The rows in order of position, and how many there are at each.
+/// The rows in order of position, and the number of rows at each position.
 pub(super) fn by_position(rows: &[usize], waves: &Waves) -> (Vec<usize>, Vec<usize>) {
     let keys: Vec<i64> = rows.iter().map(|&row| waves.key(row)).collect();
     let order = sorted_by(&(0..rows.len()).collect::<Vec<_>>(), |i| keys[i]);
@@ -59,7 +59,7 @@ pub(super) fn sorted_by(rows: &[usize], key: impl Fn(usize) -> i64) -> Vec<usize
     sorted
 }
 
-/// The keys of `rows` in ascending order, each once. They lie from `low` to `high`.
+/// The distinct keys of `rows`, in ascending order. Every key must lie in `low..=high`.
 pub fn distinct(rows: &[usize], (low, high): (i64, i64), key: impl Fn(usize) -> i64) -> Vec<i64> {
     if high.abs_diff(low) <= 4 * rows.len() as u64 {
         let mut is_present = vec![false; (high - low) as usize + 1];

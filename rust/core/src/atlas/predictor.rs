@@ -1,7 +1,8 @@
 //! A fit's coefficients, laid out for [`apply`](super::apply) and kept between its calls.
 //!
-//! The intercept and the Fourier terms reach 5e6 and cancel, so they are summed in `f64`, once for
-//! each position, into a table. A row then costs one table row and its other terms.
+//! The intercept and the Fourier terms can reach 5e6 and cancel each other, so they are summed in
+//! `f64`, once for each position, into a table. A row's prediction is then one row of that table
+//! plus the row's other terms.
 
 use super::aligned::{Aligned, LINE};
 use super::design::Waves;
@@ -9,19 +10,21 @@ use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
 use crate::simd::{Kernel, Simd, Vector};
 
-/// A table of every position is kept if it has at most this many values, and terms in them.
+/// The table of every position is kept between calls if it has at most `KEPT_VALUES` values, and
+/// takes at most `KEPT_TERMS` multiply-adds to compute.
 const KEPT_VALUES: usize = 1 << 23;
 const KEPT_TERMS: usize = 1 << 31;
 /// Vectors of a table row that are computed side by side.
 const UNROLL: usize = 4;
 
 pub struct Predictor {
-    /// The distance between rows, here and in tables: whole groups of the widest vectors.
+    /// The values from one row to the next, in the coefficients and in tables. It is a multiple of
+    /// [`UNROLL`] of the widest vectors.
     pub(super) stride: usize,
     constant: Aligned,
     fourier: Aligned,
     pub(super) dense: Aligned,
-    /// The table of every position within the bounds, unless it is too large.
+    /// The table of every position within the bounds, or `None` if that would be too large.
     pub(super) kept: Option<Aligned>,
 }
 

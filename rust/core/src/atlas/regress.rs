@@ -1,4 +1,4 @@
-//! From moments to coefficients, and to the variance that coefficients leave.
+//! Solves for the coefficients from moments, and computes the residual sums of squares.
 
 use faer::{Mat, MatRef};
 
@@ -6,12 +6,15 @@ use super::moments::Moments;
 use super::solve::{COPIES, Factorization, Pivots, find_pivots, noise_cut, solve_with_fallbacks};
 use crate::runtime::error::{Error, Result};
 
-/// A column is dropped when the kept ones leave less than this share of its squared norm.
+/// A column is dropped when the kept columns leave less than this share of its squared norm
+/// unexplained.
 const RANK_CUT: f64 = 1e-10;
-/// The least scale of a Fourier column, as a share of its raw norm. A slow cosine is 1 minus almost
-/// nothing, and scaling by that alone would turn its rounding error into a regressor.
+/// The least scale of a Fourier column, as a share of its uncentred norm. A slow cosine is almost
+/// exactly 1, and scaling it by its tiny centred norm would turn its rounding error into a
+/// regressor.
 const FOURIER_FLOOR: f64 = 1e-3;
-/// With other terms eliminated, a column is dropped when less than this share of it is left.
+/// After other terms have been eliminated, a column is dropped when less than this share of its
+/// squared norm is left.
 const ELIMINATED_CUT: f64 = 1e-12;
 
 #[derive(Clone, Copy)]
@@ -30,13 +33,14 @@ pub struct Regression {
     pub slopes: Mat<f64>,
     /// `(dims)`: the coefficient of the constant column.
     pub intercept: Vec<f64>,
-    /// Of the design itself, whatever the ridge.
+    /// The rank of the design without ridge.
     pub rank: usize,
     pub factorization: Factorization,
 }
 
-/// Means and centred sums: those of some rows, or what is left of them once other terms have been
-/// eliminated, in which case the count is no whole number.
+/// The means and centred sums of the normal equations. They are either some rows' moments, or what
+/// remains of the moments after other terms have been eliminated, in which case `count` is not a
+/// whole number.
 pub(super) struct Equations<'a> {
     pub count: f64,
     pub mean_z: Vec<f64>,
@@ -72,7 +76,7 @@ impl<'a> Equations<'a> {
         self.zz[(i, j)] + weight * self.mean_z[i] * self.mean_z[j]
     }
 
-    /// The squares by which the model's columns are scaled.
+    /// The squared norm that each of the model's columns is to be scaled by.
     fn squares(&self, model: &Model) -> Vec<f64> {
         let floor = |i: usize| match i < model.fourier {
             true => FOURIER_FLOOR.powi(2) * self.entry(self.count, i, i),
@@ -101,14 +105,15 @@ pub(super) struct System<'a> {
 }
 
 impl<'a> System<'a> {
-    /// Scaled to a unit diagonal.
+    /// Scales the equations to a unit diagonal.
     pub fn new(equations: &'a Equations, model: Model<'a>) -> Self {
         let cut = if model.ridge > 0.0 { noise_cut(model.columns.len()) } else { RANK_CUT };
         Self::scaled(equations, model, &equations.squares(&model), cut)
     }
 
-    /// The same columns, once other terms have been eliminated to give `rest`. They keep their
-    /// scales: where those terms explain a column, what is left of it is only rounding error.
+    /// The system for the same columns, after other terms have been eliminated to give `rest`. The
+    /// columns keep their original scales. Where the eliminated terms explain a column, only
+    /// rounding error remains of it, which rescaling would magnify.
     pub fn after_eliminating(&self, rest: &'a Equations) -> Self {
         let (all, mut squares) =
             (self.equations.squares(&self.model), vec![0.0; self.scales.len()]);
@@ -116,14 +121,14 @@ impl<'a> System<'a> {
         Self::scaled(rest, self.model, &squares, noise_cut(squares.len()).max(ELIMINATED_CUT))
     }
 
-    /// Columns whose square is 0 are dropped.
+    /// Scales each column by the root of its entry in `squares`, and drops the column if that is 0.
     fn scaled(equations: &'a Equations, model: Model<'a>, squares: &[f64], cut: f64) -> Self {
         let (used, weight) = (model.columns, equations.weight(&model));
         let entry = |i: usize, j: usize| equations.entry(weight, used[i], used[j]);
         let scale = |&square: &f64| if square > 0.0 { square.sqrt().recip() } else { 0.0 };
         let scales: Vec<f64> = squares.iter().map(scale).collect();
         let gram = Mat::from_fn(used.len(), used.len(), |i, j| match i == j && squares[i] > 0.0 {
-            // Exactly 1 where the square is the entry, so that pivot ties always break the same way.
+            // Dividing gives exactly 1, so that ties between pivots always break the same way.
             true => (entry(i, i) + model.ridge) / squares[i],
             false => entry(i.min(j), i.max(j)) * scales[i.min(j)] * scales[i.max(j)],
         });
@@ -168,7 +173,8 @@ pub fn regress(moments: &Moments, model: &Model) -> Result<Regression> {
     if model.ridge > 0.0 { System::new(&equations, *model) } else { plain }.solve(rank)
 }
 
-/// The sum of squares of `x - constant - z slopes` over the rows behind `moments`, for each dim.
+/// The sum of squares of `x - constant - z slopes` over the rows that `moments` summarises, for
+/// each dim.
 pub fn residual_squares(moments: &Moments, constant: &[f64], slopes: MatRef<f64>) -> Vec<f64> {
     // A model of one block, or of low rank, leaves most slopes at 0.
     let is_used = |&j: &usize| slopes.row(j).iter().any(|&slope| slope != 0.0);

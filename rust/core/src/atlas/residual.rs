@@ -13,29 +13,32 @@ use crate::runtime::error::{Error, Result};
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{DType, Kernel, Simd, Vector, prefetch};
 
-/// Values in a table that is made for one call. Positions beyond that are taken in bands.
+/// The most values in a table of positions that is made for one call. If the rows have more
+/// positions than fit, they are handled a table at a time.
 const TABLE_VALUES: usize = 1 << 21;
-/// Values in a table that the last-level cache holds. Reading a row of that for every row costs less
-/// than leaving the order of memory, in which each fresh page is written just after it is cleared.
+/// The most values in a table of positions that stays in the last-level cache. With such a table,
+/// rows are visited in memory order and not by position. A table row must then be read for every
+/// row, but each fresh page of the output is written just after the system has cleared it.
 const CACHED: usize = 1 << 20;
 /// Rows computed side by side.
 const UNROLL: usize = 4;
-/// Rows whose dense columns are found in one go, so that their cache misses overlap.
+/// Rows whose dense columns are computed together, so that their cache misses overlap.
 const GATHERED: usize = 16 * UNROLL;
-/// Elements in a task: several sequences, and enough that threads seldom fault on one huge page.
+/// Elements in a task: several sequences, and enough that two threads seldom fault on the same huge
+/// page.
 const TASK: usize = 1 << 22;
 
-/// A table, `(1, entries, dims)`, whose entries are part of the prediction of the rows that have one.
+/// A `(1, entries, dims)` table. A row that has an entry gets that entry added to its prediction.
 pub struct Lookup<'a> {
     pub index: Index<'a>,
     pub table: View<'a>,
-    /// Whether an entry is the whole prediction of its rows.
+    /// Whether an entry replaces the rest of the prediction, instead of adding to it.
     pub replaces: bool,
 }
 
 pub struct Prediction<'a> {
     pub predictor: &'a Predictor,
-    /// Its waves have the angles and bounds that the predictor was made with.
+    /// The design's waves must have the angles and bounds that `predictor` was made with.
     pub design: Design<'a>,
     pub lookups: Vec<Lookup<'a>>,
     /// -1 subtracts the prediction and 1 adds it.
@@ -44,15 +47,16 @@ pub struct Prediction<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// `out` has the shape of `x`, and may be `x`. The other rows are copied to it.
+    /// `out` has the shape of `x`, and may be `x`. Rows that are not listed are copied unchanged.
     Whole,
     /// Nothing is written, but a value that is not finite or would overflow is still an error.
     Check,
-    /// `out` has only some consecutive rows, which start with this one. The others are not written.
+    /// `out` holds only a range of rows, which starts at this row. Rows that are not listed are not
+    /// written.
     From(usize),
 }
 
-/// Writes `x + sign * prediction` to `rows` of `out`. They are ascending.
+/// Writes `x + sign * prediction` to `rows` of `out`. `rows` must be ascending.
 pub fn apply(
     workers: &Workers,
     x: &View,
@@ -71,8 +75,9 @@ pub fn apply(
     let zeros = Aligned::zeros(predictor.stride)?;
 
     let run = |table: &[f64], keys: Option<&[i64]>, rows: &[usize]| {
-        // Rows of one position share their table row while it is in cache. Each task sorts its own,
-        // which is not enough in a small batch.
+        // Rows of one position share their table row while it is in cache. In a large batch each
+        // task sorts its own rows. A small batch's tasks have too few rows for that, so the whole
+        // batch is sorted first.
         let sorted = (rows.len() <= most_rows).then(|| sorted_by(rows, |row| waves.key(row)));
         let tasks: Vec<&[usize]> = sorted.as_deref().unwrap_or(rows).chunks(task_rows).collect();
         let streams = is_default && sorted.is_none() && table.len() <= CACHED;
@@ -119,18 +124,20 @@ struct Pass<'a> {
     prediction: &'a Prediction<'a>,
     /// Whether each task is to put its rows in order of position.
     sorts: bool,
-    /// Whether rows go in the order of memory instead, by the usual terms alone.
+    /// Whether rows stay in memory order and take [`Pass::stream`], the fast path for `f32` and the
+    /// default terms.
     streams: bool,
-    /// The keys of the table's rows, unless it has every position within the bounds.
+    /// The position of each row of `table`, or `None` if the table has every position within the
+    /// bounds.
     keys: Option<&'a [i64]>,
     table: &'a [f64],
-    /// Stands for the table row where a lookup replaces the regression.
+    /// Used in place of the table row where a lookup replaces the regression.
     zeros: &'a [f64],
     out: &'a Output<'a>,
     mode: Mode,
 }
 
-/// Gives the first row whose result is NaN or would overflow.
+/// A task over some rows. Returns the first row whose result is NaN or would overflow.
 impl Kernel for (&Pass<'_>, &[usize]) {
     type Output = Option<usize>;
 
@@ -140,7 +147,7 @@ impl Kernel for (&Pass<'_>, &[usize]) {
     }
 }
 
-/// What a lookup has for rows that are computed side by side.
+/// One lookup's entries for the rows of a [`RowBlock`].
 struct Entries<'a> {
     rows: Rows<'a, UNROLL>,
     /// 1 for a row that uses its entry, and 0 for any other.
@@ -155,7 +162,8 @@ struct RowBlock<'a> {
     to: Option<OutputRows<'a, UNROLL>>,
     to_ahead: Rows<'a, UNROLL>,
     table: [&'a [f64]; UNROLL],
-    /// The table row of later rows. The activations stream the table out of cache between tasks.
+    /// The next block's table row, to prefetch. Between tasks, the activations push the table out
+    /// of cache.
     table_ahead: &'a [f64],
     /// For each dense column: its slopes, and its value in each row.
     dense: &'a [(&'a [f64], [f64; UNROLL])],
@@ -174,8 +182,8 @@ impl<'a> Pass<'a> {
         &self.table[place * stride..][..stride]
     }
 
-    /// Fills `found` from the lookups that have something for these rows. Gives the rows that one
-    /// of them replaces.
+    /// Fills `found` from the lookups that have an entry for any of `rows`. Returns, for each row,
+    /// whether a lookup replaces its prediction.
     #[inline(always)]
     fn look_up(
         &self,
@@ -214,7 +222,8 @@ impl<'a> Pass<'a> {
         let (mut columns, mut entries) = (vec![0.0; GATHERED * dense.len()], Vec::new());
         let mut first_fault = None::<usize>;
         let first = if let Mode::From(first) = self.mode { first } else { 0 };
-        // A short last group repeats the last row, which is read before it is written.
+        // A short last block repeats the last row. That is safe in place, because each vector is
+        // read from all the rows before it is written to any.
         let group = |start: usize| std::array::from_fn(|r| sorted[(start + r).min(rows.len() - 1)]);
         for start in (0..rows.len()).step_by(UNROLL) {
             let (some, ahead) = (group(start), group(start + UNROLL));
@@ -270,7 +279,8 @@ impl<'a> Pass<'a> {
         first_fault
     }
 
-    /// [`Pass::sweep`] for `streams`, with the same bits. It takes one row after another.
+    /// The fast path of [`Pass::sweep`] when `streams` is set, with the same bits. It finishes one
+    /// row before it starts the next.
     #[inline(always)]
     fn stream<V: Vector<Scalar = f64>>(
         &self,
@@ -307,8 +317,9 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Sets a lane of `faults` to 1 where a result is NaN or would overflow. It takes `W` vectors of
-    /// each row at a time: with one, the loop's own bookkeeping costs as much as its arithmetic.
+    /// Applies the prediction over a range of vectors, and sets a lane of `faults` to 1 where a
+    /// result is NaN or would overflow. Each iteration takes `W` vectors of each row: with only
+    /// one, the loop's overhead costs as much as its arithmetic.
     #[inline(always)]
     fn sweep<V: Vector<Scalar = f64>, const W: usize>(
         &self,

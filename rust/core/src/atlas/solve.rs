@@ -1,8 +1,9 @@
-//! Symmetric systems, by the ladder LLT → LDLT → LBLT.
+//! Solves symmetric systems by LLT, falling back to LDLT and then to LBLT.
 //!
 //! Waiting for faer to report an error is not enough. Its LLT accepts about half of all exactly
 //! singular Gram matrices, its LDLT fails only on an exact zero, and its LBLT never fails and
-//! divides by zero pivots. So a rung is accepted only after a check of its pivots and its residual.
+//! divides by zero pivots. So a factorization is accepted only after a check of its pivots and its
+//! residual.
 
 use faer::linalg::matmul::matmul;
 use faer::linalg::solvers::Solve;
@@ -10,7 +11,7 @@ use faer::{Accum, Mat, MatRef, Par, Side};
 
 use crate::runtime::error::{Error, Result};
 
-/// At most how many copies of its matrix and its right side a solve holds at once.
+/// The most copies of the matrix and the right-hand side that a solve holds at once.
 pub(super) const COPIES: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -100,8 +101,8 @@ fn solves(a: MatRef<f64>, b: MatRef<f64>, x: MatRef<f64>) -> bool {
     }) && x.is_all_finite()
 }
 
-/// Tries the rungs in turn. Unknowns that `pivots` dropped are 0. Their equations must hold too,
-/// unless the caller has chosen to `truncate` the system.
+/// Tries each factorization in turn. The unknowns that `pivots` dropped are set to 0. Their
+/// equations must still hold, unless the caller has chosen to `truncate` the system.
 pub(super) fn solve_with_fallbacks(
     a: MatRef<f64>,
     b: MatRef<f64>,
@@ -139,7 +140,7 @@ pub(super) fn solve_with_fallbacks(
 fn solve_lblt(a: MatRef<f64>, b: MatRef<f64>) -> Mat<f64> {
     let (factors, size) = (a.lblt(Side::Lower), a.nrows());
     let (diagonal, below) = (factors.B_diag(), factors.B_subdiag());
-    // A column that is all zeros is divided by its zero pivot.
+    // faer divides a column of zeros by its zero pivot, which leaves NaN in L.
     let l = Mat::from_fn(size, size, |i, j| {
         Some(factors.L()[(i, j)]).filter(|l| l.is_finite()).unwrap_or(0.0)
     });
@@ -184,7 +185,7 @@ fn equilibrate(a: MatRef<f64>) -> Vec<f64> {
     scales
 }
 
-/// Solves `a x = b` for a finite, symmetric `a`, by the first rung that passes its checks.
+/// Solves `a x = b` for a finite, symmetric `a`, by the first factorization that passes its checks.
 pub fn solve_symmetric(a: MatRef<f64>, b: MatRef<f64>) -> Result<(Mat<f64>, Factorization)> {
     crate::runtime::memory::require(COPIES * a.nrows() * (a.nrows() + b.ncols()))?;
     let (size, scales) = (a.nrows(), equilibrate(a));

@@ -10,8 +10,8 @@ pub fn extent(values: &[i64], rows: &[usize]) -> (i64, i64) {
     rows.iter().fold((i64::MAX, i64::MIN), widen)
 }
 
-/// The mean, population SD, lowest and highest of `values` at some rows, of which there is one at
-/// least. With `keys`, a row's value is that of its key, or minus infinity past the end.
+/// The mean, population SD, minimum and maximum of `values` at `rows`, which must not be empty.
+/// With `keys`, a row's value is `values[keys[row]]`, or minus infinity if the key is out of range.
 pub fn spread(values: &[f64], keys: Option<&[i64]>, rows: &[usize]) -> [f64; 4] {
     let value = |row: usize| match keys {
         Some(keys) => values.get(keys[row] as usize).copied().unwrap_or(f64::NEG_INFINITY),
@@ -36,7 +36,7 @@ pub fn spread(values: &[f64], keys: Option<&[i64]>, rows: &[usize]) -> [f64; 4] 
     [origin + mean, (squares / count).sqrt(), low, high]
 }
 
-/// In several chains, which the compiler puts in the lanes of a vector.
+/// Sums `term` of each value in eight independent chains, which the compiler vectorises.
 fn sum(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
     let ((whole, rest), mut chains) = (values.as_chunks::<8>(), [0.0; 8]);
     for some in whole {

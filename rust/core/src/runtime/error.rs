@@ -2,7 +2,8 @@
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// `row` counts through the leading axes in C order.
+    /// A problem in one row, whose message is split so that the caller can renumber the row. `row`
+    /// counts through the leading axes in C order.
     #[error("{before} row {row}{after}")]
     Row { before: String, row: usize, after: &'static str },
     #[error("{0}")]

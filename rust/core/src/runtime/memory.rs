@@ -1,13 +1,14 @@
-//! Finds out that memory is short before a job starts, while that can still be an error.
+//! Detects a shortage of memory before a job starts, while that can still be reported as an error.
 //!
 //! `Vec` aborts the process when an allocation fails, and faer panics. Neither has a fallible form
-//! of most operations, so a job asks for all that it will need at once, and hands it back untouched.
+//! of most operations. So a job first allocates all the memory that it will need in one piece, and
+//! frees that piece untouched.
 
 use super::error::{Error, Result};
 
-/// For what a job does not count: faer's packing buffers, threads' stacks and small vectors.
-/// With less address space than this, glibc also fails to make a thread's arena. It then tries again
-/// at each allocation, and takes 64 MB from under a running job.
+/// An allowance for what a job does not count: faer's packing buffers, threads' stacks and small
+/// vectors. With less free address space than this, glibc also fails to create a thread's arena.
+/// glibc then retries at each allocation, and may take 64 MB that a running job was counting on.
 const SLACK: usize = 128 << 20;
 
 /// Fails unless there is room for this many `f64` values.

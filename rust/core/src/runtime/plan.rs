@@ -1,4 +1,8 @@
-//! How a `(batch, length, dim)` array is cut into blocks, chunks, runs, panels and tiles.
+//! How the work on a `(batch, length, dim)` array is divided.
+//!
+//! A *block* is the channels and sequences of one task. A task walks through time a *chunk* of
+//! steps at a time. A *tile* is one chunk of one vector of channels, and a *panel* is a few
+//! adjacent tiles.
 
 use std::ops::Range;
 
@@ -7,14 +11,15 @@ use crate::simd::{MAX_LANES, Vector};
 
 /// The steps in a chunk.
 pub const CHUNK: usize = TILE_ROWS;
-/// Wider blocks share each page and each copy of B and C among more tiles.
+/// The most channels in a block. A wider block shares each page, and each copy of B and C, among
+/// more tiles.
 pub const WIDEST_BLOCK: usize = 256;
 /// The most tiles in a [`Panel`].
 pub const PANEL_TILES: usize = 4;
 const PANEL_WIDTH: usize = PANEL_TILES * MAX_LANES;
-/// Short sequences share a block, and so its buffers and parameters, up to this many steps.
+/// Short sequences share a block, with its buffers and parameters, up to this many steps in all.
 const STEPS_PER_BLOCK: usize = 8 * CHUNK;
-/// They do not if that would leave fewer blocks than this.
+/// Sequences do not share blocks if that would leave fewer blocks than this.
 const FEWEST_BLOCKS: usize = 16;
 
 /// One task: some channels, all in the same group, of one sequence or of several short ones.
@@ -25,7 +30,8 @@ pub struct Block {
 }
 
 impl Block {
-    /// The sequence and the step of the chunk after `steps`, going forward or else back.
+    /// The sequence and the first step of the chunk that a pass takes after `steps`. `forward` is
+    /// the pass's direction in time.
     #[inline(always)]
     pub fn next_chunk(
         sequence: usize,
@@ -41,7 +47,8 @@ impl Block {
         }
     }
 
-    /// Aims at the panel after this one, which may be the first of the `next` chunk.
+    /// Aims the prefetcher at the panel after `panel`, which may be the first panel of the `next`
+    /// chunk.
     #[inline(always)]
     pub fn aim(
         &self,
@@ -59,8 +66,9 @@ impl Block {
 
 /// A few adjacent tiles of one chunk.
 ///
-/// Widths are often multiples of 256, which puts all the rows of one tile in the same few sets and
-/// banks of the cache. Going across a panel before going down it spreads them out.
+/// `dim` is often a multiple of 256, which puts all the rows of one tile in the same few sets and
+/// banks of the cache. Visiting every tile of a panel before the next steps spreads the accesses
+/// out.
 #[derive(Clone, Default)]
 pub struct Panel {
     pub sequence: usize,
@@ -82,17 +90,20 @@ impl Panel {
     }
 }
 
+/// The blocks of an array: every pair of a range of sequences and a range of channels.
 pub struct Blocks {
     sequences: Vec<Range<usize>>,
     channels: Vec<Range<usize>>,
-    /// The channels of the last sequences.
+    /// The channel ranges for the last range of sequences, which may be narrower than `channels`.
     last: Vec<Range<usize>>,
 }
 
 impl Blocks {
-    /// For work in which a channel's result does not depend on its block.
+    /// Blocks for work in which a channel's result does not depend on its block, so that the split
+    /// may depend on the thread count.
     ///
-    /// Wide blocks use memory best. The last ones are narrow, so that the threads finish together.
+    /// Wide blocks use memory best. The last blocks are narrow, so that the threads finish
+    /// together.
     pub fn for_threads(u: &View, per_group: usize, widest: usize, threads: usize) -> Self {
         let [batch, _, dim, _] = u.shape();
         let narrowest = (batch * dim / threads).min(PANEL_WIDTH);
@@ -104,7 +115,8 @@ impl Blocks {
         blocks
     }
 
-    /// For work that sums over blocks. These ignore the threads, and so do the sums' bits.
+    /// Blocks for work that sums over blocks. The split ignores the thread count, so the bits of
+    /// the sums do not depend on it.
     pub fn for_sums(u: &View, per_group: usize, widest: usize) -> Self {
         Self::new(u, per_group, 0..widest, FEWEST_BLOCKS)
     }

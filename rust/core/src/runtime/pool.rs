@@ -1,6 +1,8 @@
-//! Runs numbered tasks on the calling thread and its helpers, with a way to interrupt them.
+//! Runs numbered tasks on the calling thread and on helper threads, with a way to interrupt the
+//! tasks.
 //!
-//! The helpers are another library's threads if it lends them, and otherwise a private pool.
+//! The helpers are the host library's threads if the caller lends those, and otherwise a private
+//! pool.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -18,14 +20,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Work per thread, in element operations, below which waking the thread costs more than it saves.
 const WORK_PER_THREAD: usize = 1 << 18;
 
-/// Another library's threads. It calls the job on up to that many at once, of which the calling
-/// thread is one, and returns when all are done.
+/// The threads of a host library, such as torch. `pool(count, job)` calls `job` on up to `count`
+/// threads at once, the calling thread included, and returns when all those calls have ended.
 pub type HostPool<'a> = &'a (dyn Fn(usize, &(dyn Fn() + Sync)) + Sync);
 
 struct Pool {
     threads: ThreadPool,
-    /// A call gives jobs only to idle threads. A job in the queue would make it wait for whatever
-    /// long call has them.
+    /// The number of idle threads. A call gives jobs only to idle threads, since a queued job would
+    /// make the call wait for whatever long call is using the pool.
     idle: AtomicUsize,
 }
 
@@ -48,7 +50,8 @@ impl Pool {
             .thread_name(|i| format!("vortex-rs-{i}"))
             .build()
             .map_err(|error| Error::Invalid(format!("cannot start {size} threads: {error}")))?;
-        // A thread's first allocation may reserve an arena. That must not follow `memory::require`.
+        // A thread's first allocation may reserve a malloc arena. Do that now, so that the arena
+        // cannot take memory that `memory::require` has found free.
         threads.broadcast(|_| drop(std::hint::black_box(Box::new(0u8))));
         Ok(Pool { threads, idle: AtomicUsize::new(size) })
     }
@@ -94,7 +97,8 @@ pub struct Cancellation<'a> {
 }
 
 impl Cancellation<'_> {
-    /// [`Cancellation::check`] for small pieces of work, beside which even reading the clock is slow.
+    /// Like [`Cancellation::check`], but checks only once enough `work` has built up. For small
+    /// pieces of work, even reading the clock would be slow.
     #[inline(always)]
     pub fn check_before(&self, work: usize) -> Result<()> {
         let total = self.unchecked_work.take().saturating_add(work);
@@ -114,10 +118,11 @@ impl Cancellation<'_> {
 }
 
 impl<'a> Workers<'a> {
-    /// `interrupted` is called now and then, on the thread that runs the kernel.
+    /// `interrupted` is polled on the thread that runs the kernel, and returns true to stop the
+    /// kernel.
     ///
-    /// This takes a process-wide lock. Call it where no other thread can fork: in Python, while
-    /// holding the GIL.
+    /// This function takes a process-wide lock, so call it only where no other thread can fork: in
+    /// Python, while holding the GIL.
     pub fn new(
         isa: Isa,
         threads: usize,
@@ -212,7 +217,8 @@ impl<'a> Workers<'a> {
                 }
                 before_each();
                 if let Err(error) = cancellation.check().and_then(|()| task(index, &cancellation)) {
-                    // Earlier tasks have started and will finish, so the first failure is found.
+                    // Start no more tasks. All earlier tasks have started and will finish, so the
+                    // failure with the lowest index is still found.
                     next.fetch_max(count, Relaxed);
                     let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
                     if failure.as_ref().is_none_or(|(first, _)| index < *first) {

@@ -33,7 +33,8 @@ impl F32x8 {
     }
 
     methods! {
-        // Within each half, interleaves the two and adds the two results.
+        // Within each 128-bit half, interleaves `self` and `other`, and adds the low result to the
+        // high.
         fn fold(self, other: Self) -> Self {
             Self(_mm256_unpacklo_ps(self.0, other.0)) + Self(_mm256_unpackhi_ps(self.0, other.0))
         }
@@ -50,7 +51,7 @@ impl F32x8 {
             let bits = _mm256_castps_si256(self.0);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
             let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
-            // All ones is a NaN too.
+            // For a NaN the mask is all ones, which is a NaN in bfloat16 too.
             let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0));
             let high = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
             _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high))
@@ -75,7 +76,7 @@ impl Vector for F32x8 {
             Self(_mm256_blendv_ps(otherwise.0, then.0, below))
         }
         fn split(self) -> (Self, Self) {
-            // These return their second operand when it is NaN.
+            // `max` and `min` return their second operand if it is NaN, so NaN passes through.
             let x = _mm256_max_ps(Self::constant(EXPONENT_32.low).0, self.0);
             EXPONENT_32.split(Self(_mm256_min_ps(Self::constant(EXPONENT_32.high).0, x)))
         }
@@ -86,7 +87,8 @@ impl Vector for F32x8 {
             let (a, b) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             (Self(_mm256_permute2f128_ps::<0x20>(a, b)), Self(_mm256_permute2f128_ps::<0x31>(a, b)))
         }
-        // Moves between the halves of a vector are slow. With `zip`, every round would make them.
+        // Shuffles across the 128-bit halves are slow, and the default `transpose` makes them in
+        // every round.
         fn transpose(square: &mut [Self; MAX_LANES]) -> () {
             for _ in 0..2 {
                 let before = *square;

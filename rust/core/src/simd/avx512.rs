@@ -22,7 +22,8 @@ vector_type! { F64x8(__m512d), _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm5
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-/// Defines what both types do alike. In the moves, bytes outside a mask are never touched.
+/// Defines the methods that both vector types share. A masked load or store never touches the bytes
+/// outside its mask.
 macro_rules! shared_methods {
     () => {
         #[inline(always)]
@@ -62,7 +63,8 @@ fn masks(count: usize) -> [u64; 2] {
 }
 
 impl F32x16 {
-    // `zip` of each quarter by itself; and the even quarters of both, then the odd ones.
+    // `zip_within` is `zip` within each 128-bit quarter. `unzip_quarters` returns the even quarters
+    // of both vectors, and then the odd quarters.
     methods! {
         fn zip_within(self, other: Self) -> (Self, Self) {
             (Self(_mm512_unpacklo_ps(self.0, other.0)), Self(_mm512_unpackhi_ps(self.0, other.0)))
@@ -112,7 +114,8 @@ impl Vector for F32x16 {
         }
     }
 
-    // `zip` overwrites an operand, so that each use also costs a copy. These shuffles do not.
+    // The permute in `zip` overwrites an operand, so each use also costs a copy. These shuffles
+    // need none.
     #[inline(always)]
     fn transpose(square: &mut [Self; MAX_LANES]) {
         for _ in 0..2 {

@@ -2,7 +2,8 @@
 
 use super::Kernel;
 
-/// An instruction set that this CPU supports. There is no way to make any other.
+/// An instruction set that this CPU supports. No other can be constructed, which makes [`Isa::run`]
+/// safe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Isa(Level);
 

@@ -34,7 +34,7 @@ const ATANH_32: [f64; 5] = [
     0.280_120_223_760_604_86,
 ];
 
-/// Its Taylor series.
+/// Taylor series of `2 atanh(s) / s` in `s²`.
 const ATANH_64: [f64; 17] = {
     let (mut terms, mut i) = ([0.0; 17], 0);
     while i < terms.len() {
@@ -66,14 +66,14 @@ pub fn exp2<V: Vector>(x: V) -> V {
     exp2_all([x])[0]
 }
 
-/// [`exp2`] of each, stage by stage. One after another, their long chains of dependent operations
-/// would fill the processor's queue and leave its units idle.
+/// [`exp2`] of each vector, with their stages interleaved. Computed one after another, the long
+/// chains of dependent operations would fill the processor's queue and leave its units idle.
 #[inline(always)]
 pub fn exp2_all<V: Vector, const K: usize>(x: [V; K]) -> [V; K] {
     powers::<V, K, false>(x)
 }
 
-/// Exponents of less than this size give normal numbers.
+/// `2^x` is a normal number for any `x` of less than this magnitude.
 pub const MODERATE: f64 = 124.0;
 
 #[inline(always)]
@@ -97,7 +97,8 @@ pub fn decays<V: Vector, const K: usize>(dt: V, a: &[V; K]) -> [V; K] {
     decays_if::<V, K, false>(dt, a)
 }
 
-/// [`decays`], which is quicker if every exponent is known to be within [`MODERATE`] of 0.
+/// Like [`decays`], and quicker with `IS_MODERATE`, which promises that every exponent is within
+/// [`MODERATE`] of 0.
 #[inline(always)]
 pub fn decays_if<V: Vector, const K: usize, const IS_MODERATE: bool>(dt: V, a: &[V; K]) -> [V; K] {
     let mut exponents = *a;
@@ -107,7 +108,7 @@ pub fn decays_if<V: Vector, const K: usize, const IS_MODERATE: bool>(dt: V, a: &
     powers::<V, K, IS_MODERATE>(exponents)
 }
 
-/// The larger magnitude, where `largest` is one already. NaN is passed over.
+/// The maximum of `largest` and `|x|`. A NaN in `x` is ignored.
 #[inline(always)]
 pub fn larger<V: Vector>(largest: V, x: V) -> V {
     largest.if_below(x.abs(), x.abs(), largest)
@@ -120,7 +121,7 @@ pub fn silu<V: Vector>(x: V) -> (V, V) {
     (value, slope)
 }
 
-/// [`silu`] of each, stage by stage.
+/// [`silu`] of each vector, with their stages interleaved as in [`exp2_all`].
 #[inline(always)]
 pub fn silu_all<V: Vector, const K: usize>(x: &[V; K]) -> ([V; K], [V; K]) {
     let (one, mut values) = (V::constant(1.0), *x);
@@ -203,7 +204,7 @@ mod tests {
     use super::*;
     use crate::simd::{Isa, Kernel, Simd};
 
-    /// Gives exp2, sigmoid and softplus of one value.
+    /// Returns exp2, sigmoid and softplus of one value.
     struct Evaluate<T>(T);
 
     impl<T: Real> Kernel for Evaluate<T> {
@@ -249,7 +250,7 @@ mod tests {
         check_bounds::<f64>(f64::EPSILON, 700.0);
     }
 
-    /// Whether the two ways to a decay agree.
+    /// Returns whether a decay is the same with and without `IS_MODERATE`.
     struct Moderate<T>(T);
 
     impl<T: Real> Kernel for Moderate<T> {

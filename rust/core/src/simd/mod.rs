@@ -2,11 +2,11 @@
 //!
 //! The vector types are private to this module. A kernel meets them only as the type argument of
 //! [`Kernel::run`], which [`Isa::run`] calls after checking the CPU. That is the safety argument
-//! for every intrinsic below.
+//! for every intrinsic in this module.
 //!
-//! Everything that a kernel calls with vectors must be `#[inline(always)]` and must not be a
-//! closure: only code inlined into the dispatcher is compiled with its target features. The way to
-//! make a real call is `outlined!`.
+//! Everything that a kernel calls with vectors must be `#[inline(always)]` and must not be a plain
+//! closure, because only code that is inlined into the dispatcher is compiled with the dispatcher's
+//! target features. To make a real function call, use `outlined!`.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -59,8 +59,8 @@ macro_rules! needs_features {
     };
 }
 
-/// Compiles a body once for the vector type, however many callers it has. A large routine that is
-/// inlined at every call takes minutes to compile.
+/// Compiles `$body` as a function of its own, with the vector type's target features. A large
+/// routine that is inlined at every call takes minutes to compile.
 macro_rules! outlined {
     ($vector:ty, $body:block) => {
         <$vector>::outlined(
@@ -134,10 +134,12 @@ pub trait Real: Arithmetic + Default + Send + Sync + 'static {
 pub trait Vector: Arithmetic {
     type Scalar: Real;
     const LANES: usize;
-    /// The factor that [`Vector::scale`] divides by. Where a power of two is built from exponent
-    /// bits it is 2, so that results just below the largest float do not overflow early.
+    /// The factor that [`Vector::scale`] divides by. The factor is 2 for types that build a power
+    /// of two from exponent bits, so that results just below the largest float do not overflow
+    /// early.
     const HEADROOM: f64 = 2.0;
-    /// The vectors in a row of a product's tile: 4 with 32 registers, and 2 with 16.
+    /// How many vectors wide a block of values held in registers may be: 4 with 32 registers, and 2
+    /// with 16.
     const REGISTER_BLOCK: usize = 4;
 
     fn splat(value: Self::Scalar) -> Self;
@@ -148,12 +150,14 @@ pub trait Vector: Arithmetic {
     fn abs(self) -> Self;
     /// `then` where `self < bound`, and `otherwise` elsewhere, NaN included.
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
-    /// Splits off the nearest integer `k`: gives `self - k` and a token for [`Vector::scale`].
+    /// Splits off the nearest integer `k`. Returns `self - k`, and `k` in the encoding that
+    /// [`Vector::scale`] takes.
     fn split(self) -> (Self, Self);
     /// `self * 2^k / HEADROOM`, or 0 where that would be near or below the smallest normal.
     fn scale(self, exponent: Self) -> Self;
-    /// [`Vector::split`] and [`Vector::scale`] for values within [`math::MODERATE`] of 0, or NaN.
-    /// They give the same bits, and need no guard against leaving the range of exponents.
+    /// [`Vector::split`] for values that are NaN or within [`math::MODERATE`] of 0. Together with
+    /// [`Vector::scale_moderate`] it gives the same bits, without the guard against leaving the
+    /// range of exponents.
     #[inline(always)]
     fn split_moderate(self) -> (Self, Self) {
         let is_single = Self::Scalar::DTYPE == DType::F32;
@@ -175,7 +179,7 @@ pub trait Vector: Arithmetic {
     /// Reads `LANES` adjacent values of any dtype.
     ///
     /// # Safety
-    /// They must be readable. No alignment is needed.
+    /// The values must be readable. No alignment is needed.
     #[inline(always)]
     unsafe fn read(from: *const u8, dtype: DType) -> Self {
         // SAFETY: the caller's promise.
@@ -185,17 +189,18 @@ pub trait Vector: Arithmetic {
     /// Writes `LANES` adjacent values of any dtype, each rounded once, to nearest.
     ///
     /// # Safety
-    /// They must be writable. No alignment is needed.
+    /// The values must be writable. No alignment is needed.
     #[inline(always)]
     unsafe fn write(self, to: *mut u8, dtype: DType) {
         // SAFETY: the caller's promise.
         unsafe { write_lanes(self, to, dtype) }
     }
 
-    /// The bytes of part of a vector, followed by zeros, for [`Vector::read`].
+    /// Copies `count` bytes and pads them with zeros, so that [`Vector::read`] can read a partial
+    /// vector.
     ///
     /// # Safety
-    /// `count` bytes, no more than those of [`Bytes`], must be readable.
+    /// `count` bytes must be readable, and must fit in [`Bytes`].
     #[inline(always)]
     unsafe fn read_bytes(from: *const u8, count: usize) -> Bytes {
         let mut bytes = Bytes::ZEROS;
@@ -204,8 +209,10 @@ pub trait Vector: Arithmetic {
         bytes
     }
 
+    /// Writes the first `count` of `bytes`.
+    ///
     /// # Safety
-    /// `count` bytes, no more than those of [`Bytes`], must be writable.
+    /// `count` bytes must be writable, and must fit in [`Bytes`].
     #[inline(always)]
     unsafe fn write_bytes(bytes: &Bytes, to: *mut u8, count: usize) {
         // SAFETY: the caller's promise.
@@ -249,7 +256,7 @@ pub trait Vector: Arithmetic {
         sums[0]
     }
 
-    /// 0, 1, 2 and so on.
+    /// The vector whose lane `i` is `i`.
     #[inline(always)]
     fn indices() -> Self {
         let indices: [Self::Scalar; MAX_LANES] = std::array::from_fn(|i| Real::from_f64(i as f64));
@@ -316,7 +323,7 @@ unsafe fn write_lanes<V: Vector>(vector: V, to: *mut u8, dtype: DType) {
 
 /// Constants for building `2^(k-1)` from exponent bits.
 struct Exponent {
-    /// `k` at `low` gives the bits of 0, and at `high` those of infinity.
+    /// The limits of `k`: `low` gives the bits of 0, and `high` gives the bits of infinity.
     low: f64,
     high: f64,
     /// Adding this rounds to an integer and leaves the biased exponent in the lowest bits.
@@ -337,7 +344,8 @@ impl Exponent {
     }
 }
 
-/// Asks for a cache line to be brought near. Any address will do: it is never dereferenced.
+/// Prefetches a line into the second-level cache. Any address is allowed, since it is never
+/// dereferenced.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch cannot fault.

@@ -30,7 +30,7 @@ impl Vector for F32x4 {
             Self(vbslq_f32(vcltq_f32(self.0, bound.0), then.0, otherwise.0))
         }
         fn split(self) -> (Self, Self) {
-            // These propagate NaN.
+            // `vmaxq` and `vminq` propagate NaN.
             let x = vmaxq_f32(Self::constant(EXPONENT_32.low).0, self.0);
             EXPONENT_32.split(Self(vminq_f32(Self::constant(EXPONENT_32.high).0, x)))
         }
@@ -65,7 +65,7 @@ impl Vector for F32x4 {
                     let bits = vreinterpretq_u32_f32(self.0);
                     let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
                     let rounded = vaddq_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7fff)));
-                    // All ones is a NaN too.
+                    // A NaN becomes all ones, which is a NaN in bfloat16 too.
                     let high = vshrn_n_u32::<16>(vornq_u32(rounded, vceqq_f32(self.0, self.0)));
                     to.cast::<uint16x4_t>().write_unaligned(high)
                 }

@@ -33,7 +33,8 @@ macro_rules! scalar {
             fn splat(value: Self) -> Self {
                 value
             }
-            // Not fused: without the instruction that would be a slow library call.
+            // Not fused, because without the instruction a fused multiply-add is a slow library
+            // call.
             #[inline(always)]
             fn mul_add(self, factor: Self, addend: Self) -> Self {
                 self * factor + addend

@@ -1,8 +1,9 @@
-//! Adds rows to their groups.
+//! Adds rows to their groups' sums.
 //!
-//! Adding each row in turn would load and store its group's sums every time, and they are twice the
-//! size of a `f32` row and seldom in cache. So the rows are sorted by group, and each sum is written
-//! once. That also lets threads share one table, with the same bits for any number of them.
+//! Adding each row in turn would load and store its group's sums every time, and those sums are
+//! twice the size of an `f32` row and seldom in cache. So the rows are sorted by group, and each
+//! sum is written once. Sorting also lets threads share one table, with the same bits for any
+//! number of threads.
 
 use std::ops::Range;
 
@@ -35,7 +36,8 @@ impl GroupSums {
     ) -> Result<()> {
         assert_eq!((self.dims, self.columns), (x.shape()[2], by.design.columns()));
         let (width, start, known) = (self.origin.len(), self.z_start(), self.groups.len());
-        // A large group is cut up. Its later parts get spare rows, which are added to it in order.
+        // A large group is split among tasks. Each part after the first is summed into a spare row,
+        // and the spare rows are added to the group's sums in order.
         let size = (rows.len() / 32).clamp(256, 4096);
         let extra = |span: &Range<usize>| (span.len() - 1) / size;
         let mut spares = Aligned::zeros(spans.iter().map(|s| extra(&s.1)).sum::<usize>() * width)?;
@@ -87,9 +89,11 @@ impl GroupSums {
 struct Run<'a> {
     rows: &'a [usize],
     sums: &'a mut [f64],
-    /// New sums are written without being read, because reading an untouched page is one more fault.
+    /// Whether the sums are still zero. New sums are written without being read, because reading an
+    /// untouched page first would cost an extra page fault.
     is_new: bool,
-    /// Whether `x` has been summed already, which leaves only the columns.
+    /// Whether the fit's pass has already summed `x` for this group, which leaves only the design's
+    /// columns.
     is_hot: bool,
 }
 
@@ -97,7 +101,7 @@ struct Task<'a, 'b> {
     x: &'a View<'a>,
     design: &'a Design<'a>,
     origin: &'a [f64],
-    /// Where the columns start, in the origin and the sums.
+    /// The index of the first design column, in `origin` and in each group's sums.
     start: usize,
     runs: &'a mut [Run<'b>],
 }
@@ -151,7 +155,7 @@ impl Step<'_> {
     fn add<V: Vector<Scalar = f64>, const R: usize>(&mut self, some: &[usize], ahead: &[usize]) {
         let x = self.x;
         let rows = [x.rows::<R>(some, some[0]), x.rows::<R>(ahead, some[0])];
-        // A spare place repeats the first row, and counts for nothing.
+        // If there are fewer than `R` rows, the first is repeated with a weight of 0.
         let mut weights = [V::zero(); R];
         weights[..some.len()].fill(V::splat(1.0));
         let whole = x.whole_vectors::<V>();

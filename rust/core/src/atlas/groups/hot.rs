@@ -1,8 +1,9 @@
-//! The largest groups, which a fit sums while it has their rows in registers.
+//! The largest ("hot") groups, which a fit sums while it has their rows in registers.
 //!
-//! The fit reads rows in order of position and [`add`](super::add) in order of group, so doing both
-//! would fetch `x` from memory twice. But a hundred tokens make up most of any text. Each task of the
-//! fit keeps sums for those in cache, and only the rows of the other tokens are fetched again.
+//! The fit reads rows in order of position, and [`add`](super::add) reads them in order of group,
+//! so doing both would fetch `x` from memory twice. But a hundred tokens make up most of any text.
+//! Each task of the fit keeps those tokens' sums in cache, and only the other tokens' rows are
+//! fetched again.
 
 use std::cmp::Reverse;
 
@@ -10,14 +11,15 @@ use super::sorted::Sorted;
 use crate::atlas::aligned::{Aligned, LINE};
 use crate::runtime::error::Result;
 
-/// The most values in a task's sums. More than this are pushed out of cache by the rows of `x`.
+/// The most values in a task's hot sums. With more, the rows of `x` would push the sums out of
+/// cache.
 const VALUES: usize = 3 << 14;
-/// The fewest rows in a task that repay a group's place there.
+/// The fewest rows per task that make a group worth a slot.
 const ROWS: usize = 4;
-/// Slots are a dense table by group, so later groups are never hot.
+/// Slots are looked up in a dense table, so groups from this index on are never hot.
 const GROUPS: usize = 1 << 24;
 
-/// Gives each hot group a slot, from 1 on. The rows of all others have slot 0, which is not summed.
+/// Gives each hot group a slot, from 1 on. All other groups have slot 0, which is not summed.
 pub struct Hot<'a> {
     groups: &'a [i64],
     slots: Vec<u32>,
@@ -70,7 +72,7 @@ impl HotSums {
         }
     }
 
-    /// Adds a slot to sums of differences from another origin.
+    /// Adds one slot's sums to `sums`, converting them to be relative to `origin`.
     pub(super) fn add_to(&self, slot: usize, origin: &[f64], sums: &mut [f64]) {
         let (count, own) = (self.counts[slot], &self.sums[slot * self.stride..]);
         for ((sum, own), (from, to)) in sums.iter_mut().zip(own).zip(self.origin.iter().zip(origin))

@@ -17,23 +17,25 @@ pub(super) use hot::{Hot, HotSums};
 pub use sorted::Grouping;
 pub(super) use sorted::Sorted;
 
-/// For each group that has rows: their number, and their sums of `x` and of some design columns.
+/// For each group that has rows: the number of rows, and their sums of `x` and of some design
+/// columns.
 ///
-/// Every value is summed as its difference from one row, so that a large offset costs no digits.
+/// Every value is summed as its difference from one row, the origin, so that a large offset costs
+/// no digits.
 pub struct GroupSums {
     dims: usize,
     columns: usize,
     /// Laid out like a row of the store: `x`, then the columns, each padded to whole vectors.
     origin: Vec<f64>,
     slots: HashMap<usize, usize>,
-    /// By slot.
+    /// The group in each slot. `counts` and the rows of `store` are indexed by slot too.
     groups: Vec<usize>,
     counts: Vec<u64>,
     count: u64,
     store: Store,
 }
 
-/// The sums of one group, or the origin that they are relative to.
+/// The sums of one group, or else the origin that all the sums are relative to.
 #[derive(Clone, Copy)]
 pub struct Sums<'a> {
     pub count: u64,
@@ -86,8 +88,8 @@ impl GroupSums {
         Sums { count, x: &row[..self.dims], z: &row[self.z_start()..][..self.columns] }
     }
 
-    /// Adds to the counts of some groups, which all differ, and gives their slots. It changes
-    /// nothing if there is no room.
+    /// Adds to the row counts of some distinct groups, and returns the groups' slots. Nothing
+    /// changes if the allocation fails.
     fn count_in(&mut self, more: impl Iterator<Item = (usize, u64)> + Clone) -> Result<Vec<usize>> {
         let (mut slots, mut len) = (Vec::new(), self.groups.len());
         for (group, _) in more.clone() {
@@ -108,8 +110,8 @@ impl GroupSums {
         Ok(slots)
     }
 
-    /// Adds the rows behind `other`, at a cost in proportion to its groups. Unless the workers are
-    /// interrupted, an error changes nothing.
+    /// Adds the sums of `other`, at a cost in proportion to its number of groups. Unless the
+    /// workers are interrupted, an error changes nothing.
     pub fn merge(&mut self, workers: &Workers, other: &GroupSums) -> Result<()> {
         assert_eq!((self.dims, self.columns), (other.dims, other.columns));
         let known = self.groups.len();

@@ -9,7 +9,7 @@ use crate::atlas::order::sorted_by;
 pub struct Grouping<'a> {
     /// The columns to sum.
     pub design: &'a Design<'a>,
-    /// The group of each row of `x`. A negative one leaves the row out.
+    /// The group of each row of `x`. A negative group leaves the row out.
     pub groups: &'a [i64],
 }
 
@@ -17,7 +17,7 @@ pub struct Grouping<'a> {
 pub struct Sorted<'a> {
     pub(super) by: Grouping<'a>,
     pub(super) rows: Vec<usize>,
-    /// Each group, and where its rows are.
+    /// Each group, and its range of `rows`.
     pub(super) spans: Vec<(usize, Range<usize>)>,
 }
 
@@ -26,7 +26,7 @@ impl<'a> Sorted<'a> {
         let rows = sorted_by(rows, |row| by.groups[row]);
         let (mut spans, mut start) = (Vec::new(), 0);
         while let Some(&first) = rows.get(start) {
-            // Most groups are short and a few are very long, so the search starts small.
+            // Most groups are short and a few are very long, so a galloping search finds the end.
             let is_same = |&row: &usize| by.groups[row] == by.groups[first];
             let mut reach = 1;
             while rows.get(start + reach).is_some_and(is_same) {

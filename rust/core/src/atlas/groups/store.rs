@@ -1,4 +1,4 @@
-//! A table of rows that grows without moving them, so that growing never costs a copy.
+//! A table that grows by adding segments, so that existing rows are never copied.
 
 use crate::atlas::aligned::Aligned;
 use crate::runtime::error::Result;
@@ -18,11 +18,11 @@ impl Store {
         Store { width, segments: Vec::new(), ends: Vec::new() }
     }
 
-    /// Makes room for `rows` rows in all. New ones are zero.
+    /// Makes room for `rows` rows in all. New rows are zero.
     pub fn reserve(&mut self, rows: usize) -> Result<()> {
         let have = self.ends.last().copied().unwrap_or(0);
         if rows > have {
-            // A fit of one batch grows twice, and should take no spare room.
+            // A fit of a single batch reserves twice, so the first two segments get no spare room.
             let spare = if self.segments.len() < 2 { 0 } else { have.min(SEGMENT / self.width) };
             let more = (rows - have).max(spare);
             self.segments.push(Aligned::zeros(more * self.width)?);
@@ -37,7 +37,7 @@ impl Store {
         &segment[segment.len() - (self.ends[index] - slot) * self.width..][..self.width]
     }
 
-    /// The rows at these slots, which all differ, in the order given.
+    /// The rows at these distinct slots, in the order given.
     pub fn rows_mut(&mut self, slots: &[usize]) -> Vec<&mut [f64]> {
         let mut order: Vec<usize> = (0..slots.len()).collect();
         order.sort_unstable_by_key(|&i| slots[i]);
@@ -45,7 +45,8 @@ impl Store {
         let mut rows = self.segments.iter_mut().flat_map(|part| part.chunks_exact_mut(self.width));
         let mut next = 0;
         for i in order {
-            // This skips whole segments, and rows within one, in a step each.
+            // `nth` takes constant time for each segment that it passes, however many rows it
+            // skips.
             found[i] = rows.nth(slots[i] - next).expect("the slot was reserved");
             next = slots[i] + 1;
         }

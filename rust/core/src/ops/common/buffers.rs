@@ -8,8 +8,9 @@ use crate::simd::Vector;
 /// One value for each step of a chunk.
 pub type Tile<V> = [V; CHUNK];
 
-/// A tile with a gap after it. Without the gap, the same step of every tile would have the same
-/// low bits in its address, and the processor would take a load for one that must wait on a store.
+/// A tile followed by one vector of padding. Without the padding, the same step of every tile would
+/// have the same low address bits, and the processor would make loads wait on unrelated stores (4K
+/// aliasing).
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct TileBuffer<V>(Tile<V>, V);
@@ -20,7 +21,8 @@ impl<V: Vector> TileBuffer<V> {
         vec![TileBuffer([V::zero(); CHUNK], V::zero()); count]
     }
 
-    /// `first` is a multiple of `R`, as in [`TileBuffer::set`].
+    /// The `R` steps from `first` on. `first` must be a multiple of `R`, here and in
+    /// [`TileBuffer::set`].
     #[inline(always)]
     pub fn get<const R: usize>(&self, first: usize) -> [V; R] {
         self.0.as_chunks().0[first / R]
@@ -55,7 +57,7 @@ pub struct PerTile<V> {
 }
 
 impl<V: Vector> PerTile<V> {
-    /// Reads the block's rows of a `(dim, count)` matrix, or zeros if there is none.
+    /// Reads the block's rows of a `(dim, count)` matrix, or makes zeros if `matrix` is `None`.
     #[inline(always)]
     pub fn load(matrix: Option<View>, block: &Block, count: usize) -> Self {
         let tiles = block.channels.len().div_ceil(V::LANES);
@@ -82,7 +84,7 @@ impl<V: Vector> PerTile<V> {
         }
     }
 
-    /// The block's rows as a matrix of their own.
+    /// Copies the vectors to a `(channels of the block, count)` matrix.
     #[inline(always)]
     pub fn sums(&self, block: &Block) -> GradientSums<V::Scalar> {
         let mut sums = GradientSums::zeros(block.channels.len(), self.count);

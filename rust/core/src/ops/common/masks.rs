@@ -4,14 +4,16 @@ use std::ops::Range;
 
 use crate::simd::Vector;
 
-/// Which steps count and which start afresh: `(batch, length)` in C order, non-zero for true.
+/// `mask` is true for real steps and false for padding. `reset` is true for steps that start from a
+/// zero state. Both are `(batch, length)` in C order, with non-zero for true.
 #[derive(Clone, Copy, Default)]
 pub struct SequenceMasks<'a> {
     pub mask: Option<&'a [u8]>,
     pub reset: Option<&'a [u8]>,
 }
 
-/// Consecutive unmasked steps, counted from the start of their chunk. Only the first can reset.
+/// Consecutive unmasked steps, counted from the start of their chunk. Only a run's first step can
+/// be a reset.
 #[derive(Clone)]
 pub struct Run {
     pub steps: Range<usize>,
@@ -27,7 +29,7 @@ impl SequenceMasks<'_> {
         self.reset.is_some_and(|reset| reset[index] != 0)
     }
 
-    /// Finds the runs among the `count` steps from flat index `first` on.
+    /// Fills `runs` with the runs among `count` steps. `first` is `sequence * length + step`.
     pub(crate) fn runs(&self, first: usize, count: usize, runs: &mut Vec<Run>) {
         runs.clear();
         if self.mask.is_none() && self.reset.is_none() {

@@ -1,4 +1,4 @@
-//! Which state of a pool each sequence of a decoding step continues.
+//! Maps each sequence of a decoding step to its slot: its row in a pool of states.
 
 use std::collections::HashSet;
 
@@ -7,21 +7,24 @@ use crate::runtime::pool::Workers;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sequence {
-    /// Its place in the batch.
+    /// The sequence's index in the batch.
     pub index: usize,
-    /// Its row of the pool, or none if it is padding.
+    /// The sequence's row in the pool, or `None` if the sequence is padding.
     pub slot: Option<usize>,
+    /// Whether the sequence stores its new state in its slot.
     pub writes: bool,
 }
 
-/// Sequences that share a slot all start from its old state, and the last of them writes the new
-/// one. So those that write nothing go first, in a pass of their own.
+/// Sequences that share a slot all start from the slot's old state, and only the last of those
+/// sequences writes the new state. So the sequences that write nothing run first, in a pass of
+/// their own.
 pub struct Slots {
     passes: [Vec<Sequence>; 2],
 }
 
 impl Slots {
-    /// `indices`, called `name` in errors, is negative for padding. Without it, rows go in order.
+    /// `indices` gives each sequence's slot, or a negative number for padding. Without `indices`,
+    /// sequence `i` has slot `i`. Errors refer to `indices` as `name`.
     pub fn new(name: &str, indices: Option<&[i64]>, batch: usize, slots: usize) -> Result<Self> {
         let Some(indices) = indices else {
             if slots != batch {
@@ -45,7 +48,8 @@ impl Slots {
         Ok(Slots { passes })
     }
 
-    /// Runs a task for each sequence and each of its `parts`, which together take `work`.
+    /// Runs `task` for each pair of a sequence and a part. `work` is the element operations of one
+    /// sequence.
     pub fn for_each<P: Sync>(
         &self,
         workers: &Workers,

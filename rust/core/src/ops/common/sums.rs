@@ -3,7 +3,7 @@
 use crate::array::{Output, View};
 use crate::simd::Real;
 
-/// A matrix of gradients that blocks add to in the precision of the arithmetic.
+/// A row-major matrix in which the tasks' shares of a gradient are added up.
 #[derive(Clone)]
 pub struct GradientSums<T> {
     values: Vec<T>,

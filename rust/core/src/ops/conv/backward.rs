@@ -1,4 +1,4 @@
-//! The backward pass. It takes chunks last to first.
+//! The convolution's backward pass, which takes the chunks from last to first.
 
 use super::Conv;
 use super::padded_input::{HistorySource, PaddedInput};
@@ -64,7 +64,7 @@ struct Task<'a> {
 impl VectorKernel for Task<'_> {
     type Output<T: Real> = Result<[GradientSums<T>; 2]>;
 
-    /// Gives the block's share of the gradients of the weight and the bias.
+    /// Returns the block's share of the gradients of the weight and the bias.
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<[GradientSums<V::Scalar>; 2]> {
         let Task { conv, arrays, block, cancellation } = self;

@@ -1,4 +1,4 @@
-//! The forward pass.
+//! The convolution's forward pass.
 
 use super::Conv;
 use super::padded_input::PaddedInput;

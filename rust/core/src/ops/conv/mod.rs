@@ -15,7 +15,7 @@ use crate::ops::common::SequenceMasks;
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
 pub struct Conv<'a> {
-    /// `(batch, length, dim)`. Arithmetic is in `f64` if this is.
+    /// `(batch, length, dim)`. The arithmetic is in `f64` if `x` is float64.
     pub x: View<'a>,
     /// `(dim, width)`, with the last tap on the newest step.
     pub weight: View<'a>,
@@ -28,6 +28,7 @@ pub struct Conv<'a> {
 }
 
 impl Conv<'_> {
+    /// How many earlier inputs each step sees.
     fn history(&self) -> usize {
         self.weight.shape()[1] - 1
     }

@@ -1,5 +1,7 @@
-//! The inputs that a chunk can see, laid out on a padded: the history before it, then its unmasked
-//! steps, with a history of zeros ahead of each reset. On the padded the convolution is a plain one.
+//! Lays out a chunk's inputs so that masks and resets need no special case in the convolution.
+//!
+//! The layout starts with the history: the `width - 1` inputs before the chunk. The chunk's
+//! unmasked steps follow, with `width - 1` zeros inserted before each reset.
 
 use std::ops::Range;
 
@@ -17,17 +19,17 @@ pub enum HistorySource {
     Step(usize),
 }
 
-/// One tile of one chunk, laid out for the convolution.
+/// The padded input of one tile of one chunk, with the block's parameters.
 pub struct PaddedInput<'a, V> {
     conv: &'a Conv<'a>,
     block: &'a Block,
     sequence: usize,
-    /// The current sequence.
+    /// `(length, dim)`: the current sequence's input.
     pub x: View<'a>,
     pub weight: PerTile<V>,
     bias: PerTile<V>,
     pub runs: Vec<Run>,
-    /// Where each run lies in `values`.
+    /// The index in `values` at which each run starts.
     pub starts: Vec<usize>,
     pub values: Vec<V>,
 }
@@ -48,14 +50,15 @@ impl<'a, V: Vector> PaddedInput<'a, V> {
         }
     }
 
-    /// Turns to a sequence, and fills `state` with the history before it.
+    /// Moves to a new sequence, and loads its initial state into `state`.
     #[inline(always)]
     pub fn start(&mut self, sequence: usize, state: &mut PerTile<V>) {
         (self.sequence, self.x) = (sequence, self.conv.x.at(0, sequence));
         state.reload(self.conv.initial_state.map(|state| state.at(0, sequence)), self.block);
     }
 
-    /// Lays out a chunk. The zeros that this leaves ahead of resets are never overwritten.
+    /// Lays out a chunk, for all of its tiles. [`PaddedInput::load`] never overwrites the zeros
+    /// that this puts before each reset.
     #[inline(always)]
     pub fn plan(&mut self, steps: &Range<usize>) {
         let first = self.sequence * self.x.shape()[0] + steps.start;
@@ -71,12 +74,14 @@ impl<'a, V: Vector> PaddedInput<'a, V> {
         self.values.resize(end, V::zero());
     }
 
-    /// The history before the planned chunk, which starts at `step`.
+    /// Finds where the history of the planned chunk comes from. The chunk starts at `step`. The
+    /// backward pass needs this because it visits a chunk before the earlier chunks.
     pub fn sources(&self, step: usize) -> Vec<HistorySource> {
         let (masks, first) = (self.conv.masks, self.sequence * self.x.shape()[0]);
         let (mut sources, mut missing) =
             (vec![HistorySource::Zero; self.conv.history()], self.conv.history());
-        // A chunk of padding reads no history. Not searching for it keeps long padding linear.
+        // A fully masked chunk reads no history. Skipping the search keeps the time linear in the
+        // length of the padding.
         if self.runs.is_empty() {
             return sources;
         }
@@ -92,7 +97,7 @@ impl<'a, V: Vector> PaddedInput<'a, V> {
         sources
     }
 
-    /// Fills the padded, using `spare`, which has room for the chunk.
+    /// Copies in the history and one tile of `x`. `spare` is scratch space of the chunk's length.
     #[inline(always)]
     pub fn load(&mut self, history: &[V], step: usize, channels: &Range<usize>, spare: &mut [V]) {
         self.values[..history.len()].copy_from_slice(history);
@@ -102,7 +107,7 @@ impl<'a, V: Vector> PaddedInput<'a, V> {
         }
     }
 
-    /// The history after the chunk.
+    /// The last `width - 1` values, which are the next chunk's history.
     #[inline(always)]
     pub fn latest(&self) -> &[V] {
         &self.values[self.values.len() - self.conv.history()..]

@@ -1,4 +1,5 @@
-//! A few steps of decoding, in place. They have the bits of the forward pass.
+//! A few steps of decoding, which update the state in place. The results have the same bits as the
+//! forward pass gives.
 
 use std::ops::Range;
 
@@ -11,18 +12,19 @@ use crate::simd::{DType, Real, Vector, VectorKernel, math};
 
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
-    /// `(batch, length, dim)`, as is y. Arithmetic is in `f64` if this is.
+    /// `(batch, length, dim)`, as is y. The arithmetic is in `f64` if `x` is float64.
     pub x: View<'a>,
     /// `(slots, dim, kept)`: the last `kept ≥ width - 1` inputs, oldest first.
     pub state: Output<'a>,
-    /// Where the old state is, if not in `state`.
+    /// The array to read the old state from, if that is not `state` itself.
     pub before: Option<View<'a>>,
     /// `(dim, width)`, with the last tap on the newest step.
     pub weight: View<'a>,
     /// `(dim)`.
     pub bias: Option<View<'a>>,
     pub silu: bool,
-    /// Makes each state a ring, whose oldest input is at this index, modulo `kept`.
+    /// If given, each state is a ring buffer whose oldest input is at the sequence's index here,
+    /// modulo `kept`.
     pub cache_seqlens: Option<&'a [i64]>,
     pub conv_state_indices: Option<&'a [i64]>,
 }
@@ -40,7 +42,8 @@ pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
         let task = Task { step, y: Some(y), sequence, channels };
         let dtype = step.x.dtype();
         if dtype != DType::F64 && step.state.view().dtype() == DType::F64 {
-            // A float64 state must keep digits that `f32` lacks, so a second run moves the state.
+            // A float64 state must keep digits that `f32` lacks, so a second run in `f64` updates
+            // the state.
             let only_y = Task { sequence: Sequence { writes: false, ..sequence }, ..task };
             workers.isa.run_for(dtype, only_y);
             workers.isa.run_for(DType::F64, Task { y: None, ..task })

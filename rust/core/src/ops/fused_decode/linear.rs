@@ -1,4 +1,4 @@
-//! A linear layer on a few rows, which takes as long as reading its weight.
+//! A linear layer for a batch of a few rows, whose time is that of reading the weight from memory.
 
 use std::ops::Range;
 
@@ -9,9 +9,9 @@ use crate::simd::{DType, MAX_LANES, Real, Vector, VectorKernel};
 
 /// Rows of the weight that are read side by side.
 const UNROLL: usize = 4;
-/// The values of the weight in a task.
+/// The number of weights that one task reads.
 const PER_TASK: usize = 1 << 16;
-/// What reading one of them costs, against an operation on registers.
+/// The cost of reading one weight, where an operation on registers costs 1.
 const COST: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub struct Linear<'a> {
 }
 
 impl Linear<'_> {
-    /// Whether it has current sizes and this dtype, and rows that can be read in place.
+    /// Whether the layer has these sizes and this dtype, and the weight's rows are contiguous.
     pub(super) fn maps(&self, inputs: usize, outputs: usize, dtype: DType) -> bool {
         (self.weight.shape(), self.weight.dtype()) == ([outputs, inputs, 1, 1], dtype)
             && (inputs == 1 || self.weight.is_dense_along(1))
@@ -32,7 +32,7 @@ impl Linear<'_> {
                 .is_none_or(|bias| (bias.shape(), bias.dtype()) == ([outputs, 1, 1, 1], dtype))
     }
 
-    /// From `(batch, inputs)` to `(batch, outputs)`.
+    /// Computes `y`, which is `(batch, outputs)`, from `x`, which is `(batch, inputs)`.
     pub(super) fn apply(&self, workers: &Workers, x: View, y: Output) -> Result<()> {
         let [outputs, inputs, ..] = self.weight.shape();
         let size = PER_TASK.div_ceil(inputs).next_multiple_of(MAX_LANES);
@@ -99,16 +99,17 @@ impl VectorKernel for Task<'_> {
     }
 }
 
+/// The rows of the weight that are being multiplied, and the rows to prefetch.
 struct WeightRows<'a> {
     current: Rows<'a, UNROLL>,
     next: Rows<'a, UNROLL>,
     whole: usize,
-    /// Where current rows go among a sequence's lanes.
+    /// The index of the first current row among each sequence's `lanes`.
     first: usize,
 }
 
 impl WeightRows<'_> {
-    /// Multiplies the rows by `S` sequences.
+    /// Multiplies the current rows by the inputs of `S` sequences.
     #[inline(always)]
     fn multiply<V: Vector, const S: usize>(
         &self,

@@ -1,7 +1,8 @@
-//! One token through a whole first-generation layer, projections included.
+//! Decodes one token through a whole Mamba-1 layer, projections included, in a single call.
 //!
-//! The weights push everything else out of the cache. Between separate calls, Python and torch
-//! would therefore take about as long as the products themselves.
+//! Reading the weights pushes everything else out of the cache. So with a separate call for each
+//! stage, Python and torch would run from a cold cache, and take about as long as the products
+//! themselves.
 
 mod linear;
 
@@ -12,16 +13,18 @@ use crate::ops::{conv, scan};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
 
-/// A state as it is, and where it is to go, which may be the same place.
+/// A state to read, and the array to write the new state to, which may be the same memory.
 #[derive(Clone, Copy)]
 pub struct State<'a> {
     pub before: View<'a>,
     pub after: Output<'a>,
 }
 
+/// A layer's weights and states, with the token's input and output.
 #[derive(Clone, Copy)]
 pub struct Layer<'a> {
-    /// `(batch, d_model)`, as is `y`. Each projection has its dtype, and rounds to that.
+    /// `(batch, d_model)`, as is `y`. Every projection has the dtype of `x`, and rounds its result
+    /// to that dtype.
     pub x: View<'a>,
     pub y: Output<'a>,
     /// `(batch, dim, kept)`, as in [`conv::Step`].
@@ -29,11 +32,12 @@ pub struct Layer<'a> {
     /// `(batch, dim, n)`.
     pub ssm_state: State<'a>,
 
-    /// To the convolution's input, and then the gate.
+    /// Produces the convolution's input, followed by the gate.
     pub in_proj: Linear<'a>,
-    /// To the low-rank delta, B and C.
+    /// Produces the low-rank delta, B and C.
     pub x_proj: Linear<'a>,
-    /// Its bias is added without rounding.
+    /// The scan's step adds this projection's bias, so that the sum is not rounded to the dtype of
+    /// `x`.
     pub dt_proj: Linear<'a>,
     pub out_proj: Linear<'a>,
     /// `(dim, 1, width)`.
@@ -50,7 +54,7 @@ pub struct Layer<'a> {
 }
 
 impl Layer<'_> {
-    /// Whether the shapes and dtypes agree. [`step`] needs that.
+    /// Whether the shapes and dtypes agree, which [`step`] requires.
     pub fn is_consistent(&self) -> bool {
         let ([batch, d_model, ..], [dim, n, ..]) = (self.x.shape(), self.a.shape());
         let (rank, width) = (self.dt_proj.weight.shape()[1], self.conv_weight.shape()[2]);

@@ -1,4 +1,5 @@
-//! The backward pass. It recomputes the gate and the scale, and so needs nothing kept for it.
+//! The norm's backward pass. It recomputes the gate and the scale, so the forward pass saves
+//! nothing.
 
 use super::{Norm, inner_product};
 use crate::array::{Output, View};
@@ -49,12 +50,13 @@ struct Task<'a> {
 impl VectorKernel for Task<'_> {
     type Output<T: Real> = GradientSums<f64>;
 
-    /// Gives the task's share of the weight's gradient.
+    /// Returns the task's share of the weight's gradient.
     #[inline(always)]
     fn run<V: Vector>(&self) -> GradientSums<f64> {
         let (Task { norm, arrays, .. }, (group, rows)) = (self, self.norm.task(self.index));
         let zeros = norm.zeros::<V>();
-        // `slope` is the derivative of x silu(z) by z, and `normed` is what the norm takes in.
+        // `slope` is the derivative of `x silu(z)` with respect to z, and `normed` is the norm's
+        // input.
         let [mut x, mut gate, mut slope, mut normed, mut grad, mut weight, mut grad_weight] =
             std::array::from_fn(|_| zeros.clone());
         norm.weight.load_row(group, &mut weight);

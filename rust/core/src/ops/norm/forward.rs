@@ -1,4 +1,4 @@
-//! The forward pass.
+//! The norm's forward pass.
 
 use super::{Norm, UNROLL};
 use crate::array::Output;
@@ -7,7 +7,7 @@ use crate::runtime::pages::map_pages;
 use crate::runtime::pool::Workers;
 use crate::simd::{Real, Vector, VectorKernel, math};
 
-/// `y` is like x, and `scale` is `(rows, groups)`.
+/// `y` has the shape of x. `scale` is `(rows, groups)`, and gets one over each root mean square.
 pub fn forward(workers: &Workers, norm: &Norm, y: Output, scale: Output) -> Result<()> {
     map_pages(workers, [y])?;
     workers.for_each(norm.tasks(), norm.work(), |index, _| {
@@ -33,7 +33,7 @@ impl VectorKernel for Task<'_> {
         let (mut x, mut z, mut weight) = (norm.zeros::<V>(), norm.zeros(), norm.zeros());
         norm.weight.load_row(group, &mut weight);
         for row in rows {
-            // A NaN in the last row would have spread to the spare vectors.
+            // A NaN in the previous row would have spread to the padding at the end of the buffer.
             x[norm.size() / V::LANES..].fill(V::zero());
             norm.x.at(0, row).load_row(group, &mut x);
             if let Some(from) = norm.z {

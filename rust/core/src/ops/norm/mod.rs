@@ -1,6 +1,7 @@
 //! The RMS norm, with Mamba-2's gate.
 //!
-//! In torch it is a dozen passes over memory. Here one group of one row stays in cache throughout.
+//! In plain torch the norm takes a dozen passes over memory. Here one group of one row stays in
+//! cache throughout.
 
 mod backward;
 mod forward;
@@ -13,14 +14,15 @@ pub use forward::forward;
 use crate::array::View;
 use crate::simd::Vector;
 
-/// The rows of a task. It is fixed, so the bits of the weight's gradient are too.
+/// The rows in a task. The number is fixed, so that the bits of the weight's gradient do not depend
+/// on the thread count.
 const BLOCK: usize = 32;
-/// What a value costs, against a state update of the scan.
+/// The cost of one value, where a state update of the scan costs 1.
 const COST: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    /// `(rows, groups, size)`, as is `z`. Arithmetic is in `f64` if this is.
+    /// `(rows, groups, size)`, as is `z`. The arithmetic is in `f64` if `x` is float64.
     pub x: View<'a>,
     pub z: Option<View<'a>>,
     /// `(groups, size)`.
@@ -50,7 +52,7 @@ impl Norm<'_> {
         self.x.shape().iter().product::<usize>().saturating_mul(COST)
     }
 
-    /// Room for one group of one row.
+    /// A buffer for one group of one row, padded to a multiple of [`UNROLL`] vectors.
     #[inline(always)]
     fn zeros<V: Vector>(&self) -> Vec<V> {
         vec![V::zero(); self.size().div_ceil(V::LANES).next_multiple_of(UNROLL)]
@@ -63,7 +65,7 @@ impl Norm<'_> {
     }
 }
 
-/// Vectors whose exps, or whose additions, overlap.
+/// Vectors processed side by side, so that their exps and additions overlap in the pipeline.
 const UNROLL: usize = 4;
 
 #[inline(always)]

@@ -1,4 +1,5 @@
-//! The backward pass. It takes chunks last to first, and recomputes each from the state before it.
+//! The scan's backward pass. It takes the chunks from last to first, and recomputes each chunk's
+//! states from the state before the chunk.
 
 use super::Scan;
 use super::backward_panel::BackwardPass;
@@ -84,13 +85,14 @@ impl VectorKernel for Task<'_> {
         let mut inputs = Inputs::<V>::new(scan, block, true);
         let mut grad = BackwardPass::new(scan, arrays, block, inputs.tiles());
         let interval = arrays.checkpoints.interval;
-        // The states before each chunk of the interval that is being retraced.
+        // The states before each chunk of the current checkpoint interval.
         let mut starts = vec![PerTile::load(None, block, n); interval.min(length).div_ceil(CHUNK)];
         let written = [Some(arrays.grad.u), Some(arrays.grad.delta), arrays.grad.z];
         let [u, delta, z] = written.map(|output| output.map(|output| output.view()));
         let mut prefetcher = inputs.prefetcher(&[Some(arrays.grad_y), u, delta, z]);
 
-        // A block that has a whole group writes its gradient of B or C. Others give their part.
+        // A block that covers a whole group writes the group's gradient of B or C directly. A
+        // smaller block returns its share, to be summed.
         let shared = [arrays.grad.b, arrays.grad.c].map(|output| {
             let per_group = dim / output.view().shape()[2];
             (output.at(2, block.channels.start / per_group), block.channels.len() < per_group)
@@ -143,7 +145,8 @@ impl VectorKernel for Task<'_> {
 }
 
 impl Task<'_> {
-    /// Runs from the last checkpoint, or the initial state, to the chunk at step `last`.
+    /// Fills `starts` by running forward to the chunk at step `last`, from the checkpoint before
+    /// that chunk or from the initial state.
     #[inline(always)]
     fn recompute_states<V: Vector>(
         &self,

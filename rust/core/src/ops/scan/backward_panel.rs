@@ -1,4 +1,5 @@
-//! The backward pass of one panel of one chunk: its states forward, and then their gradients back.
+//! The backward pass of one panel of one chunk: recomputes the states forward in time, and then
+//! propagates their gradients back.
 
 use std::f64::consts::LN_2;
 use std::ops::Range;
@@ -12,7 +13,7 @@ use crate::ops::common::{PerTile, TileBuffer};
 use crate::runtime::plan::{Block, CHUNK, PANEL_TILES};
 use crate::simd::{Vector, math, outlined};
 
-/// A block's gradients as they build up. Fields are named after what they are the gradient of.
+/// A block's gradients as they build up. A field named after a value holds that value's gradient.
 pub struct BackwardPass<'a, V> {
     scan: &'a Scan<'a>,
     arrays: &'a Backward<'a>,
@@ -21,21 +22,25 @@ pub struct BackwardPass<'a, V> {
     pub a: PerTile<V>,
     pub d: PerTile<V>,
     pub bias: PerTile<V>,
-    /// Of B and C, by state and step of the chunk, summed over the tiles but not over the lanes.
-    /// A block of one tile has nothing to carry, and uses the same few for every state.
+    /// The gradients of B and C, by state and step of the chunk, summed over the tiles but not yet
+    /// over the lanes. A block of one tile has no sum to carry between tiles, so it reuses a few
+    /// buffers for all the states.
     unsummed: [Vec<TileBuffer<V>>; 2],
-    /// The same, summed, by piece of the chunk and state. A piece has a step in each lane.
+    /// `unsummed` after the sum over the lanes, as `(CHUNK / LANES, n)` vectors with one step in
+    /// each lane.
     summed: [Vec<V>; 2],
-    /// For each tile of the panel. Of z, but for the factor y; of y before the gate; of the drive;
-    /// and of `dt / ln 2`.
+    /// These four have a buffer for each tile of the panel. `z` lacks its factor of y until
+    /// [`BackwardPass::write_gradients`]. `y` is the gradient of y before the gate, and `dt` is the
+    /// gradient of dt divided by `ln 2`.
     z: Vec<TileBuffer<V>>,
     y: Vec<TileBuffer<V>>,
     drive: Vec<TileBuffer<V>>,
     dt: Vec<TileBuffer<V>>,
 
-    /// Not gradients. For each tile of the panel, y before the gate.
+    /// The recomputed y before the gate, for each tile of the panel. This is not a gradient.
     pub replayed_y: Vec<TileBuffer<V>>,
-    /// For each state that is being retraced, each step's decay; then the states that those act on.
+    /// For the `K` states being processed: `K` buffers of each step's decay, then `K` buffers of
+    /// the state before each step.
     history: Vec<TileBuffer<V>>,
 }
 
@@ -64,14 +69,15 @@ impl<'a, V: Vector> BackwardPass<'a, V> {
         }
     }
 
-    /// What [`Inputs::load_panel`] and [`BackwardPass::run`] ask of their schedule.
+    /// The total cost that [`Inputs::load_panel`] and [`BackwardPass::run`] give to their
+    /// [`Schedule`].
     #[inline(always)]
     pub fn cost(&self) -> usize {
         SOFTPLUS_COST + 2 * self.scan.n() + 2
     }
 
-    /// Given the skip term in `replayed_y` and the states before the chunk, writes the gradients
-    /// of u, delta and z.
+    /// Writes the panel's gradients of u, delta and z. `replayed_y` must hold the skip term `D u`,
+    /// and `start` the states before the chunk.
     #[inline(always)]
     pub fn run(&mut self, inputs: &Inputs<V>, start: &PerTile<V>, mut before: Schedule) {
         outlined!(V, {
@@ -140,7 +146,8 @@ impl<'a, V: Vector> BackwardPass<'a, V> {
         }
     }
 
-    /// Turns the panel's gradients into those of u, delta and z, and writes them.
+    /// Turns the gradients of the drive and of dt into the gradients of u and delta, and writes
+    /// those and the gradient of z.
     #[inline(always)]
     fn write_gradients(&mut self, inputs: &Inputs<V>, ahead: &[TileStream]) {
         let Scan { scale_input, delta_softplus, d: given_d, .. } = *self.scan;
@@ -148,7 +155,7 @@ impl<'a, V: Vector> BackwardPass<'a, V> {
         let u = PanelWriter::new(&self.arrays.grad.u, panel, runs);
         let delta = PanelWriter::new(&self.arrays.grad.delta, panel, runs);
         let z = self.arrays.grad.z.map(|grad_z| PanelWriter::new(&grad_z, panel, runs));
-        // Masked steps and spare ones may hold NaN, and must stay out of the sums.
+        // Masked steps, and steps past the chunk's end, may hold NaN and must stay out of the sums.
         let mut is_unmasked = [false; CHUNK];
         runs.iter().for_each(|run| is_unmasked[run.steps.clone()].fill(true));
         let mut sums = [[V::zero(); 2]; PANEL_TILES];
@@ -201,8 +208,8 @@ impl<'a, V: Vector> BackwardPass<'a, V> {
         }
     }
 
-    /// Takes states `first..first + K` of the panel's tile `tile` forward through the chunk, then
-    /// their gradients back. A single state's decays are already there.
+    /// Takes states `first..first + K` of one tile of the panel forward through the chunk, and then
+    /// takes their gradients back. If `K` is 1, the decays must already be in `history[0]`.
     #[inline(always)]
     fn backward_states<const K: usize>(
         &mut self,
@@ -280,7 +287,8 @@ impl<'a, V: Vector> BackwardPass<'a, V> {
         }
     }
 
-    /// Moves these states from `unsummed`, where they start at `slot`, to `summed`.
+    /// Sums the gradients of B and C for these states over the lanes, into `summed`. The states'
+    /// buffers in `unsummed` start at `slot`, and are cleared.
     #[inline(always)]
     fn sum_lanes(&mut self, slot: usize, states: Range<usize>, steps: usize) {
         for (unsummed, summed) in self.unsummed.iter_mut().zip(&mut self.summed) {

@@ -1,4 +1,4 @@
-//! The forward pass.
+//! The scan's forward pass.
 
 use super::Scan;
 use super::inputs::{Inputs, SOFTPLUS_COST};
@@ -11,7 +11,8 @@ use crate::runtime::plan::{Block, Blocks, CHUNK, Panel};
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, outlined};
 
-/// States updated together. Their exps overlap, and they share the loads of each step.
+/// States updated side by side, so that their exps overlap in the pipeline and they share each
+/// step's loads.
 const UNROLL: usize = 4;
 /// Steps between two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 16;
@@ -97,7 +98,7 @@ impl VectorKernel for Task<'_> {
 }
 
 impl Task<'_> {
-    /// Gates y and writes it.
+    /// Multiplies a panel of y by `silu(z)`, if there is a z, and writes the panel.
     #[inline(always)]
     fn finish<V: Vector>(
         &self,
@@ -156,8 +157,8 @@ pub(super) fn advance_all<V: Vector>(
     })
 }
 
-/// Takes states `first..first + K` of the panel's tile `tile` through the chunk in registers, adding
-/// their share to `y`. A single state is given its decays.
+/// Takes states `first..first + K` of one tile of the panel through the chunk in registers, adding
+/// their share to `y`. If `K` is 1, the decays are read from `given`.
 #[inline(always)]
 fn advance<V: Vector, const K: usize, const IS_MODERATE: bool>(
     inputs: &Inputs<V>,

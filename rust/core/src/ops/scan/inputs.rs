@@ -1,4 +1,4 @@
-//! What both passes do to a block before the recurrence: gather its inputs into vectors.
+//! Gathers a block's inputs into vectors, which both passes do before the recurrence.
 
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
@@ -10,10 +10,11 @@ use crate::ops::common::{PerTile, Run, Tile, TileBuffer};
 use crate::runtime::plan::{Block, CHUNK, PANEL_TILES, Panel};
 use crate::simd::{Real, Vector, math};
 
-/// The time of one step's softplus, where that of a state's update or of the gate is 1.
+/// The time of one step's softplus, where a state update or the gate takes 1.
 pub const SOFTPLUS_COST: usize = 2;
 
-/// The inputs of one block, at one chunk and one panel. Each list of buffers has one for each tile.
+/// The inputs of one block, at the current chunk and panel. Each `Vec<TileBuffer>` has a buffer for
+/// each tile of the panel.
 pub struct Inputs<'a, V: Vector> {
     scan: &'a Scan<'a>,
     block: &'a Block,
@@ -28,7 +29,7 @@ pub struct Inputs<'a, V: Vector> {
     group_prefetcher: Prefetcher<TileStream<'a>>,
 
     pub panel: Panel,
-    /// Which of the block's tiles is the panel's first.
+    /// The index of the panel's first tile among the block's tiles.
     pub first: usize,
     pub runs: Vec<Run>,
     /// Indexed by state, then step, as is `c`.
@@ -38,9 +39,9 @@ pub struct Inputs<'a, V: Vector> {
 
     pub dt: Vec<TileBuffer<V>>,
     largest_dt: [V; PANEL_TILES],
-    /// What B multiplies: `dt u`, or `u`.
+    /// The term that drives the state, and that B multiplies: `dt u`, or `u` without `scale_input`.
     pub drive: Vec<TileBuffer<V>>,
-    /// Only for the backward pass: u, and the derivative of the softplus.
+    /// `u` and `slope`, the derivative of the softplus, are kept only for the backward pass.
     pub u: Vec<TileBuffer<V>>,
     pub slope: Vec<TileBuffer<V>>,
 }
@@ -59,7 +60,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
         }
         let group = |all: View<'a>| all.at(2, block.channels.start / (dim / all.shape()[2]));
         let groups = [scan.b, scan.c].map(group);
-        // With few states, many steps share a line.
+        // With few states, many steps of B or C share a cache line, and need no prefetching.
         let is_far = |group: &&View| 2 * n > V::LANES && group.shape()[1] > 1;
         let tiles = block.channels.len().div_ceil(V::LANES).next_power_of_two().min(PANEL_TILES);
         let tiles = if scan.is_time_contiguous() { 1 } else { tiles };
@@ -103,7 +104,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
         pieces(self.block.channels.clone(), self.tiles() * V::LANES)
     }
 
-    /// The first step of each group in the chunk.
+    /// The first step of each [`UNROLLED_STEPS`] steps of the chunk.
     #[inline(always)]
     pub fn unrolled_steps(&self) -> impl Iterator<Item = usize> + use<V> {
         (0..self.panel.steps.len().min(CHUNK).div_ceil(UNROLLED_STEPS))
@@ -116,7 +117,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
         CHUNK * self.block.channels.len() * self.b.len()
     }
 
-    /// Prefetchers for u, delta, z and the `others`, which are `(batch, length, dim)` too.
+    /// A prefetcher for u, delta, z and the `others`, which are `(batch, length, dim)` too.
     pub fn prefetcher(&self, others: &[Option<View<'a>>]) -> Prefetcher<TileStream<'a>> {
         let own = [Some(self.scan.u), Some(self.scan.delta), self.scan.z];
         let views = own.iter().chain(others).flatten();
@@ -124,7 +125,8 @@ impl<'a, V: Vector> Inputs<'a, V> {
         Prefetcher::new(streams.collect::<Vec<_>>())
     }
 
-    /// `next` is the sequence and the step of the chunk that comes after.
+    /// Loads a chunk's runs, B and C. `next` is the sequence and the first step of the chunk to
+    /// prefetch.
     #[inline(always)]
     pub fn load_chunk(&mut self, sequence: usize, steps: Range<usize>, next: (usize, usize)) {
         let length = self.scan.u.shape()[1];
@@ -150,7 +152,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
         self.panel = Panel { sequence, steps, channels: 0..0 };
     }
 
-    /// Loads a panel of the current chunk, and starts `y` off with the skip term.
+    /// Loads a panel of the current chunk, and initialises `y` with the skip term `D u`.
     #[inline(always)]
     pub fn load_panel<const BACKWARD: bool>(
         &mut self,
@@ -165,7 +167,7 @@ impl<'a, V: Vector> Inputs<'a, V> {
         let delta = PanelReader::new(&self.scan.delta, &self.panel, &mut self.dt);
         let groups_ahead =
             Share::new(if self.first == 0 { self.group_prefetcher.streams() } else { &[] }, 0);
-        // With few states, finding a bound would cost more than it saves.
+        // With few states, finding the bound for `is_moderate` would cost more than it saves.
         let is_bounded = self.b.len() >= UNROLLED_STEPS;
         self.largest_dt = [V::constant(if is_bounded { 0.0 } else { f64::INFINITY }); PANEL_TILES];
         for t in self.unrolled_steps() {
@@ -205,7 +207,8 @@ impl<'a, V: Vector> Inputs<'a, V> {
         }
     }
 
-    /// Whether every `dt a` of the panel's tile `tile` is within [`math::MODERATE`] of 0, or NaN.
+    /// Whether every `dt a` in this tile of the panel is within [`math::MODERATE`] of 0, or NaN, so
+    /// that exp needs no guard against overflow.
     #[inline(always)]
     pub fn is_moderate(&self, tile: usize) -> bool {
         let largest = self.largest_dt[tile] * self.largest_a[self.first + tile];
@@ -213,7 +216,8 @@ impl<'a, V: Vector> Inputs<'a, V> {
         excess.lanes().iter().fold(true, |all, lane| all & (lane.to_f64() == 0.0))
     }
 
-    /// The decay at each step, for a state that has no others whose exps could overlap with its own.
+    /// Computes the decay of state `k` at each step. This is for a state that is processed alone:
+    /// its exps cannot overlap with other states', so they overlap across steps instead.
     #[inline(always)]
     pub fn decays(&self, tile: usize, k: usize, decays: &mut TileBuffer<V>, ahead: Share) {
         let (a, dt) = (self.a[self.first + tile][k], &self.dt[tile]);

@@ -1,8 +1,9 @@
-//! The selective scan.
+//! The selective scan of Mamba-1.
 //!
-//! Channels sit in the vector lanes. A task takes a block of channels, and walks each sequence's
-//! time in chunks of 64 steps. Within a chunk it copies one vector of channels (a tile) to
-//! the stack, so the recurrence itself never sees a dtype, a stride or a distant cache line.
+//! Channels sit in the vector lanes. A task takes a block of channels, and walks through each
+//! sequence in chunks of 64 steps. Within a chunk, the task copies each vector of channels (a tile)
+//! to a buffer, so the recurrence itself never deals with a dtype, a stride or a distant cache
+//! line.
 
 mod backward;
 mod backward_panel;
@@ -26,7 +27,8 @@ use crate::simd::MAX_LANES;
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
 pub struct Scan<'a> {
-    /// `(batch, length, dim)`, as are `delta` and `z`. Arithmetic is in `f64` if this is.
+    /// `(batch, length, dim)`, as are `delta` and `z`. The arithmetic is in `f64` if `u` is
+    /// float64.
     pub u: View<'a>,
     pub delta: View<'a>,
     pub z: Option<View<'a>>,
@@ -60,9 +62,9 @@ impl Scan<'_> {
         self.u.is_dense_along(1) && !self.u.is_dense_along(2)
     }
 
-    /// The blocks that each task takes. Where time is contiguous, consecutive blocks write adjacent
-    /// memory. A task then has huge pages of its own, and fills each while it is still in cache
-    /// from being cleared.
+    /// The range of blocks that each task takes. Where time is the contiguous axis, consecutive
+    /// blocks write adjacent memory. A task of several blocks then has huge pages of its own, and
+    /// fills each page while it is still in cache from being cleared.
     fn tasks(&self, blocks: &Blocks, threads: usize) -> Vec<Range<usize>> {
         let most =
             if self.is_time_contiguous() { WIDEST_BLOCK / self.widest_block().max(1) } else { 1 };
@@ -75,8 +77,9 @@ impl Scan<'_> {
         tasks
     }
 
-    /// Where time is contiguous, each channel is a stream for memory to follow. A block then has
-    /// only enough of them to make its copy of B and C worth while.
+    /// The most channels in a block. Where time is the contiguous axis, each channel is a separate
+    /// stream for the hardware prefetcher to follow. A block then has just enough channels to repay
+    /// its copy of B and C.
     fn widest_block(&self) -> usize {
         if self.is_time_contiguous() { MAX_LANES * self.n() } else { WIDEST_BLOCK }
     }
@@ -86,7 +89,8 @@ impl Scan<'_> {
     }
 }
 
-/// Runs of this many channels share both their group of B and their group of C.
+/// The most consecutive channels that always share both their group of B and their group of C: the
+/// greatest common divisor of the two group sizes.
 fn channels_per_group(dim: usize, groups_of_b: usize, groups_of_c: usize) -> usize {
     let (mut a, mut b) = (dim / groups_of_b, dim / groups_of_c);
     while b > 0 {

@@ -1,18 +1,20 @@
-//! One panel of a `(batch, length, dim)` array, as the loops of both passes see it: in place if
-//! its layout allows, and otherwise through a copy of each tile.
+//! Reads and writes one panel of a `(batch, length, dim)` array: in place if the array's layout
+//! allows, and otherwise through a copy of each tile.
 
 use crate::array::{InPlace, InPlaceOutput, Output, View};
 use crate::ops::common::{Run, TileBuffer, clear_masked};
 use crate::runtime::plan::Panel;
 use crate::simd::Vector;
 
-/// Steps whose activations are computed side by side. Spare ones hold stale values, never used.
+/// Steps whose activations are computed side by side. Steps past a chunk's end hold stale values,
+/// which are never used.
 pub const UNROLLED_STEPS: usize = 4;
 
 pub struct PanelReader<'a, V>(Option<InPlace<'a, V>>);
 
 impl<'a, V: Vector> PanelReader<'a, V> {
-    /// Every read must be given its tile's one of these `copies`.
+    /// Fills `copies` if the panel cannot be read in place. Each call of [`PanelReader::read`] must
+    /// be given `copies[tile]`.
     #[inline(always)]
     pub fn new(array: &View<'a>, panel: &Panel, copies: &mut [TileBuffer<V>]) -> Self {
         let array = array.at(0, panel.sequence);
@@ -40,7 +42,8 @@ pub struct PanelWriter<'a, V> {
 }
 
 impl<'a, V: Vector> PanelWriter<'a, V> {
-    /// Steps outside the `runs` must become 0, which is done in the copies.
+    /// Masked steps must be written as 0, so a panel that has any goes through the copies, where
+    /// [`PanelWriter::finish`] clears those steps.
     #[inline(always)]
     pub fn new(array: &Output<'a>, panel: &Panel, runs: &[Run]) -> Self {
         let array = array.at(0, panel.sequence);

@@ -1,6 +1,8 @@
-//! One step of decoding, in place. It has the bits of the forward pass over one step.
+//! One step of decoding, which updates the state in place. The results have the same bits as the
+//! forward pass gives for one step.
 //!
-//! A single step has no use for tiles of time, so each vector of channels goes straight through.
+//! A single step needs no buffers over time, so each vector of channels is loaded, updated and
+//! stored at once.
 
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
@@ -13,19 +15,20 @@ use crate::runtime::plan::WIDEST_BLOCK;
 use crate::runtime::pool::Workers;
 use crate::simd::{MAX_LANES, Real, Vector, VectorKernel, math};
 
-/// Exps that overlap.
+/// Exps computed side by side, so that they overlap in the pipeline.
 const UNROLL: usize = 4;
-/// What a state update costs here, against one that stays in a register for a chunk.
+/// The cost of a state update here, where the forward pass's, whose state stays in a register,
+/// costs 1.
 const COST: usize = 4;
 
-/// Channel `d` of head `h` is channel `h · dim + d` of the scan.
+/// The arguments of a decoding step. Channel `d` of head `h` is channel `h · dim + d` of the scan.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
     /// `(slots, heads, dim, n)`.
     pub state: Output<'a>,
-    /// Where the old state is, if not in `state`.
+    /// The array to read the old state from, if that is not `state` itself.
     pub before: Option<View<'a>>,
-    /// `(batch, heads, dim)`, as are `dt`, `z` and y. Arithmetic is in `f64` if this is.
+    /// `(batch, heads, dim)`, as are `dt`, `z` and y. The arithmetic is in `f64` if `x` is float64.
     pub x: View<'a>,
     pub dt: View<'a>,
     pub z: Option<View<'a>>,
@@ -44,9 +47,10 @@ pub struct Step<'a> {
     pub state_batch_indices: Option<&'a [i64]>,
 }
 
-/// Each of these is for one vector of a head's channels.
+/// The parts of a step that Mamba-2's step shares. Each method works on one vector of a head's
+/// channels, and `index` is the sequence's index in the batch.
 impl Step<'_> {
-    /// x and dt.
+    /// Returns x, and dt after its bias and softplus.
     #[inline(always)]
     pub(crate) fn inputs<V: Vector>(
         &self,
@@ -88,7 +92,7 @@ impl Step<'_> {
     }
 }
 
-/// Some channels of one head, all in the same groups.
+/// Some channels of one head, which share their group of B and their group of C.
 struct Part {
     head: usize,
     channels: Range<usize>,

@@ -1,4 +1,5 @@
-//! The gradients that are sums over blocks. They are added in the blocks' order.
+//! The gradients that are sums over blocks. The blocks' shares are added in block order, so that
+//! the bits do not depend on the thread count.
 
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use crate::simd::{Real, Vector, VectorKernel};
 /// The steps that one task writes.
 const STEPS_PER_TASK: usize = 64 * CHUNK;
 
-/// A gradient of B or C for some sequences, laid out in the order in which a block finds it.
+/// A gradient of B or C for some sequences, laid out in the order in which a block computes it.
 pub struct PerStep<T> {
     /// `(sequences · chunks · n, steps of a chunk)`.
     sums: GradientSums<T>,
@@ -31,7 +32,7 @@ impl<T: Real> PerStep<T> {
         (sequence * self.chunks + step / CHUNK) * self.n
     }
 
-    /// `(n, steps)`.
+    /// One chunk of the gradient, as `(n, steps)`.
     #[inline(always)]
     pub fn chunk_mut(&mut self, sequence: usize, steps: &Range<usize>) -> Output<'_> {
         let first = self.first_row(sequence, steps.start);
@@ -39,18 +40,21 @@ impl<T: Real> PerStep<T> {
     }
 }
 
-/// One block's share.
+/// One block's share of the gradients that are sums.
 pub struct PartialSums<T> {
-    /// Of A, D and delta_bias.
+    /// The gradients of A, D and delta_bias.
     pub per_channel: [GradientSums<T>; 3],
-    /// Of B and C, unless the block has the whole group.
+    /// The gradients of B and C, or `None` if the block covers the whole group and has written the
+    /// gradient itself.
     pub per_step: [Option<PerStep<T>>; 2],
 }
 
+/// The running sums of the blocks' [`PartialSums`].
 pub struct Totals<'a, T> {
     arrays: &'a Backward<'a>,
     per_channel: [GradientSums<T>; 3],
-    /// For B and C, each sum so far, with the `(sequences, length, n)` that it is for.
+    /// For B and for C: each running sum, with the `(sequences, length, n)` output that it will be
+    /// written to.
     per_step: [Vec<(PerStep<T>, Output<'a>)>; 2],
 }
 
@@ -88,7 +92,7 @@ impl<'a, T: Real> Totals<'a, T> {
             output.inspect(|output| total.write(output));
         }
         let ([batch, length, dim, _], n) = (grad_y.shape(), grad.a.view().shape()[1]);
-        // With no channels there is no block, and the sums are empty.
+        // With no channels there are no blocks, so nothing else writes these gradients.
         for output in [grad.b, grad.c].iter().filter(|_| dim == 0) {
             for (sequence, step) in (0..batch).flat_map(|i| (0..length).map(move |t| (i, t))) {
                 let (output, zeros) = (output.at(0, sequence).at(0, step), vec![0.0; n]);
@@ -108,7 +112,7 @@ impl<'a, T: Real> Totals<'a, T> {
     }
 }
 
-/// Some steps of a sum, to their `(sequences, length, n)`.
+/// A task that copies some steps of a finished sum to its `(sequences, length, n)` output.
 struct CopyTask<'a, T>(&'a PerStep<T>, &'a Output<'a>, Range<usize>);
 
 impl<S: Real> VectorKernel for &CopyTask<'_, S> {

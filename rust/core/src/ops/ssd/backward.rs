@@ -1,4 +1,5 @@
-//! The backward pass. It takes windows last to first, and recomputes their states from checkpoints.
+//! The backward pass of Mamba-2's scan. It takes the windows from last to first, and recomputes
+//! their states from checkpoints.
 
 use std::ops::Range;
 
@@ -14,7 +15,8 @@ use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math, with_precision};
 
-/// Blocks depend on the shape alone, and so do the bits of the sums over them.
+/// The number of blocks to aim for. It is fixed, so that the bits of the sums over blocks do not
+/// depend on the thread count.
 const BLOCKS: usize = 8;
 
 /// The arrays of a backward pass, besides the operator's inputs.
@@ -86,9 +88,9 @@ fn backward_as<T: Real>(workers: &Workers, ssd: &Ssd, arrays: &Backward) -> Resu
 
 /// One block's share of the gradients that are sums.
 struct PartialSums<T> {
-    /// Of A, D and dt_bias.
+    /// The gradients of A, D and dt_bias.
     per_head: [GradientSums<f64>; 3],
-    /// Of B and C, as `(length, n)`.
+    /// The gradients of B and C, as `(length, n)`.
     per_step: [GradientSums<T>; 2],
 }
 
@@ -164,7 +166,8 @@ impl VectorKernel for Task<'_> {
 }
 
 impl Task<'_> {
-    /// Runs backward_head an interval from its checkpoint, or from the initial state.
+    /// Fills `starts` by running forward through the interval `whole`, from its checkpoint or from
+    /// the initial state.
     #[inline(always)]
     fn recompute_states<V: Vector>(
         &self,
@@ -187,7 +190,8 @@ impl Task<'_> {
             cancellation.check()?;
             let (before, after) = starts.split_at_mut(index + 1);
             window.seek(ssd, block, steps.clone());
-            // Whatever comes before a window's last span is reset.
+            // Every span after a window's first starts with a reset, so only the last span affects
+            // the final state.
             let span = window.spans().next_back();
             if let Some(span) = &span {
                 group.load_b(ssd, block, span);
@@ -204,7 +208,7 @@ impl Task<'_> {
         Ok(())
     }
 
-    /// Takes the gradients of the states back backward_head one window.
+    /// Takes the gradients of the states back through one window.
     #[inline(always)]
     fn backward_window<V: Vector>(
         &self,
@@ -253,7 +257,8 @@ impl Task<'_> {
         }
     }
 
-    /// Turns a head's gradients into those of x and dt, writes them, and adds to its sums.
+    /// Computes and writes a head's gradients of x and dt, and adds to its gradients of A, D and
+    /// dt_bias in `sums`.
     #[inline(always)]
     fn write_head_gradients<V: Vector>(
         &self,

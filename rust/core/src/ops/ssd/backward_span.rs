@@ -8,19 +8,21 @@ use crate::simd::{Real, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.
 pub struct GroupGradient<V> {
-    /// `(n, steps)`: the part that comes backward_head the states at the span's ends.
+    /// `(n, steps)`: the part that comes through the states at the span's ends.
     by_state: Matrix<V>,
-    /// `(steps, n)`: all of it, after [`BackwardPass::finish`].
+    /// `(steps, n)`: the whole gradient, once [`BackwardPass::finish`] has run.
     pub total: Matrix<V>,
 }
 
+/// The gradients and scratch space for one span, which the heads of a block use in turn.
 pub struct BackwardPass<V: Vector> {
     n: usize,
     head_dim: usize,
-    /// `(steps, head_dim)`: of y before the gate, which the caller fills, and of the drive.
+    /// `(steps, head_dim)`, as is `grad_drive`: the gradient of y before the gate, which the caller
+    /// fills.
     pub grad_y: Matrix<V>,
     pub grad_drive: Matrix<V>,
-    /// Of each step's `dt A`.
+    /// The gradient of each step's `dt A`.
     pub grad_exponent: [f64; SPAN],
     pub grad_b: GroupGradient<V>,
     pub grad_c: GroupGradient<V>,
@@ -28,13 +30,14 @@ pub struct BackwardPass<V: Vector> {
     c_by_state: Matrix<V>,
     /// `(head_dim, steps)`: the transpose of `grad_y` or of the drive.
     by_channel: Matrix<V>,
-    /// `(n, steps)` and `(steps, steps)`.
+    /// Scratch space: `product` is `(n, steps)`, and `pairs` is `(steps, steps)`.
     product: Matrix<V>,
     pairs: Matrix<V>,
 }
 
 impl<V: Vector> GroupGradient<V> {
-    /// Adds `product`, with a weight for each step. Gives each step's sum of that times `matrix`.
+    /// Adds `product` to `by_state`, with a weight for each step. Returns, for each step, the inner
+    /// product over the states of the weighted `product` and `matrix`.
     #[inline(always)]
     fn add(
         &mut self,
@@ -166,9 +169,9 @@ impl<V: Vector> BackwardPass<V> {
             prefetcher,
         );
 
-        // A step's decay scales all that passes from before it to it or beyond. Adding that up takes
-        // a square of terms, where the usual difference of running sums would cancel to noise when
-        // the memory is short.
+        // A step's decay scales every contribution from an earlier step to that step or a later
+        // one. Summing those contributions directly takes quadratically many terms. But the usual
+        // difference of running sums would cancel to noise when the state decays quickly.
         let (mut from_step, mut passing) = ([V::zero(); SPAN], [V::zero(); SPAN]);
         for j in 0..SPAN / V::LANES {
             from_step[j] = V::load(&to_state[j * V::LANES..]);
@@ -192,7 +195,7 @@ impl<V: Vector> BackwardPass<V> {
         }
     }
 
-    /// Takes the gradient of the state to the start of the span, which uses up `grad_y`.
+    /// Takes the gradient of the state back to the start of the span. This overwrites `grad_y`.
     #[inline(always)]
     pub fn propagate_grad_state(
         &mut self,

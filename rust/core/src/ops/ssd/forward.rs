@@ -1,4 +1,4 @@
-//! The forward pass.
+//! The forward pass of Mamba-2's scan.
 
 use super::head::{Head, load_states};
 use super::span::{Group, Window};
@@ -10,7 +10,7 @@ use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math};
 
-/// Steps decay_matrix two flushes of nearly denormal states.
+/// Steps between two flushes of nearly denormal states.
 pub(super) const FLUSH_EVERY: usize = 8 * SPAN;
 
 /// The arrays of a forward pass, besides its inputs.

@@ -1,7 +1,7 @@
-//! One head over one span: its inputs and decays, its y, and its next state.
+//! One head over one span: the head's inputs and decays, its y, and its next state.
 //!
-//! Decays over several steps are products of those of single steps. The usual exp of a difference
-//! of cumulative sums loses its digits after one large step.
+//! A decay over several steps is computed as the product of the single steps' decays. The usual exp
+//! of a difference of cumulative sums loses its digits after one large step.
 
 use std::f64::consts::LOG2_E;
 
@@ -21,17 +21,18 @@ pub struct Head<V: Vector> {
     pub drive: Matrix<V>,
     pub d: Vec<V>,
     pub dt: PerStep<V::Scalar>,
-    /// The derivative of dt by its argument.
+    /// The derivative of dt, after its softplus and clamp, with respect to the given dt.
     pub slope: PerStep<V::Scalar>,
     decays: PerStep<V::Scalar>,
-    /// What is left at each step of the state before the span, and at the end of each step's input.
+    /// The decay from before the span through each step. `to_end` is the decay from after each step
+    /// to the span's end.
     pub from_start: PerStep<V::Scalar>,
     pub to_end: PerStep<V::Scalar>,
-    /// What is left of that state at the end.
+    /// The decay over the whole span.
     pub overall: f64,
-    /// What is left at step `t` of step `s`, in row `t` and column `s`, up to the diagonal.
+    /// The decay from step `s` to step `t`, in row `t` and column `s`, for `s ≤ t`.
     pub decay_matrix: Matrix<V>,
-    /// That, times the group's scores.
+    /// `decay_matrix` times [`Group::scores`], element by element.
     pub decayed_scores: Matrix<V>,
 }
 
@@ -46,7 +47,7 @@ fn flush<V: Vector>(decay: f64) -> f64 {
     if decay < negligible::<V>() { 0.0 } else { decay }
 }
 
-/// The step that each lane of this vector of a row stands for.
+/// The step of each lane, in vector number `column` of a row that has one value for each step.
 #[inline(always)]
 pub fn steps_at<V: Vector>(column: usize) -> V {
     V::indices() + V::constant((column * V::LANES) as f64)
@@ -61,7 +62,8 @@ pub fn scale_rows<V: Vector>(matrix: &mut Matrix<V>, factors: &[V::Scalar]) {
     }
 }
 
-/// The block's part of a `(batch, heads, head_dim, n)` array as `(n, head_dim)`, or else zeros.
+/// Loads each of the block's heads from a `(batch, heads, head_dim, n)` array, transposed to
+/// `(n, head_dim)`. The states are zeros if `from` is `None`.
 #[inline(always)]
 pub fn load_states<V: Vector>(ssd: &Ssd, block: &Block, from: Option<View>) -> Vec<Matrix<V>> {
     let mut states = vec![Matrix::zeros(ssd.n(), ssd.head_dim()); block.heads.len()];
@@ -136,7 +138,8 @@ impl<V: Vector> Head<V> {
             to_end *= self.decays[back].to_f64();
             elapsed += self.dt[t].to_f64();
         }
-        // An error in this one would compound over the whole sequence.
+        // An error in the overall decay would compound over the whole sequence, so it is computed
+        // in `f64`.
         self.overall = flush::<V>((elapsed * a).exp());
     }
 
@@ -158,7 +161,7 @@ impl<V: Vector> Head<V> {
         }
     }
 
-    /// y before the gate. It needs [`Head::decay_scores`].
+    /// Computes y before the gate. [`Head::decay_scores`] must have run.
     #[inline(always)]
     pub fn output(
         &self,
@@ -196,7 +199,7 @@ impl<V: Vector> Head<V> {
         );
     }
 
-    /// Takes the state to the end of the span, which uses up `drive`.
+    /// Takes the state to the end of the span. This overwrites `drive`.
     #[inline(always)]
     pub fn advance(
         &mut self,
@@ -212,7 +215,8 @@ impl<V: Vector> Head<V> {
         state.multiply(accumulate, b, &self.drive, size, prefetcher);
     }
 
-    /// What the whole span does to a state, or to its gradient.
+    /// Makes a product first scale its destination, a state or a state's gradient, by the overall
+    /// decay.
     #[inline(always)]
     pub fn decayed(&self) -> Accumulate<V> {
         let high = V::Scalar::from_f64(self.overall);

@@ -1,10 +1,12 @@
-//! Mamba-2's scan, in which all the states of a head decay alike.
+//! Mamba-2's scan (SSD), in which all the states of a head have the same decay.
 //!
-//! Step by step, each state update would take three operations. Over a span of steps, two will do:
-//! one product reads y off the state before the span, and one adds the span's inputs to that state.
-//! A small triangular product covers what the span's steps give each other.
+//! Step by step, each state update would take three operations. Over a span of steps, two are
+//! enough: one matrix product computes y from the state before the span, and another adds the
+//! span's inputs to that state. A small triangular product adds what each step contributes to y
+//! within the span.
 //!
-//! A task takes one sequence and some heads of one group. A head's channels sit in the vector lanes.
+//! A task takes one sequence and some heads of one group. A head's channels sit in the vector
+//! lanes.
 
 mod backward;
 mod backward_span;
@@ -22,15 +24,15 @@ pub use step::step;
 use crate::array::{View, pieces};
 use crate::ops::common::SequenceMasks;
 
-/// The most steps in a span. The triangle's share of the work grows with it.
+/// The most steps in a span. Longer spans would spend more of their time on the triangular product.
 pub const SPAN: usize = 32;
-/// The channels of a task. With 128 states each, they fit in the second-level cache.
+/// The most channels in a task. With 128 states each, that many fit in the second-level cache.
 const WIDEST_BLOCK: usize = 384;
 
 /// The arguments that the forward and backward passes share.
 #[derive(Clone, Copy)]
 pub struct Ssd<'a> {
-    /// `(batch, length, heads, head_dim)`, as is `z`. Arithmetic is in `f64` if this is.
+    /// `(batch, length, heads, head_dim)`, as is `z`. The arithmetic is in `f64` if `x` is float64.
     pub x: View<'a>,
     pub z: Option<View<'a>>,
     /// `(batch, length, heads)`.
@@ -71,7 +73,7 @@ impl Ssd<'_> {
         self.x.shape()[3]
     }
 
-    /// The number of state updates, each of which costs about a quarter of the scan's.
+    /// The work in state updates of Mamba-1's scan, each of which costs about four of this scan's.
     fn work(&self) -> usize {
         let [batch, length, heads, head_dim] = self.x.shape();
         (batch * length.max(1) * heads * head_dim).saturating_mul(self.n()) / 4

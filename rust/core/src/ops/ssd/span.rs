@@ -7,7 +7,7 @@ use crate::array::{Accumulate, Matrix, Output, Prefetcher, ProductShape, Structu
 use crate::ops::common::Run;
 use crate::simd::Vector;
 
-/// A stretch of `SPAN` steps, cut at its resets.
+/// Up to [`SPAN`] consecutive steps of a sequence, which resets divide into spans.
 #[derive(Default)]
 pub struct Window {
     steps: Range<usize>,
@@ -15,13 +15,14 @@ pub struct Window {
     has_state: bool,
 }
 
-/// The unmasked steps of a window from one reset to the next. They become adjacent rows.
+/// The unmasked steps of a window from one reset to the next. They are loaded as adjacent rows of a
+/// matrix.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
     origin: usize,
     runs: &'a [Run],
     pub count: usize,
-    /// False if it starts from zeros.
+    /// False if the span starts from a zero state.
     pub has_state: bool,
 }
 
@@ -63,7 +64,7 @@ impl Span<'_> {
         self.runs.iter().flat_map(|run| run.steps.clone()).map(|step| self.origin + step)
     }
 
-    /// Takes the span's steps of a `(length, columns)` array.
+    /// Loads the span's steps of a `(length, columns)` array.
     #[inline(always)]
     pub fn load<V: Vector>(&self, from: View, to: &mut Matrix<V>) {
         let mut row = 0;
@@ -82,8 +83,8 @@ impl Span<'_> {
         }
     }
 
-    /// Aims at what follows `head` in these `(batch, length, heads, head_dim)` arrays: the next
-    /// head, or else the first one at step `next`.
+    /// Aims the prefetcher at what follows `head` in these `(batch, length, heads, head_dim)`
+    /// arrays: the block's next head, or else its first head at step `next`.
     pub fn aim(
         &self,
         prefetcher: &mut Prefetcher,
@@ -125,7 +126,7 @@ impl<V: Vector> Group<V> {
         }
     }
 
-    /// This is enough to advance a state.
+    /// Loads only B, which is enough for advancing a state.
     #[inline(always)]
     pub fn load_b(&mut self, ssd: &Ssd, block: &Block, span: &Span) {
         span.load(ssd.b.at(2, block.group).at(0, block.sequence), &mut self.b);

@@ -1,7 +1,8 @@
-//! One step of decoding, in place.
+//! One step of decoding for Mamba-2, which updates the state in place.
 //!
-//! It is the scan's step, for an A that is the same for all of a channel's states. States are
-//! adjacent in memory, so here they take the lanes, and need no transposing on the way in and out.
+//! This is Mamba-1's step, specialised for an A that is the same for all of a channel's states. A
+//! channel's states are adjacent in memory, so here they sit in the vector lanes, and need no
+//! transposing when they are loaded and stored.
 
 use std::f64::consts::LOG2_E;
 
@@ -12,11 +13,12 @@ use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
 use crate::simd::{MAX_LANES, Real, Vector, VectorKernel, math};
 
-/// The channels by which prefetching leads.
+/// How many channels ahead the states are prefetched.
 const AHEAD: usize = 4;
 
-/// Here `dt`, `a` and `dt_bias` end with the axis of heads, which the groups must divide. The state
-/// gets the bits that [`scan::step`] gives it, and y is added up in another order.
+/// Unlike in [`scan::step`], `dt` is `(batch, heads)`, and `a` and `dt_bias` are `(heads)`. The
+/// number of groups must divide the number of heads. The state gets the same bits as from
+/// [`scan::step`], but y is summed in another order.
 pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     let ([batch, heads, dim, _], [slots, _, _, n]) = (step.x.shape(), step.state.view().shape());
     assert!(step.before.is_none() && !step.a_is_log && step.scale_input);
@@ -32,7 +34,7 @@ pub fn step(workers: &Workers, step: &Step, y: &Output) -> Result<()> {
     }
     let slots = Slots::new("state_batch_indices", step.state_batch_indices, batch, slots)?;
     let parts: Vec<usize> = (0..heads).collect();
-    // The states come from memory, which makes an update cost several of the scan's.
+    // The states come from main memory, so an update costs about four of the scan's.
     slots.for_each(workers, &parts, heads * dim * n * 4, |sequence, &head| {
         let task = Task { step, y, sequence, head };
         workers.isa.run_for(step.x.dtype(), task)
@@ -79,7 +81,7 @@ impl VectorKernel for Task<'_> {
                     |k, old: V| {
                         let mut h = [decay.mul_add(old, b[k] * drive)];
                         if k == n / V::LANES {
-                            // An infinite drive makes NaN of the spare lanes.
+                            // An infinite drive would turn the lanes past `n` into NaN.
                             h[0] = V::indices().if_below(in_last, h[0], V::zero());
                         }
                         sum = c[k].mul_add(h[0], sum);
