@@ -80,8 +80,8 @@ impl Vector for F32x8 {
             let x = _mm256_max_ps(Self::constant(EXPONENT_32.low).0, self.0);
             EXPONENT_32.split(Self(_mm256_min_ps(Self::constant(EXPONENT_32.high).0, x)))
         }
-        fn scale(self, exponent: Self) -> Self {
-            self * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(exponent.0))))
+        fn scale(self, k: Self) -> Self {
+            self * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(k.0))))
         }
         fn zip(self, other: Self) -> (Self, Self) {
             let (a, b) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
@@ -158,8 +158,8 @@ impl Vector for F64x4 {
             let x = _mm256_max_pd(Self::constant(EXPONENT_64.low).0, self.0);
             EXPONENT_64.split(Self(_mm256_min_pd(Self::constant(EXPONENT_64.high).0, x)))
         }
-        fn scale(self, exponent: Self) -> Self {
-            self * Self(_mm256_castsi256_pd(_mm256_slli_epi64::<52>(_mm256_castpd_si256(exponent.0))))
+        fn scale(self, k: Self) -> Self {
+            self * Self(_mm256_castsi256_pd(_mm256_slli_epi64::<52>(_mm256_castpd_si256(k.0))))
         }
         fn zip(self, other: Self) -> (Self, Self) {
             let (a, b) = (_mm256_unpacklo_pd(self.0, other.0), _mm256_unpackhi_pd(self.0, other.0));

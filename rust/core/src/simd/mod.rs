@@ -154,7 +154,7 @@ pub trait Vector: Arithmetic {
     /// [`Vector::scale`] takes.
     fn split(self) -> (Self, Self);
     /// `self * 2^k / HEADROOM`, or 0 where that would be near or below the smallest normal.
-    fn scale(self, exponent: Self) -> Self;
+    fn scale(self, k: Self) -> Self;
     /// [`Vector::split`] for values that are NaN or within [`math::MODERATE`] of 0. Together with
     /// [`Vector::scale_moderate`] it gives the same bits, without the guard against leaving the
     /// range of exponents.
@@ -164,8 +164,8 @@ pub trait Vector: Arithmetic {
         if is_single { EXPONENT_32.split(self) } else { EXPONENT_64.split(self) }
     }
     #[inline(always)]
-    fn scale_moderate(self, exponent: Self) -> Self {
-        self.scale(exponent)
+    fn scale_moderate(self, k: Self) -> Self {
+        self.scale(k)
     }
     /// Interleaves the lanes: the first halves, then the second halves.
     fn zip(self, other: Self) -> (Self, Self);

@@ -34,8 +34,8 @@ impl Vector for F32x4 {
             let x = vmaxq_f32(Self::constant(EXPONENT_32.low).0, self.0);
             EXPONENT_32.split(Self(vminq_f32(Self::constant(EXPONENT_32.high).0, x)))
         }
-        fn scale(self, exponent: Self) -> Self {
-            self * Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(exponent.0))))
+        fn scale(self, k: Self) -> Self {
+            self * Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(k.0))))
         }
         fn zip(self, other: Self) -> (Self, Self) {
             (Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0)))
@@ -94,8 +94,8 @@ impl Vector for F64x2 {
             let x = vmaxq_f64(Self::constant(EXPONENT_64.low).0, self.0);
             EXPONENT_64.split(Self(vminq_f64(Self::constant(EXPONENT_64.high).0, x)))
         }
-        fn scale(self, exponent: Self) -> Self {
-            self * Self(vreinterpretq_f64_u64(vshlq_n_u64::<52>(vreinterpretq_u64_f64(exponent.0))))
+        fn scale(self, k: Self) -> Self {
+            self * Self(vreinterpretq_f64_u64(vshlq_n_u64::<52>(vreinterpretq_u64_f64(k.0))))
         }
         fn zip(self, other: Self) -> (Self, Self) {
             (Self(vzip1q_f64(self.0, other.0)), Self(vzip2q_f64(self.0, other.0)))

@@ -56,8 +56,8 @@ macro_rules! scalar {
                 $exponent.split(self.clamp($exponent.low as Self, $exponent.high as Self))
             }
             #[inline(always)]
-            fn scale(self, exponent: Self) -> Self {
-                self * Self::from_bits(exponent.to_bits() << (Self::MANTISSA_DIGITS - 1))
+            fn scale(self, k: Self) -> Self {
+                self * Self::from_bits(k.to_bits() << (Self::MANTISSA_DIGITS - 1))
             }
             #[inline(always)]
             fn zip(self, other: Self) -> (Self, Self) {
