@@ -1,8 +1,8 @@
 //! Least squares of activations on a nuisance design, in `f64`.
 //!
-//! [`accumulate`] reads the activations once and keeps only their [`Moments`], [`regress`] turns
-//! moments into coefficients, and [`apply`] subtracts or restores the prediction. Token effects add
-//! [`GroupSums`] to the first step, and take [`regress_jointly`] for the second.
+//! [`accumulate()`] reads the activations once and keeps only their [`Moments`], [`regress()`]
+//! turns moments into coefficients, and [`apply`] subtracts or restores the prediction. Token
+//! effects add [`GroupSums`] to the first step, and take [`regress_jointly`] for the second.
 
 mod accumulate;
 mod aligned;
