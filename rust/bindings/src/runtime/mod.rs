@@ -13,7 +13,7 @@ use vortex_core::simd::Isa;
 
 use self::threads::Threads;
 
-pyo3::import_exception!(vortex_rs._errors, RowError);
+pyo3::import_exception!(vortex_rs._core.errors, RowError);
 
 pub fn python_error(error: Error) -> PyErr {
     match error {
