@@ -1,7 +1,7 @@
 """A nuisance atlas for activations and a selective scan, on a Rust core.
 
 Importing this package needs only NumPy. The torch operators and layer are in `vortex_rs.torch`.
-`accelerate`, which is `vortex_rs.mamba.accelerate`, imports torch when it is first used.
+`accelerate`, which is `vortex_rs.mamba.accelerate`, imports torch only when it is called.
 """
 
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from vortex_rs.atlas._ols import OlsFit, fit_ols, solve_symmetric
 if TYPE_CHECKING:
     from vortex_rs.mamba import accelerate as accelerate
 else:
-    __getattr__ = _lazy.exports(__name__, accelerate="vortex_rs.mamba")
+    __getattr__ = _lazy.exports(__name__, accelerate="vortex_rs._transformers.accelerate")
 
 # `accelerate` is left out, because `from vortex_rs import *` would then import torch.
 __all__ = [
