@@ -45,11 +45,9 @@ class _Plan:
         self.slices, orders = (self.states // per_slice, per_slice), min(orders, per_slice)
 
         reset = x.reset if x.reset is None or x.mask is None else x.reset & x.mask
-        self.inputs = steps.Inputs(
-            *map(strided, (x.u, x.delta, x.z, x.A[None], x.D, x.delta_bias)),
-            self._pack(x, orders),
-            *(None if each is None else each.contiguous() for each in (x.mask, reset)),
-        )
+        floats = map(strided, (x.u, x.delta, x.z, x.A[None], x.D, x.delta_bias))
+        masks = (None if each is None else each.contiguous() for each in (x.mask, reset))
+        self.inputs = steps.Inputs._make([*floats, self._pack(x, orders), *masks, None])
         self.shared = {
             "sizes": steps.Sizes(self.dim, self.per_group),
             "length": length,
