@@ -27,8 +27,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Inductor's cache is not keyed by the processor or by an operator's result shapes, so one from
-    # an earlier run can give wrong numbers. xdist's workers inherit this run's.
+    # Inductor's cache is not keyed by the processor, so one from an earlier run on another machine
+    # can give wrong numbers. xdist's workers inherit this run's cache.
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
