@@ -8,12 +8,14 @@ from torch import Tensor
 
 # Triton is about to stop fusing multiplications and additions by default.
 COMPILER = {"enable_fp_fusion": True}
-# For a kernel that needs most registers. With no limit given, ptxas spills a few values to reach a
-# round number of warps. Given one, it spends more on a kernel that needs few, and at its usual
-# level of eagerness it overshoots.
-ALL_REGISTERS: dict[str, Any] = {"maxnreg": 255, "ptx_options": "--register-usage-level=2"}
+# For a kernel that needs every register. At its usual level, ptxas starts so much work early that
+# it runs out of registers, and spills.
+THRIFTY: dict[str, Any] = {"ptx_options": "--register-usage-level=2"}
+# For a kernel that needs most registers. With no limit given, ptxas would spill a few values to
+# make room for one more warp. A kernel that needs few registers would waste them under this limit.
+ALL_REGISTERS = THRIFTY | {"maxnreg": 255}
 if torch.version.hip is not None:
-    ALL_REGISTERS = {}
+    THRIFTY = ALL_REGISTERS = {}
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

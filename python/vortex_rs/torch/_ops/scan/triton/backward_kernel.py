@@ -210,19 +210,19 @@ def _through_tile(
     per_slice: tl.constexpr = 2 * T * S * ORDERS
     own, row = _scratch_offsets(S), steps.slice_offsets(S, 0, ORDERS)
     zeros = [tl.full((steps.CHANNELS,), 0.0, tl.float32) for _ in dts]
-    totals, grad_drives, grad_dts, prefetched = zeros, zeros, zeros, (zeros[0],)
+    totals, grad_drives, grad_dts, prefetched = zeros, zeros, zeros, (zeros[0], zeros[0])
     k, resets = at.one * (N - S), _resets(x, at, first, T)
-    ahead = steps.load_slices(before + (N - S) * steps.CHANNELS, own)
     while k >= 0:
         k = tl.multiple_of(k, S)
-        slots, h = scratch + k * steps.CHANNELS, ahead
+        slots, states = scratch + k * steps.CHANNELS, before + k * steps.CHANNELS
         a = steps.load_slices(slots + _RATES * size, own)
-        ahead = steps.load_slices(before + (k - S) * steps.CHANNELS, own)
+        h = steps.load_slices(states, own)
         g = steps.load_slices(slots + _GRAD_STATE * size, own)
         grad_a = steps.load_slices(slots + _GRAD_RATES * size, own)
         rows = steps.rows_at(at, first, N, ORDERS) + k * (per_slice // S)
         steps.keep(prefetched, at)
         prefetched = steps.prefetch(rows - per_slice, per_slice, (first | k) > 0)
+        prefetched += steps.prefetch(states - S * steps.CHANNELS, S * steps.CHANNELS, k >= 0)
 
         history, decays, drives = (h,), (), ()
         for i in tl.static_range(T):
