@@ -42,15 +42,17 @@ def forward(
     h = steps.carried(h, summaries, at, False)
 
     first = at.start
-    ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first, T)
+    ahead = steps.fetch(x, at, (x.u, x.delta), first, T)
     prefetched = steps.prefetch_rows(at, first, N, ORDERS)
     while first < at.end:
         chunk = at.sequence * ((length + CHUNK - 1) // CHUNK) + first // CHUNK
         steps.store_state(checkpoints, chunk, at, first, h)
         end = tl.minimum(first + CHUNK, at.end)
         while first < end:
-            u, delta, z = [tile.to(tl.float32) for tile in ahead]
-            ahead = steps.fetch(x, at, (x.u, x.delta, x.z), first + T, T)
+            u, delta = [tile.to(tl.float32) for tile in ahead]
+            ahead = steps.fetch(x, at, (x.u, x.delta), first + T, T)
+            # z is needed only after the steps, so this is early enough.
+            z = steps.fetch(x, at, (x.z,), first, T)[0]
             steps.keep(prefetched, at)
             prefetched = steps.prefetch_rows(at, first + T, N, ORDERS)
             real = steps.tile_at(x, at, first, T)[1]
@@ -69,7 +71,8 @@ def forward(
             if x.D is not None:
                 out += skip * u
             if x.z is not None:
-                out *= z * tiles.sigmoid(z)
+                gate = z.to(tl.float32)
+                out *= gate * tiles.sigmoid(gate)
             steps.store_tile(y, x, at, first, out)
             first += T
 

@@ -89,8 +89,8 @@ class _Plan:
         return self.floats(self.batch * self.segments, n, self.dim).mT
 
     def launch(self, kernel: Any, programs: int, *args: Any) -> None:
-        is_backward = kernel is backward_kernel.backward
-        options = self.shared | (device.THRIFTY if is_backward else device.ALL_REGISTERS)
+        is_widest = kernel is backward_kernel.backward and self.states == BACKWARD_STATES
+        options = self.shared | (device.THRIFTY if is_widest else device.ALL_REGISTERS)
         device.launch(kernel, programs, self.device, self.inputs, *args, **options, num_warps=1)
 
     def summaries(self, grad_y: Tensor | None) -> tuple[Any, ...] | None:
