@@ -100,27 +100,11 @@ def _backend(name):
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_interpreter():
-    """Triton's interpreter spends most of its time on work that cannot change a result: it patches
-    the language again at every call of a helper, and computes overflow checks that it then ignores.
-    """
-    if (
-        not Backend("triton", _backends.device_for("triton")).interpreted
-        or not _backends._HAS_TRITON
-    ):
-        yield
-        return
-    from triton.runtime import interpreter
-
-    call = interpreter.InterpretedFunction.__call__
-
-    def call_helper(self, *args, **kwargs):
-        ours = self.fn.__module__.startswith("vortex_rs")
-        return self.rewrite()(*args, **kwargs) if ours else call(self, *args, **kwargs)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_helper)
-        options = interpreter.InterpreterOptions(sanitize_overflow=False)
-        patch.setattr(interpreter.interpreter_builder, "options", options)
+        if Backend("triton", _backends.device_for("triton")).interpreted and _backends._HAS_TRITON:
+            from tests.interpreter import speed_up
+
+            speed_up(patch)
         yield
 
 
