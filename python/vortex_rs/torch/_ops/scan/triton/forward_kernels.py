@@ -49,8 +49,13 @@ def forward(
         steps.store_state(checkpoints, chunk, at, first, h)
         end = tl.minimum(first + CHUNK, at.end)
         while first < end:
-            u, delta = [tile.to(tl.float32) for tile in ahead]
-            ahead = steps.fetch(x, at, (x.u, x.delta), first + T, T)
+            # 32 states and the masks leave no registers for a tile that is fetched early.
+            if N == 32 and (x.mask is not None or x.reset is not None):
+                u, delta = steps.fetch(x, at, (x.u, x.delta), first, T)
+            else:
+                u, delta = ahead
+                ahead = steps.fetch(x, at, (x.u, x.delta), first + T, T)
+            u, delta = u.to(tl.float32), delta.to(tl.float32)
             # z is needed only after the steps, so this is early enough.
             z = steps.fetch(x, at, (x.z,), first, T)[0]
             steps.keep(prefetched, at)
