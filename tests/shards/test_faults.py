@@ -290,3 +290,19 @@ for room in itertools.count(4 << 20, 13 << 20):
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     errors = [line for line in done.stderr.splitlines() if line.startswith("Error")]
     assert sum("out of memory" in line for line in errors) > 3
+
+
+@pytest.mark.slow
+def test_commands_import_what_they_need_before_they_take_memory():
+    """If memory runs out while Python compiles a module, it may not raise a MemoryError."""
+    np.savez("a.npz", x=X, token_ids=IDS)
+    code = """
+import encodings.cp437, sys  # zipfile would ask for this one, which is only a table
+from vortex_rs.cli import main
+before = set(sys.modules)
+for words in ["fit a.npz --out new", "score new a.npz", "apply new a.npz --out out"]:
+    main(words.split(), standalone_mode=False)
+sys.exit(" ".join(set(sys.modules) - before) or 0)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
 from vortex_rs._core.memory import missing_storage, span
@@ -42,7 +43,7 @@ def is_differentiated(*values: object) -> bool:
 
 
 def to_numpy(name: str, value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass plain data")
     if is_tensor(value) and value.device.type != "cpu":
         raise ValueError(f"{name} is on device {value.device}; move it to the CPU")

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
 StrPath = str | os.PathLike[str]
 _PARTIAL, _LOCK = ".partial", ".vortex-rs-lock"
 
@@ -50,8 +52,6 @@ def locked(folder: Path, job: str) -> Iterator[None]:
 
     A missing folder is created, and removed again if it stays empty.
     """
-    import filelock
-
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import click
+from tqdm import tqdm
 
 from vortex_rs._harvest import Step
 
@@ -38,8 +39,6 @@ def token_progress(steps: Iterable[Step], length: int | None, label: str) -> Ite
 
 
 def _bar(label: str, **options: Any) -> Any:
-    from tqdm import tqdm
-
     class Bar(tqdm):  # type: ignore[misc]
         # By default tqdm starts a thread and makes a lock between processes. Neither is needed,
         # and either can fail when memory is short.
