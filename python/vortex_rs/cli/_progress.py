@@ -18,6 +18,15 @@ from vortex_rs._harvest import Step
 T = TypeVar("T")
 
 
+class _Bar(tqdm):  # type: ignore[misc]
+    # By default tqdm starts a thread and makes a lock between processes. Neither is needed, and
+    # either can fail when memory is short.
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
 def progress(items: Iterable[T], length: int | None, label: str) -> Iterator[T]:
     """Counts the items."""
     with _bar(label, total=length) as bar:
@@ -39,14 +48,8 @@ def token_progress(steps: Iterable[Step], length: int | None, label: str) -> Ite
 
 
 def _bar(label: str, **options: Any) -> Any:
-    class Bar(tqdm):  # type: ignore[misc]
-        # By default tqdm starts a thread and makes a lock between processes. Neither is needed,
-        # and either can fail when memory is short.
-        monitor_interval = 0
-
-    Bar.set_lock(threading.RLock())
     interval = 0.2 if sys.stderr.isatty() else 10
-    bar = Bar(desc=label, mininterval=interval, miniters=1, **options)
+    bar = _Bar(desc=label, mininterval=interval, miniters=1, **options)
     # If the command fails, the bar must end its line before the error is printed.
     click.get_current_context().call_on_close(bar.close)
     return bar
