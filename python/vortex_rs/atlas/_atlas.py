@@ -30,6 +30,8 @@ from vortex_rs.atlas._tokens import Vocabulary
 if TYPE_CHECKING:
     import torch
 
+    from vortex_rs.atlas.torch.attach import AttachedPoint
+
 # The attributes that an atlas file stores under the same names, as JSON fields and as arrays.
 _FIGURES = ("variance_absorbed", "rank", "factorization", "n_rows", "sink_positions", "sink_share")
 _ARRAYS = ("coefficients", "per_dim_absorbed")
@@ -115,8 +117,8 @@ class Atlas(Fit):
         return self._provenance.model
 
     @property
-    def layer(self) -> int | None:
-        """The index into that model's `hidden_states`, if the shards recorded one."""
+    def layer(self) -> int | str | None:
+        """That model's `hidden_states` index or module name, if the shards recorded one."""
         return self._provenance.layer
 
     @property
@@ -242,11 +244,34 @@ class Atlas(Fit):
 
         return Nuisance(self._model, beyond)
 
+    def attach(
+        self,
+        model: Any,
+        layer: int | str | None = None,
+        beyond: Literal["error", "clamp"] = "error",
+        *,
+        check_origin: bool = True,
+    ) -> "AttachedPoint":
+        """Adds a hook point to a model: a submodule whose output is the cleaned activations h − ν.
+
+        The output is (batch, length, dims), with 0 on the rows where `keep_mask` is False. Whatever
+        a forward hook makes of the other rows goes back into the model, with ν added. With no hook,
+        the model computes what it did before. The arguments are those of `splice`.
+
+        Returns:
+            A handle. Its `name` is the submodule's name in `model`. Its `remove()` undoes this
+            call, and so does the end of a `with` block.
+        """
+        with needs("hf"):
+            from vortex_rs.atlas.torch.attach import attach
+
+        return attach(self._model, self._provenance, model, layer, beyond, check_origin)
+
     def splice(
         self,
         model: Any,
         edit: Callable[[Any], Any],
-        layer: int | None = None,
+        layer: int | str | None = None,
         beyond: Literal["error", "clamp"] = "error",
         *,
         check_origin: bool = True,
@@ -258,7 +283,8 @@ class Atlas(Fit):
             model: A transformers model.
             edit: Takes and returns (rows, dims), in the dtype of h. It is not shown sinks, padding,
                 excluded tokens, or rows above the outlier threshold, which stay as they are.
-            layer: The index into `hidden_states`. By default, the one that the atlas records.
+            layer: An index into `hidden_states`, a module's name for its output, or that name and
+                ":input". By default, the one that the atlas records.
             beyond: As in `to_torch`.
             check_origin: False allows another model or layer than the one that the atlas records.
         """

@@ -12,8 +12,8 @@ from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 class Provenance:
     model: str | None = None
     digest: Digest | None = None
-    # The index into the model's `hidden_states`.
-    layer: int | None = None
+    # An index into the model's `hidden_states`, a module's name, or that name and ":input".
+    layer: int | str | None = None
     # The name of the place in the model, in a SAELens cache.
     hook: str | None = None
     # True if the rows were `apply`'s own output.
