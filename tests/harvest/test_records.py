@@ -16,7 +16,7 @@ from tests.shards.marks import slow
 from tests.tiny_model import with_tokenizer_settings
 from vortex_rs import shards
 from vortex_rs._harvest import run
-from vortex_rs._harvest.texts import Texts
+from vortex_rs._harvest.texts import FileTexts
 from vortex_rs._harvest.windows import Chunker
 
 TEMPLATE = (
@@ -121,7 +121,7 @@ def windows(tmp_path, tokenizer):
             return tokenizer.encode(value, add_special_tokens=False) if is_ids else value
 
         rows = [{name: encoded(name, value) for name, value in row.items()} for row in rows]
-        records = Texts([save_lines(tmp_path / "a.jsonl", rows)], column)
+        records = FileTexts([save_lines(tmp_path / "a.jsonl", rows)], column)
         found = Chunker(tokenizer, context, pack, None, 257).windows(records)
         return ["".join(tokenizer.convert_ids_to_tokens(window)) for window in found]
 

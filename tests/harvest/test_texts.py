@@ -179,7 +179,7 @@ def test_faults_name_the_file_and_the_cause(tmp_path, tiny_model, name, source, 
 
 
 def read(path, column=None, format=None):
-    return ["".join(each) for each in texts.Texts(files.find([path], format), column, format)]
+    return ["".join(each) for each in texts.FileTexts(files.find([path], format), column, format)]
 
 
 def test_a_format_overrides_names_and_contents(tmp_path, tiny_model, clean):
@@ -265,5 +265,5 @@ def test_blocks_give_the_tokens_of_the_whole_text(tmp_path, monkeypatch, kind):
     prose = "".join(rng.choice(words) + rng.choice([" ", " ", "  ", "\n\n"]) for _ in range(3000))
     text = prose + "a" * 5003 + " " * 4000 + prose.replace(" ", "") + "012" * 2000 + prose
     tokenizer, path = trained(kind, text), make(tmp_path / "a.txt", text.encode())
-    windows = Chunker(tokenizer, 64, False, None).windows(texts.Texts([path], "text"))
+    windows = Chunker(tokenizer, 64, False, None).windows(texts.FileTexts([path], "text"))
     assert [token for window in windows for token in window] == tokenizer(text)["input_ids"]

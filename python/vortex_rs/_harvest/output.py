@@ -40,7 +40,7 @@ class Output:
         self, root: Path, layers: list[int], settings: Settings, marker_settings: Settings
     ) -> None:
         """`settings` go into the shards and the markers; `marker_settings` into markers only."""
-        self._root, self._marker_settings = root, marker_settings
+        self._root, self.marker_settings = root, marker_settings
         self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
         self.settings = {n: settings | {"layer": str(n)} for n in layers}
         self._is_marked = False
@@ -63,7 +63,7 @@ class Output:
             if (marker := folder / UNFINISHED).exists():
                 with reading(marker):
                     found = dict(json.loads(marker.read_bytes()))
-                _compare(folder, found, self.settings[layer] | self._marker_settings)
+                _compare(folder, found, self.settings[layer] | self.marker_settings)
             for path in _shards(folder):
                 with reading(path):
                     found = open_file(path).metadata if SHARD_FILE.fullmatch(path.name) else {}
@@ -137,7 +137,7 @@ class Output:
         for layer, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
             with atomic_write(folder / UNFINISHED) as file:
-                file.write(json.dumps(self.settings[layer] | self._marker_settings).encode())
+                file.write(json.dumps(self.settings[layer] | self.marker_settings).encode())
         self._is_marked = True
 
     def _unmark(self) -> None:

@@ -1,4 +1,4 @@
-"""Streams the rows of JSON Lines, CSV, Parquet and Arrow files, each with its number."""
+"""Streams the numbered rows of JSON Lines, CSV, Parquet and Arrow files, and of iterables."""
 
 import csv
 import itertools
@@ -22,7 +22,46 @@ Rows = Iterator[tuple[int, Row]]
 
 
 def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Rows:
-    """Yields the objects of a JSON Lines file.
+    """Yields the objects of a JSON Lines file."""
+    found = ((n, _json_object(path, n, line)) for n, line in _numbered(path, lines) if line.strip())
+    return _with_column(path, "line", found, columns)
+
+
+def python_rows(source: str, items: Iterable[Any], columns: tuple[str, ...]) -> Rows:
+    """An item is a mapping, or the bare value of the column: a text, a chat or token ids."""
+    wanted = fields(columns)
+
+    def row(number: int, item: Any) -> Row:
+        if isinstance(item, Mapping):
+            return {name: _plain(x) if name in wanted else x for name, x in item.items()}
+        kind = f"{source}: item {number} is a {type(item).__name__}"
+        value = _plain(item)
+        is_batch = isinstance(value, list) and value and isinstance(value[0], str)
+        if is_batch or not isinstance(value, str | list | None):
+            raise ShardError(
+                f"{kind}{' of strings' if is_batch else ''}; expected one record: a text, a dict, "
+                "a list of messages or a list of token ids"
+            )
+        if columns[0] != "text":
+            raise ShardError(f"{kind}, which has no columns, but column is {columns[0]!r}")
+        return {"text": value}
+
+    return _with_column(source, "item", ((n, row(n, x)) for n, x in enumerate(items)), columns)
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON would hold it, with lists for tuples, arrays and tensors."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        # As in `_without_nulls`, since a dataset's rows come from Arrow.
+        return {name: _plain(each) for name, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [each if type(each) is int else _plain(each) for each in value]
+    return value
+
+
+def _with_column(path: object, unit: str, rows: Rows, columns: tuple[str, ...]) -> Rows:
+    """Checks rows whose fields may vary.
 
     A row may lack the column, unless it has content in a field that no row with the column has.
     That field probably holds the row's document, which would be lost.
@@ -30,7 +69,7 @@ def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Row
     # The fields of the rows that have the column, and the fields of the other rows.
     known_fields: set[str] = set()
     other_fields: dict[str, None] = {}
-    # The first line on which each field has content, among rows that lack the column.
+    # The first row in which each field has content, among rows that lack the column.
     strays: dict[str, int] = {}
 
     def check() -> None:
@@ -39,14 +78,13 @@ def json_rows(path: Path, lines: Iterable[str], columns: tuple[str, ...]) -> Row
         for name, number in strays.items():
             if name not in known_fields:
                 raise ShardError(
-                    f"{path}: line {number} has no {columns[0]!r}, so its {name!r} would be "
+                    f"{path}: {unit} {number} has no {columns[0]!r}, so its {name!r} would be "
                     f"lost. Rename that field, or add {json.dumps(columns[0])}: null to leave "
                     "the record out"
                 )
         strays.clear()
 
-    for count, (number, line) in enumerate(x for x in _numbered(path, lines) if x[1].strip()):
-        row = _json_object(path, number, line)
+    for count, (number, row) in enumerate(rows):
         if any(column in row for column in columns):
             known_fields.update(row if len(known_fields) < _MAX_ROWS_WITHOUT_COLUMN else ())
         else:
@@ -175,7 +213,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _require_column(
-    path: Path, names: Iterable[str], columns: tuple[str, ...], note: str = ""
+    path: object, names: Iterable[str], columns: tuple[str, ...], note: str = ""
 ) -> None:
     names = list(names)
     if not any(column in names for column in columns):

@@ -14,12 +14,13 @@ from vortex_rs._core import checks
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import StrPath
 from vortex_rs._core.warn import warn
-from vortex_rs._harvest.files import FORMATS, find
+from vortex_rs._harvest.corpus import open_corpus
+from vortex_rs._harvest.files import FORMATS
 from vortex_rs._harvest.output import Output
-from vortex_rs._harvest.texts import Texts
+from vortex_rs._harvest.texts import FileTexts, Texts
 from vortex_rs._harvest.windows import Chunker
 from vortex_rs.atlas._distributed import public_name
-from vortex_rs.shards._interface import Paths, Progress, as_paths, no_progress
+from vortex_rs.shards._interface import Progress, no_progress
 
 if TYPE_CHECKING:
     from vortex_rs._harvest.network import Network
@@ -50,7 +51,7 @@ class Step(NamedTuple):
 
 def harvest(
     model: StrPath,
-    texts: Paths,
+    texts: StrPath | Iterable[Any],
     out: StrPath,
     *,
     layer: int | Iterable[int],
@@ -72,9 +73,11 @@ def harvest(
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder. An adapter in it is applied.
-        texts: UTF-8 text, JSON Lines, CSV, Parquet, Arrow, datasets saved to disk, or folders of
-            such files. Each record (a text file, a line or a row) is cut into windows, which get
-            the tokenizer's special tokens. A record's last window is padded.
+        texts: Paths of UTF-8 text, JSON Lines, CSV, Parquet, Arrow, datasets saved to disk, or
+            folders of such files. Or any iterable of records, which is read lazily: texts, chats,
+            token ids, or dicts that are like the rows of a file. Each record (a text file, a line,
+            a row or an item) is cut into windows, which get the tokenizer's special tokens. A
+            record's last window is padded.
         out: The folder for the shards. Several layers each get a folder `layer-N` in it.
         layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
             embedding's output and N is block N's. In Mamba models, 0 is the first block's output.
@@ -100,9 +103,8 @@ def harvest(
         raise TypeError(f"column is {column!r}; expected a string")
     if format not in (None, *FORMATS):
         raise ValueError(f"format is {format!r}; expected one of {FORMATS}")
-    given = as_paths("texts", texts)
-    records = Texts(find(given, format), column, format)
-    records.check_starts(1 if max_tokens else None)
+    # An iterator cannot give an item twice, so nothing is taken from it until all else is checked.
+    records = None if isinstance(texts, Iterator) else _opened(texts, column, format, max_tokens)
     settings = _as_text(
         model=_model_name(os.fspath(model)),
         context=context,
@@ -112,10 +114,7 @@ def harvest(
         pack=bool(pack),
         max_tokens=max_tokens,
     )
-    marker_settings = _as_text(
-        layers=layers, column=column or "text", texts=", ".join(map(_name, given))
-    )
-    output = Output(Path(out), layers, settings, marker_settings)
+    output = Output(Path(out), layers, settings, _as_text(layers=layers, column=column or "text"))
     output.check()
 
     from vortex_rs._harvest.network import Network
@@ -129,15 +128,25 @@ def harvest(
             own["rope_base"] = repr(base)
     chunker = Chunker(network.tokenizer, context, pack, max_tokens, network.n_tokens)
     job = _Job(network, output, context, batch_size, np.dtype(dtype))
+    output.check()
+    records = records or _opened(texts, column, format, max_tokens)
+    output.marker_settings["texts"] = records.name
     with output.claimed():
         with closing(job.steps(records, chunker, max_tokens)) as steps:
             job.run((progress or no_progress)(steps, None, "Running the model"))
         if not job.n_shards:
-            raise ValueError(f"there is no text in {', '.join(map(str, given))}")
+            raise ValueError(f"there is no text in {records.description}")
         output.check_end(job.n_shards)
     if records.warning:
         warn(records.warning)
     return [output.paths(index)[n] for n in layers for index in range(job.n_shards)]
+
+
+def _opened(texts: Any, column: str | None, format: str | None, max_tokens: int | None) -> Texts:
+    records = open_corpus(texts, column, format)
+    if isinstance(records, FileTexts):
+        records.check_starts(1 if max_tokens else None)
+    return records
 
 
 def _layers(layer: Any) -> list[int]:
@@ -151,14 +160,6 @@ def _layers(layer: Any) -> list[int]:
 def _model_name(model: str) -> str:
     """A path may hold its user's name, so a folder is recorded by its last component alone."""
     return Path(os.path.abspath(model)).name if os.path.exists(model) else public_name(model)
-
-
-def _name(path: Path) -> str:
-    """A text's name without its folder, so that a harvest can resume after its texts move.
-
-    A pipe's name can change from run to run, so it is not recorded.
-    """
-    return path.resolve().name if path.is_dir() else path.name if path.is_file() else "a pipe"
 
 
 def _as_text(**settings: object) -> dict[str, str]:

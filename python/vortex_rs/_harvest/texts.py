@@ -1,11 +1,13 @@
-"""Streams the records of a corpus: each text file, line of JSON, or row of a table."""
+"""Streams the records of a corpus: each text file, line of JSON, row, or item of an iterable."""
 
 import io
 import itertools
 import re
-from collections.abc import Callable, Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from vortex_rs._harvest import rows
 from vortex_rs._harvest.decoding import check_encoding, decoded
@@ -23,17 +25,82 @@ Text = Iterator[str]
 Record = Text | TokenIds | Chat
 
 
-class Texts:
-    """One pass over some files. Each record has to be read to its end before the next."""
+class Texts(ABC):
+    """One pass over a corpus. Each record has to be read to its end before the next."""
 
-    def __init__(self, files: list[Path], column: str | None, format: str | None = None) -> None:
-        self._files, self._format = files, format
+    # What an unfinished harvest records of the corpus, and how an error names it.
+    name: str
+    description: str
+
+    def __init__(self, column: str | None) -> None:
         self._columns = DEFAULT_COLUMNS if column is None else (column,)
+        self._n_empty, self._first_empty = 0, ""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Record]: ...
+
+    @property
+    @abstractmethod
+    def share_read(self) -> float | None:
+        """How much of the corpus has been read, from 0 to 1, if its size is known."""
+
+    @property
+    def warning(self) -> str | None:
+        """The warning about the empty records so far, if there were any."""
+        if not self._n_empty:
+            return None
+        return f"empty records were left out: {self._n_empty:,}, the first at {self._first_empty}"
+
+    def _records(self, source: object, unit: str, found: rows.Rows) -> Iterator[Record]:
+        for number, row in found:
+            documents = records(row, self._columns, source, f"{unit} {number}")
+            if not documents:
+                self._n_empty += 1
+                self._first_empty = self._first_empty or f"{unit} {number} of {source}"
+            for each in documents:
+                yield _cut(each) if isinstance(each, str) else each
+
+
+class IterableTexts(Texts):
+    """The records in a Python iterable of `length` items, if that is known."""
+
+    name, description = "an iterable", "texts"
+
+    def __init__(self, items: Iterator[Any], column: str | None, length: int | None) -> None:
+        super().__init__(column)
+        self._items, self._length, self._n_read = items, length, 0
+
+    @property
+    def share_read(self) -> float | None:
+        return self._n_read / self._length if self._length else None
+
+    def __iter__(self) -> Iterator[Record]:
+        found = rows.python_rows(self.description, self._counted(), self._columns)
+        return self._records(self.description, "item", found)
+
+    def _counted(self) -> Iterator[Any]:
+        for item in self._items:
+            self._n_read += 1
+            yield item
+
+
+class FileTexts(Texts):
+    """The records in some files. `given` are the files and folders that the user named."""
+
+    def __init__(
+        self,
+        files: list[Path],
+        column: str | None,
+        format: str | None = None,
+        given: Sequence[Path] = (),
+    ) -> None:
+        super().__init__(column)
+        self._files, self._format = files, format
+        self.name, self.description = ", ".join(map(_name, given)), ", ".join(map(str, given))
         # A pipe has no size.
         self._size = sum(p.stat().st_size for p in files) if all(map(Path.is_file, files)) else 0
         self._finished = 0
         self._offset: Callable[[], float] = float
-        self._n_empty, self._first_empty = 0, ""
         # If the user chose a column but a file is read as plain text, the file's format was
         # probably misjudged, and its markup would be harvested.
         self._is_column_needed = column not in (None, "text") and all(
@@ -43,13 +110,6 @@ class Texts:
     @property
     def share_read(self) -> float | None:
         return (self._finished + self._offset()) / self._size if self._size else None
-
-    @property
-    def warning(self) -> str | None:
-        """The warning about the empty records so far, if there were any."""
-        if not self._n_empty:
-            return None
-        return f"empty records were left out: {self._n_empty:,}, the first at {self._first_empty}"
 
     def __iter__(self) -> Iterator[Record]:
         for path in self._files:
@@ -117,14 +177,13 @@ class Texts:
             return "tsv" if "\t" in header else "csv"
         return "text"
 
-    def _records(self, path: Path, unit: str, found: rows.Rows) -> Iterator[Record]:
-        for number, row in found:
-            documents = records(row, self._columns, path, f"{unit} {number}")
-            if not documents:
-                self._n_empty += 1
-                self._first_empty = self._first_empty or f"{unit} {number} of {path}"
-            for each in documents:
-                yield _cut(each) if isinstance(each, str) else each
+
+def _name(path: Path) -> str:
+    """A text's name without its folder, so that a harvest can resume after its texts move.
+
+    A pipe's name can change from run to run, so it is not recorded.
+    """
+    return path.resolve().name if path.is_dir() else path.name if path.is_file() else "a pipe"
 
 
 def _cut(text: str) -> Text:
