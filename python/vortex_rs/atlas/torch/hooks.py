@@ -1,5 +1,6 @@
 """Forward hooks that replace the activations going into or coming out of a module."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,8 +26,11 @@ class Site(NamedTuple):
 
 
 @contextmanager
-def hooked(model: nn.Module, site: Site, change: Change) -> Iterator[None]:
-    """Passes the activations at `site` through `change`, once in each call of `model`."""
+def hooked(model: nn.Module, site: Site, change: Change, *, runs_once: bool) -> Iterator[None]:
+    """Passes the activations at `site` through `change`, once in each call of `model`.
+
+    With `runs_once`, it is an error if the site's module runs again in the same call.
+    """
     # Each thread's count of the module's calls, while that thread is in a call of the model.
     calls: dict[int, int] = {}
 
@@ -43,6 +47,8 @@ def hooked(model: nn.Module, site: Site, change: Change) -> Iterator[None]:
                 "Call model(…), and not model.forward(…) or one block"
             )
         calls[thread] += 1
+        if runs_once and calls[thread] > 1:
+            raise ValueError(f"the module {site.module} ran twice in a forward pass; expected once")
         return change(tensor) if calls[thread] == site.call + 1 else tensor
 
     with (
@@ -59,8 +65,8 @@ def register(module: nn.Module, side: Side, change: Change) -> RemovableHandle:
     def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], Tensor):
             return (change(args[0]), *args[1:]), kwargs
-        if not args and isinstance(kwargs.get("hidden_states"), Tensor):
-            return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
+        if not args and isinstance(kwargs.get(name := _first_keyword(module, kwargs)), Tensor):
+            return args, kwargs | {name: change(kwargs[name])}
         return None
 
     def on_output(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -90,3 +96,10 @@ def register(module: nn.Module, side: Side, change: Change) -> RemovableHandle:
         return module.register_forward_pre_hook(on_input, with_kwargs=True)
     # This hook runs first, so that transformers' own hooks record the changed values.
     return module.register_forward_hook(on_output if side == "output" else on_result, prepend=True)
+
+
+def _first_keyword(module: nn.Module, kwargs: dict[str, Any]) -> str:
+    """The name of the main input in a call that passes everything by keyword."""
+    if "hidden_states" in kwargs:
+        return "hidden_states"
+    return next(iter(inspect.signature(module.forward).parameters), "")

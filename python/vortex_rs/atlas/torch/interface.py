@@ -4,6 +4,6 @@ These names are not in `__init__.py` because they need transformers, and `Atlas.
 """
 
 from vortex_rs.atlas.torch.digest import digest
-from vortex_rs.atlas.torch.site import Stack
+from vortex_rs.atlas.torch.site import Stack, checked_layer
 
-__all__ = ["Stack", "digest"]
+__all__ = ["Stack", "checked_layer", "digest"]

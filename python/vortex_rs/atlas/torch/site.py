@@ -1,29 +1,33 @@
-"""Finds where in a transformers model each of its `hidden_states` is made.
+"""Finds the site in a transformers model that a `layer` argument means.
 
-A rule from the model's structure is not enough. The last state may come before or after the final
-norm, the first may be the embedding or a block's output, and blocks may run more than once. So the
-model is run once, and each state is matched to a tensor that a hook saw.
+For an index into `hidden_states`, a rule from the model's structure is not enough. The last state
+may come before or after the final norm, the first may be the embedding or a block's output, and
+blocks may run more than once. So the model is run once, and each state is matched to a tensor that
+a hook saw.
 """
 
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from vortex_rs._core import checks
 from vortex_rs.atlas.torch.hooks import Change, Site, hooked
-from vortex_rs.atlas.torch.probe import LENGTH, Observation, outer_modules, probe
+from vortex_rs.atlas.torch.named_site import measure
+from vortex_rs.atlas.torch.names import INPUT, site_named
+from vortex_rs.atlas.torch.probe import LENGTH, Observation, outer_modules, probe, watch
 from vortex_rs.atlas.torch.text_model import text_model
 
 BY_HAND = "Hook the layer yourself, with atlas.to_torch()"
 
 
 class Layer(NamedTuple):
-    """One of a model's `hidden_states`."""
+    """Activations that can be hooked: one of `hidden_states`, or a module's input or output."""
 
     site: Site
     width: int
@@ -39,21 +43,43 @@ _FOUND: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Layer | None]]] = (
 
 @dataclass(frozen=True)
 class Stack:
-    """A text model, and the site of each of its hidden states, or None if no hook can reach it."""
+    """A model, the text model inside it, and the sites at which its activations can be hooked.
 
+    A `layer` is an index into `hidden_states`, a module's name, or that name and ":input".
+    """
+
+    model: nn.Module
     owner: Any
+    # The site of each hidden state, or None if no hook can reach it.
     layers: list[Layer | None]
+    _named: dict[str, Layer] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: object) -> "Stack":
+    def of(cls, model: Any) -> "Stack":
         """Finds the layers of the text model inside `model`, which may be wrapped, as by peft."""
         owner = text_model(model)
         structure, known = _structure(owner), _FOUND.get(owner)
         if known is None or known[0] != structure:
             known = _FOUND[owner] = structure, _find_layers(owner)
-        return cls(owner, known[1])
+        return cls(model, owner, known[1])
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, layer: int | str) -> Layer:
+        """Raises a ValueError that names the cause if the layer cannot be hooked."""
+        return self._by_name(layer) if isinstance(layer, str) else self._by_index(layer)
+
+    def hook(self, layer: int | str, change: Change) -> Callable[[], AbstractContextManager[None]]:
+        """Gives a function that starts passing the layer's activations through `change`."""
+        site = self.layer(layer).site
+        return lambda: hooked(self.owner, site, change, runs_once=isinstance(layer, str))
+
+    def hold_the_same(self, first: Site, second: Site) -> bool:
+        """Whether two sites have the same activations, as a block's output and the next's input."""
+        if first == second:
+            return True
+        [(_, own), (_, other)] = watch(self.owner, [first, second])
+        return torch.equal(own[first.call].cpu(), other[second.call].cpu())
+
+    def _by_index(self, index: int) -> Layer:
         if index >= len(self.layers):
             last = len(self.layers) - 1
             raise ValueError(f"layer is {index}, but the model has hidden states 0 to {last}")
@@ -64,10 +90,21 @@ class Stack:
             )
         return found
 
-    def hook(self, layer: int, change: Change) -> Callable[[], AbstractContextManager[None]]:
-        """Gives a function that starts passing `hidden_states[layer]` through `change`."""
-        site = self.layer(layer).site
-        return lambda: hooked(self.owner, site, change)
+    def _by_name(self, name: str) -> Layer:
+        if name not in self._named:
+            site = site_named(name, self.model, self.owner)
+            may_pad = any(each and each.is_padded for each in self.layers)
+            self._named[name] = Layer(site, *measure(self.owner, name, site, may_pad))
+        return self._named[name]
+
+
+def checked_layer(layer: object) -> int | str:
+    """Checks a `layer` argument as far as is possible without the model."""
+    if not isinstance(layer, str):
+        return checks.integer("layer", layer, 0)
+    if not layer.removesuffix(INPUT) or layer.isdecimal():
+        raise ValueError(f"layer is the string {layer!r}; expected an integer or a module's name")
+    return layer
 
 
 def _structure(model: Any) -> Any:
