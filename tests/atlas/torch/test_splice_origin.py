@@ -115,3 +115,24 @@ def test_excluded_tokens_are_not_shown_and_stay_as_they_are(harvested, tiny_mode
     assert not kept.all()
     assert_close(shown[0], atlas.transform(h)[kept])
     assert torch.equal((edited != h).any(-1), kept)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "same", "other"),
+    [
+        ({"layer": 2}, ["transformer.h.1", "h.2:input", "h.2.ln_1:input"], ["h.2", "h.1.mlp"]),
+        ({"layer": "h.1"}, [2, "transformer.h.1"], [1, "h.1:input"]),
+        ({"layer": "transformer.h.1.mlp"}, ["h.1.mlp"], [2, "h.0.mlp", "h.1.mlp:input"]),
+        ({"layer": "layers.1.mlp"}, [], ["h.1.mlp"]),
+        ({"hook": "blocks.2.hook_resid_post"}, ["h.2", "ln_f:input"], [3, "h.2.mlp"]),
+        ({"hook": "transformer.h.1"}, [2], [1, "h.1.attn"]),
+    ],
+    ids=str,
+)
+def test_sites_are_compared_and_their_names_are_not(recorded, same, other):
+    atlas = dataclasses.replace(atlas_of("gpt2", 1), _provenance=Provenance(**recorded))
+    model = build("gpt2")
+    for layer in same:
+        atlas.splice(model, bend, layer)
+    for layer in other:
+        assert_refused_unless_unchecked(atlas, model, layer, "but this atlas was fitted on")

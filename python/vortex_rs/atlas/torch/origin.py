@@ -1,4 +1,4 @@
-"""Refuses to splice an atlas into a model or layer that it was not fitted on."""
+"""Refuses to put an atlas into a model or layer that it was not fitted on."""
 
 import re
 from typing import Any
@@ -6,14 +6,19 @@ from typing import Any
 from vortex_rs.atlas._identity import PRECISIONS, ModelIdentity, public_name
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas.torch.digest import digest
-from vortex_rs.atlas.torch.hooks import Site
+from vortex_rs.atlas.torch.hooks import Side, Site
+from vortex_rs.atlas.torch.site import Stack
 from vortex_rs.atlas.torch.text_model import unwrapped
 
 _WAY_OUT = "Pass check_origin=False if that is intended"
-# The form of SAELens's hook names. A hook on the residual stream before a block has passed 0 more
-# blocks than the block's number, and a hook after the block has passed 1 more.
+# The form of TransformerLens's hook names, and those of them that are on the residual stream.
 _IN_BLOCK = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
-_BLOCKS_PASSED = {"hook_resid_pre": 0, "hook_in": 0, "hook_resid_post": 1, "hook_out": 1}
+_SIDES: dict[str, Side] = {
+    "hook_resid_pre": "input",
+    "hook_in": "input",
+    "hook_resid_post": "output",
+    "hook_out": "output",
+}
 
 
 def check_model(provenance: Provenance, model: Any) -> None:
@@ -34,20 +39,34 @@ def check_model(provenance: Provenance, model: Any) -> None:
         )
 
 
-def check_layer(provenance: Provenance, layer: int, site: Site) -> None:
+def check_layer(provenance: Provenance, layer: int | str, stack: Stack) -> None:
+    """Compares sites and not their names, since an index and several names can mean one site."""
     if provenance.layer is not None:
-        fitted, is_same = f"layer {provenance.layer}", provenance.layer == layer
+        fitted, site = f"layer {provenance.layer!r}", _site_of(provenance.layer, stack)
     elif place := _IN_BLOCK.fullmatch(provenance.hook or ""):
-        fitted, is_same = place[0], _is_at(int(place[1]), place[2], site)
+        fitted, site = place[0], _site_at_block(place[1], place[2], stack)
+    elif provenance.hook and (site := _site_of(provenance.hook, stack)):
+        # With a transformers model, SAELens names a hook after its module.
+        fitted = provenance.hook
     else:
         return
-    if not is_same:
-        raise ValueError(f"layer is {layer}, but this atlas was fitted on {fitted}. {_WAY_OUT}")
+    if site is None or not stack.hold_the_same(site, stack.layer(layer).site):
+        raise ValueError(f"layer is {layer!r}, but this atlas was fitted on {fitted}. {_WAY_OUT}")
 
 
-def _is_at(block: int, hook: str, site: Site) -> bool:
-    """Whether a SAELens hook and a site lie between the same two blocks."""
-    own = site.module.rpartition(".")[2]
-    if hook not in _BLOCKS_PASSED or not own.isdigit():
-        return False
-    return block + _BLOCKS_PASSED[hook] == int(own) + (site.side == "output")
+def _site_of(layer: int | str, stack: Stack) -> Site | None:
+    try:
+        return stack.layer(layer).site
+    except ValueError:
+        return None
+
+
+def _site_at_block(number: str, hook: str, stack: Stack) -> Site | None:
+    """The site of a TransformerLens hook, if that is before or after a block."""
+    names = (each.site.module.rpartition(".") for each in stack.layers if each)
+    blocks = next((parent for parent, _, own in names if own.isdigit()), None)
+    if hook not in _SIDES or (name := f"{blocks}.{number}") not in dict(
+        stack.owner.named_modules()
+    ):
+        return None
+    return Site(name, _SIDES[hook], 0)

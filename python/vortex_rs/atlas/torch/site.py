@@ -77,6 +77,8 @@ class Stack:
         if first == second:
             return True
         [(_, own), (_, other)] = watch(self.owner, [first, second])
+        if len(own) <= first.call or len(other) <= second.call:
+            return False
         return torch.equal(own[first.call].cpu(), other[second.call].cpu())
 
     def _by_index(self, index: int) -> Layer:

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vortex_rs._core import checks
 from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas.torch import origin
 from vortex_rs.atlas.torch.calls import Call, CallTracker
 from vortex_rs.atlas.torch.eager import FORCE_EAGER
 from vortex_rs.atlas.torch.nuisance import Nuisance
-from vortex_rs.atlas.torch.site import BY_HAND, Layer, Stack
+from vortex_rs.atlas.torch.site import BY_HAND, Layer, Stack, checked_layer
 from vortex_rs.atlas.torch.text_model import unwrapped
 
 Edit = Callable[[Tensor], Tensor]
@@ -25,7 +24,7 @@ def splice(
     provenance: Provenance,
     model: Any,
     edit: Edit,
-    layer: int | None,
+    layer: int | str | None,
     beyond: str,
     check_origin: bool,
 ) -> AbstractContextManager[None]:
@@ -40,13 +39,13 @@ def splice(
         )
     if layer is None and provenance.layer is None:
         raise ValueError("layer is missing, and this atlas does not record one")
-    index = checks.integer("layer", provenance.layer if layer is None else layer, 0)
+    index = checked_layer(provenance.layer if layer is None else layer)
     if check_origin:
         origin.check_model(provenance, model)
     stack = Stack.of(model)
     found = stack.layer(index)
     if check_origin:
-        origin.check_layer(provenance, index, found.site)
+        origin.check_layer(provenance, index, stack)
     if found.width != len(atlas.constant):
         raise ValueError(
             f"layer {index} has a width of {found.width}; the fit had {len(atlas.constant)} dims"
