@@ -59,16 +59,7 @@ class Adapter(NamedTuple):
         import peft
 
         config = peft.PeftConfig.from_pretrained(self.name)
-        # These kinds work only in the forward pass of peft's wrapper, which changes the input.
-        if (
-            config.is_prompt_learning
-            or config.peft_type in ("XLORA", "POLY")
-            or getattr(config, "alora_invocation_tokens", None)
-        ):
-            raise ValueError(
-                f"model {self.name} has an adapter that changes the model's input, as prompt "
-                "tuning does, and not only its weights. harvest cannot run that kind"
-            )
+        refuse_changes_to_input(self.name, config)
         weights = peft.load_peft_weights(self.name, device="cpu")
         target, inner = model, f"{_PREFIX}{model.base_model_prefix}."
         if not hasattr(model, model.base_model_prefix) and any(
@@ -100,6 +91,19 @@ class Adapter(NamedTuple):
             for name, weight in wrapped.named_parameters()
             if name in absent and weight not in old
         }
+
+
+def refuse_changes_to_input(name: str, config: Any) -> None:
+    """Some kinds of adapter work only in the forward pass of peft's wrapper, which is not run."""
+    if (
+        config.is_prompt_learning
+        or config.peft_type in ("XLORA", "POLY")
+        or getattr(config, "alora_invocation_tokens", None)
+    ):
+        raise ValueError(
+            f"model {name} has an adapter that changes the model's input, as prompt tuning does, "
+            "and not only its weights. harvest cannot run that kind"
+        )
 
 
 class _Headless(nn.Module):

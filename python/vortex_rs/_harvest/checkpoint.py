@@ -1,8 +1,6 @@
 """Loads a transformers model and its tokenizer, and notes the weights that its files lack."""
 
-import hashlib
 import inspect
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,24 +21,28 @@ BY_HAND = "save its activations yourself, and give those files to fit"
 
 
 class Checkpoint(NamedTuple):
+    # For errors: the name or path that the model was loaded from.
+    name: str
     tokenizer: Any
+    # The model with any wrappers, and the transformers model inside them.
     whole: Any
-    # The part that is run: the encoder, if there is also a decoder.
+    root: Any
+    # The part that is run. It has no head, and is the encoder if there is also a decoder.
     used: Any
     # The names of that part's weights and buffers that the files lack. They are filled with NaN.
     missing: list[str]
 
 
-def load(name: str, context: int, dtype: str) -> Checkpoint:
+def load(name: str, tokenizer: Any, context: int, dtype: str) -> Checkpoint:
+    """Loads the model on the CPU. If `tokenizer` is None, it is the one saved with the model."""
     with _loading(name):
         adapter = Adapter.find(name)
     base, revision = (adapter.base, adapter.base_revision) if adapter else (name, None)
     options: dict[str, Any] = {"trust_remote_code": False, "revision": revision}
     with _loading(name, base):
         config = transformers.AutoConfig.from_pretrained(base, **options)
-        limit = _max_positions(config, context)
-    if limit is not None and 0 < limit < context:
-        raise ValueError(f"context is {context}, but {name} has only {limit} positions")
+        limit = max_positions(config, context)
+    check_context(name, context, limit)
     with _loading(name, base):
         whole, found = transformers.AutoModel.from_pretrained(
             base,
@@ -51,20 +53,53 @@ def load(name: str, context: int, dtype: str) -> Checkpoint:
             **options,
         )
     used = whole.get_encoder() if config.is_encoder_decoder else whole
-    if "input_ids" not in inspect.signature(used.forward).parameters:
-        part = "the encoder of model" if config.is_encoder_decoder else "model"
-        raise ValueError(
-            f"{part} {name} takes {whole.main_input_name}, and not token ids. harvest runs only "
-            f"models of text; {BY_HAND}"
-        )
+    check_takes_ids(name, whole, used)
     missing = _fill_with_nan(used, _missing(whole, found["missing_keys"]))
     with _loading(name):
         if adapter:
             missing += _fill_with_nan(used, adapter.apply(whole))
         if adapter and adapter.has_tokenizer:
             base, options["revision"] = name, None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(base, config=config, **options)
-    return Checkpoint(tokenizer, whole.eval(), used, missing)
+        if tokenizer is None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(base, config=config, **options)
+    return Checkpoint(name, tokenizer, whole.eval(), whole, used, missing)
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase | None):
+        raise TypeError(
+            f"tokenizer is a {type(tokenizer).__name__}; expected a transformers tokenizer, such "
+            "as AutoTokenizer.from_pretrained gives"
+        )
+
+
+def check_context(name: str, context: int, limit: int | None) -> None:
+    if limit is not None and 0 < limit < context:
+        raise ValueError(f"context is {context}, but {name} has only {limit} positions")
+
+
+def check_takes_ids(name: str, root: Any, used: Any) -> None:
+    if "input_ids" not in inspect.signature(used.forward).parameters:
+        part = "the encoder of model" if root.config.is_encoder_decoder else "model"
+        raise ValueError(
+            f"{part} {name} takes {root.main_input_name}, and not token ids. harvest runs only "
+            f"models of text; {BY_HAND}"
+        )
+
+
+def usable_device(device: str) -> torch.device:
+    """The device as its tensors name it, so that "cuda" has its index."""
+    try:
+        tensor = torch.zeros(1, device=device)
+        tensor.cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from error
+    return tensor.device
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where to put the token ids. If weights are offloaded, a device map moves the ids itself."""
+    return next((x.device for x in model.parameters() if not x.is_meta), torch.device("cpu"))
 
 
 @contextmanager
@@ -95,7 +130,7 @@ def _loading(name: str, base: str | None = None) -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _max_positions(config: Any, context: int) -> int | None:
+def max_positions(config: Any, context: int) -> int | None:
     """The longest input that the model takes, if its config has a limit.
 
     Models like RoBERTa number positions from after the pad token's id, and so take fewer tokens
@@ -136,17 +171,3 @@ def _fill_with_nan(used: nn.Module, missing: dict[str, Tensor]) -> list[str]:
     for value in lost.values():
         value.detach().fill_(math.nan)
     return list(lost)
-
-
-def weights_hash(model: Any) -> str:
-    """A hash of the config and of a sample of each weight.
-
-    Shards store this hash, and resuming compares it, so no detail of it may change.
-    """
-    settings = json.loads(model.config.to_json_string())
-    kept = {key: value for key, value in settings.items() if key != "transformers_version"}
-    digest = hashlib.sha256(json.dumps(kept).encode())
-    for weight in model.parameters():
-        sample = weight.detach().flatten()[:: weight.numel() // 1024 | 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]

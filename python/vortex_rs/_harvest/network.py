@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from vortex_rs._core import arrays
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
@@ -15,8 +17,9 @@ with needs("hf"):
     import torch
     from torch import Tensor
 
-    from vortex_rs._harvest import checkpoint
-    from vortex_rs.atlas.torch.interface import Stack, digest
+    from vortex_rs._harvest import checkpoint, weights
+    from vortex_rs._harvest.inference import inference
+    from vortex_rs.atlas.torch.interface import Stack
 
 # How many tokens' rows are compared to see if padding changes them. It is prime so that it is not a
 # multiple of any block size that a model may use.
@@ -28,16 +31,9 @@ class _StopForward(Exception):
 
 
 class Network:
-    def __init__(self, name: str, layers: list[int], context: int, dtype: str, device: str) -> None:
-        try:
-            torch.zeros(1, device=device).cpu()
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from error
-        self._name, self._layers = name, layers
-        self.tokenizer, whole, self._model, self._missing = checkpoint.load(name, context, dtype)
-        self.weights_hash = checkpoint.weights_hash(self._model)
-        self.digest = digest(whole)
-        self._model.to(device)
+    def __init__(self, source: checkpoint.Checkpoint, layers: list[int], context: int) -> None:
+        self._name, self.tokenizer, whole, _, self._model, self._missing = source
+        self._layers, self._device = layers, checkpoint.input_device(self._model)
         self.n_tokens = _n_tokens(self._model)
         pad = self.tokenizer.pad_token_id or 0
         self.pad = pad if pad < self.n_tokens else 0
@@ -48,6 +44,21 @@ class Network:
         self.widths = self._trial_run(whole, trial)
         self._check_missing_weights(trial)
         self._is_padding_harmless = self._is_causal(trial)
+        self._first_hash = weights.quick_hash(self._model)
+
+    def check_unchanged(self) -> None:
+        """The caller's own code runs during a harvest, and may be training this model."""
+        if weights.quick_hash(self._model) != self._first_hash:
+            raise ValueError(
+                "the model's weights changed during the harvest, so the shards would mix two "
+                "models. Harvest a copy, from copy.deepcopy"
+            )
+
+    def matches(self, found: Array, saved: Array, mask: Array) -> bool:
+        """Whether two runs of a window differ by no more than another processor's rounding."""
+        x, y = (each[mask].astype(float) for each in (found, saved))
+        errors = np.linalg.norm(x - y, axis=-1) / np.linalg.norm(y, axis=-1).clip(1e-30)
+        return bool(errors.mean() <= max(16 * torch.finfo(self._model.dtype).eps, 1e-3))
 
     def rope_base(self, layer: int) -> float | None:
         return rope_base(self._model.config.get_text_config(), layer)
@@ -92,13 +103,10 @@ class Network:
         return found
 
     def _call(self, ids: Any, mask: Any, **options: Any) -> Any:
-        ids = torch.as_tensor(ids).long().to(self._model.device)
+        ids = torch.as_tensor(ids).long().to(self._device)
         mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(ids)
-        # BigBird switches to full attention for a short window, and would not switch back.
-        if hasattr(self._model, "set_attention_type"):
-            self._model.set_attention_type(self._model.config.attention_type)
         try:
-            with torch.inference_mode():
+            with inference(self._model, self._device):
                 return self._model(input_ids=ids, attention_mask=mask, **self._options, **options)
         except (RuntimeError, IndexError) as error:
             raise ValueError(
@@ -136,7 +144,8 @@ class Network:
         with ExitStack() as hooks:
             # If the hooks cannot be placed, the model can still be run to its end.
             with suppress(Exception):
-                stack = Stack.of(whole)
+                with inference(self._model, self._device):
+                    stack = Stack.of(whole)
                 seen = hooks.enter_context(self._capturing(stack, stop=False))
             states = self._call(ids, None, output_hidden_states=True).hidden_states
         if states is None:
@@ -150,7 +159,9 @@ class Network:
                     f"layer is {layer}, which for {ids.shape[1]} tokens has shape "
                     f"{tuple(states[layer].shape)}; expected one row for each token"
                 )
-        if all(n in seen and torch.equal(seen[n], states[n]) for n in self._layers):
+        if _can_stop(self._model) and all(
+            n in seen and torch.equal(seen[n].to(states[n].device), states[n]) for n in self._layers
+        ):
             self._stack = stack
         return {layer: states[layer].shape[-1] for layer in self._layers}
 
@@ -207,6 +218,16 @@ class Network:
         if self._missing and x.isnan().any():
             raise self._missing_weights_error(layer)
         raise ValueError(f"the activations overflow or are NaN in {x.dtype}; try a wider dtype")
+
+
+def _can_stop(model: Any) -> bool:
+    """A module that is stopped midway does not give back the offloaded weights that it fetched."""
+    return not any(
+        weight.is_meta
+        for module in model.modules()
+        if module._modules
+        for weight in module.parameters(recurse=False)
+    )
 
 
 def _abbreviated(names: list[str]) -> str:

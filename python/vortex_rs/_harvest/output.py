@@ -109,6 +109,11 @@ class Output:
                 raise _other_texts(path)
         return [layer for layer, path in self.paths(index).items() if not path.exists()]
 
+    def activations(self, index: int, layer: int, count: int) -> Array:
+        """Those of the first `count` windows of a shard that exists."""
+        with reading(path := self.paths(index)[layer]):
+            return np.array(open_file(path).read("activations", slice(count)))
+
     def check_end(self, count: int) -> None:
         """Raises if there are more shards than the texts gave."""
         for folder in self._folders.values():
@@ -175,11 +180,17 @@ def _agrees(name: str, found: Settings, own: Settings) -> bool:
     """Whether the setting `name` matches. For the model, digests decide if both sides have one."""
     has_digests = "digest" in found and "digest" in own
     if name == "model":
-        # Until the model is loaded, its digest is unknown, so the names cannot yet be judged.
-        if has_digests or "weights" not in own:
+        if has_digests:
             return True
         return recorded_model_name(found[name]) in (None, PureWindowsPath(own[name]).name)
     return found.get(name) == own[name] or (name == "digest" and not has_digests)
+
+
+def other_model(path: Path) -> ShardError:
+    return ShardError(
+        f"{path} has other activations than the model now gives for the same tokens, so two models "
+        f"would be mixed. A hook or an adapter may have changed. {_REMEDY}"
+    )
 
 
 def _other_texts(path: Path) -> ShardError:

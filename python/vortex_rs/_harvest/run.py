@@ -1,8 +1,6 @@
 """`harvest`: checks the arguments, then runs the model batch by batch and writes the shards."""
 
 import itertools
-import json
-import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -16,13 +14,14 @@ from vortex_rs._core.files import StrPath
 from vortex_rs._core.warn import warn
 from vortex_rs._harvest.corpus import open_corpus
 from vortex_rs._harvest.files import FORMATS
-from vortex_rs._harvest.output import Output
+from vortex_rs._harvest.output import Output, other_model
 from vortex_rs._harvest.texts import FileTexts, Texts
 from vortex_rs._harvest.windows import Chunker
-from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._interface import Progress, no_progress
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from vortex_rs._harvest.network import Network
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -50,15 +49,16 @@ class Step(NamedTuple):
 
 
 def harvest(
-    model: StrPath,
+    model: "StrPath | nn.Module",
     texts: StrPath | Iterable[Any],
     out: StrPath,
     *,
     layer: int | Iterable[int],
     context: int,
+    tokenizer: Any = None,
     batch_size: int = 8,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: str | None = None,
+    device: str | None = None,
     progress: Progress | None = None,
     column: str | None = None,
     format: str | None = None,
@@ -73,6 +73,7 @@ def harvest(
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder. An adapter in it is applied.
+            Or a loaded transformers model, which is run without dropout, and left as it was.
         texts: Paths of UTF-8 text, JSON Lines, CSV, Parquet, Arrow, datasets saved to disk, or
             folders of such files. Or any iterable of records, which is read lazily: texts, chats,
             token ids, or dicts that are like the rows of a file. Each record (a text file, a line,
@@ -82,9 +83,13 @@ def harvest(
         layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
             embedding's output and N is block N's. In Mamba models, 0 is the first block's output.
         context: The number of tokens in a window, which is what the model sees at once.
+        tokenizer: A transformers tokenizer. A loaded model needs one. For a name or a folder, it
+            is by default the one that is saved with the model.
         batch_size: The number of windows in each forward pass.
-        dtype: The dtype of the model and the shards: "float32", "bfloat16" or "float16".
-        device: Where the model runs, such as "cuda".
+        dtype: The dtype of the model and the shards: "float32", "bfloat16" or "float16". The
+            default is "float32". A loaded model keeps its own, and any other is refused.
+        device: Where the model runs, such as "cuda". The default is "cpu". A loaded model stays
+            where it is, and any other device is refused.
         progress: As in `fit`. Its items are the batches.
         column: The column that has the text, chat or token ids. By default, a row gives the first
             of `text`, `messages` and `input_ids` that is not empty.
@@ -97,7 +102,7 @@ def harvest(
     batch_size = checks.integer("batch_size", batch_size, 1)
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens, 1)
-    if dtype not in DTYPES:
+    if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype is {dtype!r}; expected one of {DTYPES}")
     if not isinstance(column, str | None):
         raise TypeError(f"column is {column!r}; expected a string")
@@ -106,28 +111,22 @@ def harvest(
     # An iterator cannot give an item twice, so nothing is taken from it until all else is checked.
     records = None if isinstance(texts, Iterator) else _opened(texts, column, format, max_tokens)
     settings = _as_text(
-        model=_model_name(os.fspath(model)),
-        context=context,
-        batch_size=batch_size,
-        dtype=dtype,
-        device=str(device).split(":")[0],
-        pack=bool(pack),
-        max_tokens=max_tokens,
+        context=context, batch_size=batch_size, pack=bool(pack), max_tokens=max_tokens
     )
     output = Output(Path(out), layers, settings, _as_text(layers=layers, column=column or "text"))
     output.check()
 
     from vortex_rs._harvest.network import Network
+    from vortex_rs._harvest.source import open_model
 
-    network = Network(os.fspath(model), layers, context, dtype, device)
+    source, origin = open_model(model, tokenizer, context, dtype, device)
+    network = Network(source, layers, context)
     for n, own in output.settings.items():
-        own["weights"] = network.weights_hash
-        if network.digest:
-            own["digest"] = json.dumps(network.digest)
+        own.update(origin)
         if (base := network.rope_base(n)) is not None:
             own["rope_base"] = repr(base)
     chunker = Chunker(network.tokenizer, context, pack, max_tokens, network.n_tokens)
-    job = _Job(network, output, context, batch_size, np.dtype(dtype))
+    job = _Job(network, output, context, batch_size, np.dtype(origin["dtype"]))
     output.check()
     records = records or _opened(texts, column, format, max_tokens)
     output.marker_settings["texts"] = records.name
@@ -157,11 +156,6 @@ def _layers(layer: Any) -> list[int]:
     return sorted(found)
 
 
-def _model_name(model: str) -> str:
-    """A path may hold its user's name, so a folder is recorded by its last component alone."""
-    return Path(os.path.abspath(model)).name if os.path.exists(model) else public_name(model)
-
-
 def _as_text(**settings: object) -> dict[str, str]:
     return {name: str(value) for name, value in settings.items()}
 
@@ -176,6 +170,7 @@ class _Job:
         tokens = min(_SHARD_BYTES // row_bytes, _SHARD_TOKENS)
         self._shard_size = size * (1 + tokens // (size * context))
         self.n_shards = 0
+        self._unchecked = set(network.widths)
 
     def steps(self, texts: Texts, chunker: Chunker, budget: int | None) -> Generator[Step]:
         """Yields the batches of the shards that are still missing.
@@ -207,7 +202,18 @@ class _Job:
         ids = np.full(mask.shape, self._network.pad, np.int32)
         ids[mask] = np.concatenate(found)
         layers = self._output.missing(self.n_shards, _row_arrays(ids, mask))
+        if saved := self._unchecked - set(layers):
+            self._check_saved(saved, ids[: self._batch_size], mask[: self._batch_size])
         return _Shard(self.n_shards, ids, mask, layers)
+
+    def _check_saved(self, layers: set[int], ids: Array, mask: Array) -> None:
+        """Runs a saved batch again, since a hook can change activations with no trace in a hash."""
+        found = self._network.run(ids, mask)
+        for layer in layers:
+            saved = self._output.activations(self.n_shards, layer, len(ids))
+            if not self._network.matches(found[layer], saved, mask):
+                raise other_model(self._output.paths(self.n_shards)[layer])
+        self._unchecked -= layers
 
     def run(self, shown: Iterable[Step]) -> None:
         steps, widths = iter(shown), self._network.widths
@@ -221,6 +227,7 @@ class _Job:
                         found = self._network.run(ids[step.windows], mask[step.windows])
                         for layer, writer in writers.items():
                             writer.append("activations", found[layer])
+                    self._network.check_unchanged()
         finally:
             # So that a progress bar ends its line before an error is printed.
             if isinstance(steps, Generator):
