@@ -12,6 +12,7 @@ import numpy as np
 from vortex_rs._core import arrays
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
+from vortex_rs._harvest.layers import Layer
 
 with needs("hf"):
     import torch
@@ -31,7 +32,7 @@ class _StopForward(Exception):
 
 
 class Network:
-    def __init__(self, source: checkpoint.Checkpoint, layers: list[int], context: int) -> None:
+    def __init__(self, source: checkpoint.Checkpoint, layers: list[Layer], context: int) -> None:
         self._name, self.tokenizer, whole, _, self._model, self._missing = source
         self._layers, self._device = layers, checkpoint.input_device(self._model)
         self.n_tokens = _n_tokens(self._model)
@@ -40,6 +41,11 @@ class Network:
         has_cache = "use_cache" in inspect.signature(self._model.forward).parameters
         self._options = {"return_dict": True} | ({"use_cache": False} if has_cache else {})
         self._stack: Stack | None = None
+        # The layers that hooks capture, and whether a pass ends after the last of them.
+        self._hooked: list[Layer] = []
+        self._stops = False
+        # For each named layer, the number of blocks up to and including its own.
+        self._blocks: dict[str, int] = {}
         trial = torch.arange(context)[None] % min(self.n_tokens, len(self.tokenizer))
         self.widths = self._trial_run(whole, trial)
         self._check_missing_weights(trial)
@@ -60,10 +66,11 @@ class Network:
         errors = np.linalg.norm(x - y, axis=-1) / np.linalg.norm(y, axis=-1).clip(1e-30)
         return bool(errors.mean() <= max(16 * torch.finfo(self._model.dtype).eps, 1e-3))
 
-    def rope_base(self, layer: int) -> float | None:
-        return rope_base(self._model.config.get_text_config(), layer)
+    def rope_base(self, layer: Layer) -> float | None:
+        index = self._blocks[layer] if isinstance(layer, str) else layer
+        return rope_base(self._model.config.get_text_config(), index)
 
-    def run(self, ids: Array, mask: Array) -> dict[int, Array]:
+    def run(self, ids: Array, mask: Array) -> dict[Layer, Array]:
         """Each layer's activations, with zeros for padding."""
         if (top := int(ids.max())) >= self.n_tokens:
             raise ValueError(
@@ -81,16 +88,30 @@ class Network:
             found[layer] = arrays.to_numpy("activations", x)
         return found
 
-    def _states(self, ids: Any, mask: Any = None) -> dict[int, Tensor]:
-        if self._stack is None:
-            states = self._call(ids, mask, output_hidden_states=True).hidden_states
-        else:
-            with self._capturing(self._stack, stop=True) as states, suppress(_StopForward):
-                self._call(ids, mask)
-        # Models like Longformer pad their input to whole blocks.
-        return {layer: states[layer][:, : ids.shape[1]] for layer in self._layers}
+    def _states(self, ids: Any, mask: Any = None) -> dict[Layer, Tensor]:
+        options = {} if self._hooked == self._layers else {"output_hidden_states": True}
+        states = None
+        with self._capturing(stop=self._stops) as seen, suppress(_StopForward):
+            states = self._call(ids, mask, **options).get("hidden_states")
+        return self._gathered(seen, states, ids)
 
-    def _states_without_padding(self, ids: Array, lengths: Array) -> dict[int, Tensor]:
+    def _gathered(self, seen: dict[Layer, Tensor], states: Any, ids: Any) -> dict[Layer, Tensor]:
+        """Each layer's activations, from what the hooks have `seen` or from `hidden_states`."""
+        found, (batch, length) = {}, ids.shape
+        for layer in self._layers:
+            state = seen.get(layer) if layer in self._hooked else states[layer]
+            # A module may act differently on a long input than it did in the trials.
+            if state is None or state.ndim != 3 or len(state) != batch or state.shape[1] < length:
+                result = "did not run" if state is None else f"has shape {tuple(state.shape)}"
+                raise ValueError(
+                    f"layer is {layer!r}, which {result} for {batch} windows of {length} tokens; "
+                    "expected one row for each token"
+                )
+            # Models like Longformer pad their input to whole blocks.
+            found[layer] = state[:, :length]
+        return found
+
+    def _states_without_padding(self, ids: Array, lengths: Array) -> dict[Layer, Tensor]:
         """Runs the windows of each length together."""
         found = {
             layer: torch.zeros(*ids.shape, width, dtype=self._model.dtype)
@@ -108,22 +129,23 @@ class Network:
         try:
             with inference(self._model, self._device):
                 return self._model(input_ids=ids, attention_mask=mask, **self._options, **options)
-        except (RuntimeError, IndexError) as error:
-            raise ValueError(
-                f"{self._name} failed on a batch of {len(ids)} windows of {ids.shape[1]} tokens: "
-                f"{error}"
-            ) from error
-        except (AttributeError, TypeError, ValueError) as error:
+        except (RuntimeError, IndexError, AttributeError, TypeError, ValueError) as error:
+            # If there is a stack, the model has already run on token ids alone.
+            if self._stack is not None or isinstance(error, RuntimeError | IndexError):
+                raise ValueError(
+                    f"{self._name} failed on a batch of {len(ids)} windows of {ids.shape[1]} "
+                    f"tokens: {error}"
+                ) from error
             raise ValueError(
                 f"{self._name} failed on {ids.shape[1]} token ids alone ({error}). harvest cannot "
                 f"run a model that also needs images or sound; {checkpoint.BY_HAND}"
             ) from error
 
     @contextmanager
-    def _capturing(self, stack: Stack, *, stop: bool) -> Iterator[dict[int, Tensor]]:
-        seen: dict[int, Tensor] = {}
+    def _capturing(self, *, stop: bool) -> Iterator[dict[Layer, Tensor]]:
+        seen: dict[Layer, Tensor] = {}
 
-        def keep(layer: int, value: Tensor) -> Tensor:
+        def keep(layer: Layer, value: Tensor) -> Tensor:
             if layer not in seen:
                 seen[layer] = value.clone()
             if stop and len(seen) == len(self._layers):
@@ -131,39 +153,51 @@ class Network:
             return value
 
         with ExitStack() as hooks:
-            for layer in self._layers:
-                hooks.enter_context(stack.hook(layer, functools.partial(keep, layer))())
+            for layer in self._hooked:
+                assert self._stack is not None
+                hooks.enter_context(self._stack.hook(layer, functools.partial(keep, layer))())
             yield seen
 
-    def _trial_run(self, whole: Any, ids: Tensor) -> dict[int, int]:
+    def _trial_run(self, whole: Any, ids: Tensor) -> dict[Layer, int]:
         """Runs one window through the whole model, and returns each wanted layer's width.
 
-        If hooks capture exactly the model's `hidden_states`, later batches use them to stop early.
+        A named layer is always hooked. If hooks also capture exactly the model's `hidden_states`,
+        later batches take those from hooks too, and stop early.
         """
-        seen: dict[int, Tensor] = {}
-        with ExitStack() as hooks:
-            # If the hooks cannot be placed, the model can still be run to its end.
-            with suppress(Exception):
-                with inference(self._model, self._device):
-                    stack = Stack.of(whole)
-                seen = hooks.enter_context(self._capturing(stack, stop=False))
+        names = [each for each in self._layers if isinstance(each, str)]
+        indices = [each for each in self._layers if isinstance(each, int)]
+        # If hooks cannot be placed for an index, the model can still be run to its end.
+        with inference(self._model, self._device), suppress(() if names else Exception):
+            self._stack = stack = Stack.of(whole)
+            self._blocks = {name: _block_of(stack.layer(name).site.module) for name in names}
+            self._hooked = names
+            with suppress(ValueError):
+                for index in indices:
+                    stack.layer(index)
+                self._hooked = self._layers
+        with self._capturing(stop=False) as seen:
             states = self._call(ids, None, output_hidden_states=True).hidden_states
+        for index in indices:
+            self._check_index(index, states, ids)
+        if not all(
+            n in seen and torch.equal(seen[n].to(states[n].device), states[n]) for n in indices
+        ):
+            self._hooked = names
+        self._stops = self._hooked == self._layers and _can_stop(self._model)
+        found = self._gathered(seen, states, ids)
+        return {layer: state.shape[-1] for layer, state in found.items()}
+
+    def _check_index(self, index: int, states: tuple[Tensor, ...] | None, ids: Tensor) -> None:
         if states is None:
             raise ValueError(f"model {self._name} gives no hidden_states")
-        for layer in self._layers:
-            if layer >= len(states):
-                last = len(states) - 1
-                raise ValueError(f"layer is {layer}, but the model has hidden states 0 to {last}")
-            if states[layer].shape[:-1] != ids.shape:
-                raise ValueError(
-                    f"layer is {layer}, which for {ids.shape[1]} tokens has shape "
-                    f"{tuple(states[layer].shape)}; expected one row for each token"
-                )
-        if _can_stop(self._model) and all(
-            n in seen and torch.equal(seen[n].to(states[n].device), states[n]) for n in self._layers
-        ):
-            self._stack = stack
-        return {layer: states[layer].shape[-1] for layer in self._layers}
+        if index >= len(states):
+            last = len(states) - 1
+            raise ValueError(f"layer is {index}, but the model has hidden states 0 to {last}")
+        if states[index].shape[:-1] != ids.shape:
+            raise ValueError(
+                f"layer is {index}, which for {ids.shape[1]} tokens has shape "
+                f"{tuple(states[index].shape)}; expected one row for each token"
+            )
 
     def _check_missing_weights(self, ids: Tensor) -> None:
         """Raises if a wanted layer depends on a weight that the checkpoint lacks.
@@ -206,18 +240,23 @@ class Network:
             for n, alone in self._states(ids[:, :count]).items()
         )
 
-    def _missing_weights_error(self, layer: int) -> ValueError:
+    def _missing_weights_error(self, layer: Layer) -> ValueError:
         return ValueError(
             f"{self._name} lacks weights that layer {layer} needs. It has none for "
             f"{_abbreviated(self._missing)}"
         )
 
-    def _check_finite(self, layer: int, x: Tensor) -> None:
+    def _check_finite(self, layer: Layer, x: Tensor) -> None:
         if all(math.isfinite(end) for end in torch.aminmax(x)):
             return
         if self._missing and x.isnan().any():
             raise self._missing_weights_error(layer)
         raise ValueError(f"the activations overflow or are NaN in {x.dtype}; try a wider dtype")
+
+
+def _block_of(module: str) -> int:
+    """The number of the block that holds a module, from 1. It is 0 outside the blocks."""
+    return next((int(part) + 1 for part in module.split(".") if part.isdecimal()), 0)
 
 
 def _can_stop(model: Any) -> bool:

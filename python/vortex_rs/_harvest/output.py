@@ -15,6 +15,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
+from vortex_rs._harvest.layers import Layer, folder_name
 from vortex_rs._migrations.shards import recorded_model_name
 from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._interface import (
@@ -37,15 +38,15 @@ Settings = dict[str, str]
 
 class Output:
     def __init__(
-        self, root: Path, layers: list[int], settings: Settings, marker_settings: Settings
+        self, root: Path, layers: list[Layer], settings: Settings, marker_settings: Settings
     ) -> None:
         """`settings` go into the shards and the markers; `marker_settings` into markers only."""
         self._root, self.marker_settings = root, marker_settings
-        self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
+        self._folders = {n: root / folder_name(n) if len(layers) > 1 else root for n in layers}
         self.settings = {n: settings | {"layer": str(n)} for n in layers}
         self._is_marked = False
 
-    def paths(self, index: int) -> dict[int, Path]:
+    def paths(self, index: int) -> dict[Layer, Path]:
         return {n: each / f"shard-{index:05}.safetensors" for n, each in self._folders.items()}
 
     def check(self) -> None:
@@ -99,7 +100,7 @@ class Output:
                 raise
             self._unmark()
 
-    def missing(self, index: int, rows: dict[str, Array]) -> list[int]:
+    def missing(self, index: int, rows: dict[str, Array]) -> list[Layer]:
         """The layers that lack shard `index`. Raises if an existing shard has other tokens."""
         for path in filter(Path.exists, self.paths(index).values()):
             with reading(path):
@@ -109,7 +110,7 @@ class Output:
                 raise _other_texts(path)
         return [layer for layer, path in self.paths(index).items() if not path.exists()]
 
-    def activations(self, index: int, layer: int, count: int) -> Array:
+    def activations(self, index: int, layer: Layer, count: int) -> Array:
         """Those of the first `count` windows of a shard that exists."""
         with reading(path := self.paths(index)[layer]):
             return np.array(open_file(path).read("activations", slice(count)))
@@ -122,8 +123,8 @@ class Output:
 
     @contextmanager
     def writing(
-        self, index: int, rows: dict[str, Array], activations: dict[int, Entry]
-    ) -> Iterator[dict[int, Writer]]:
+        self, index: int, rows: dict[str, Array], activations: dict[Layer, Entry]
+    ) -> Iterator[dict[Layer, Writer]]:
         """Gives a writer for each of these layers, to which the activations are appended."""
         self._mark()
         entries, writers = {name: Entry(x.shape, x.dtype) for name, x in rows.items()}, {}

@@ -14,6 +14,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs._core.warn import warn
 from vortex_rs._harvest.corpus import open_corpus
 from vortex_rs._harvest.files import FORMATS
+from vortex_rs._harvest.layers import Layer, checked_layers
 from vortex_rs._harvest.output import Output, other_model
 from vortex_rs._harvest.texts import FileTexts, Texts
 from vortex_rs._harvest.windows import Chunker
@@ -34,7 +35,7 @@ class _Shard(NamedTuple):
     ids: Array
     mask: Array
     # The layers whose folders do not have this shard yet.
-    layers: list[int]
+    layers: list[Layer]
 
 
 class Step(NamedTuple):
@@ -53,7 +54,7 @@ def harvest(
     texts: StrPath | Iterable[Any],
     out: StrPath,
     *,
-    layer: int | Iterable[int],
+    layer: int | str | Iterable[int | str],
     context: int,
     tokenizer: Any = None,
     batch_size: int = 8,
@@ -68,8 +69,9 @@ def harvest(
     """Runs a model over texts, and saves its activations as safetensors shards.
 
     A shard holds `activations`, (sequences, context, dims), and `token_ids` and `attention_mask`,
-    (sequences, context). Returns the shards' paths, layer after layer. The same call finishes an
-    interrupted run. A call with other arguments on the same folder is refused.
+    (sequences, context). Returns the shards' paths, layer after layer: indices in order, and then
+    names in alphabetical order. The same call finishes an interrupted run. A call with other
+    arguments on the same folder is refused.
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder. An adapter in it is applied.
@@ -79,9 +81,11 @@ def harvest(
             token ids, or dicts that are like the rows of a file. Each record (a text file, a line,
             a row or an item) is cut into windows, which get the tokenizer's special tokens. A
             record's last window is padded.
-        out: The folder for the shards. Several layers each get a folder `layer-N` in it.
-        layer: One or more indices into the model's `hidden_states`. In most models, 0 is the
-            embedding's output and N is block N's. In Mamba models, 0 is the first block's output.
+        out: The folder for the shards. Several layers each get a folder in it, such as `layer-3`.
+        layer: One or more places in the model. Each is an index into `hidden_states`, a module's
+            name for its output, such as "gpt_neox.layers.2.mlp", or that name and ":input". In most
+            models, index 0 is the embedding's output and N is block N's. In Mamba models, 0 is the
+            first block's output.
         context: The number of tokens in a window, which is what the model sees at once.
         tokenizer: A transformers tokenizer. A loaded model needs one. For a name or a folder, it
             is by default the one that is saved with the model.
@@ -98,7 +102,7 @@ def harvest(
         pack: Joins all records with the tokenizer's end token, and cuts that into windows.
         max_tokens: Stops at this many real tokens, special ones included.
     """
-    layers, context = _layers(layer), checks.integer("context", context, 1)
+    layers, context = checked_layers(layer), checks.integer("context", context, 1)
     batch_size = checks.integer("batch_size", batch_size, 1)
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens, 1)
@@ -146,14 +150,6 @@ def _opened(texts: Any, column: str | None, format: str | None, max_tokens: int 
     if isinstance(records, FileTexts):
         records.check_starts(1 if max_tokens else None)
     return records
-
-
-def _layers(layer: Any) -> list[int]:
-    is_many = np.iterable(layer) and not isinstance(layer, str)
-    found = {checks.integer("layer", each, 0) for each in (layer if is_many else [layer])}
-    if not found:
-        raise ValueError("layer is empty; expected at least one index")
-    return sorted(found)
 
 
 def _as_text(**settings: object) -> dict[str, str]:
@@ -206,7 +202,7 @@ class _Job:
             self._check_saved(saved, ids[: self._batch_size], mask[: self._batch_size])
         return _Shard(self.n_shards, ids, mask, layers)
 
-    def _check_saved(self, layers: set[int], ids: Array, mask: Array) -> None:
+    def _check_saved(self, layers: set[Layer], ids: Array, mask: Array) -> None:
         """Runs a saved batch again, since a hook can change activations with no trace in a hash."""
         found = self._network.run(ids, mask)
         for layer in layers:

@@ -10,16 +10,25 @@ from vortex_rs.cli._common import FOLDER, PATH, echo_json, json_option
 from vortex_rs.cli._progress import token_progress
 
 
+def _layer(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
 @click.argument("texts", metavar="TEXT...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--layer",
-    type=int,
+    type=_layer,
+    metavar="INDEX|NAME",
     required=True,
     multiple=True,
-    help="An index into hidden_states. In most models 0 is the embedding's output; in Mamba "
-    "models it is the first block's. Repeat the option to save each layer in OUT/layer-N.",
+    help="An index into hidden_states, a module's name for its output, or NAME:input. In most "
+    "models 0 is the embedding's output; in Mamba models it is the first block's. Repeat the "
+    "option to save each layer in a folder of its own, such as OUT/layer-3.",
 )
 @click.option("--context", type=int, required=True, help="How many tokens the model sees at once.")
 @click.option("--out", type=FOLDER, required=True, help="The folder for the shards.")

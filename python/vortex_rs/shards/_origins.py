@@ -17,6 +17,7 @@ from vortex_rs.shards._shard import Shard
 T = TypeVar("T")
 # An array that is named after a place in the model, as the column of a SAELens cache is.
 _HOOK = re.compile(r"\bhook_|\b(blocks|h)\.\d+|(layers?|hidden_states?)[._/-]?\d+", re.IGNORECASE)
+_HARVEST_KEYS = {"weights", "context", "batch_size"}
 _REMEDY = "If that is intended, pass --no-check-origin (in Python, check_origin=False)"
 
 
@@ -63,14 +64,17 @@ def match_origins(fitted: Provenance, shards: list[Shard], check_origin: bool) -
 
 
 def _provenance_of(shard: Shard) -> Provenance:
-    name, layer = shard.metadata.get("model"), shard.metadata.get("layer", "")
-    # Another tool may record a layer by its name.
-    named_layer = None if layer.isdecimal() else layer or None
+    name, text = shard.metadata.get("model"), shard.metadata.get("layer", "")
+    layer = int(text) if text.isdecimal() else text or None
+    hook = None
+    # Only `harvest` is known to name a layer after a module of the transformers model.
+    if isinstance(layer, str) and not shard.metadata.keys() >= _HARVEST_KEYS:
+        layer, hook = None, layer
     return Provenance(
         model=name and public_name(name),
         digest=_digest(shard.metadata),
-        layer=int(layer) if layer.isdecimal() else None,
-        hook=shard.key if _HOOK.search(shard.key) else named_layer,
+        layer=layer,
+        hook=shard.key if _HOOK.search(shard.key) else hook,
         cleaned=CLEANED_BY in shard.metadata or is_cleaned(shard.path) or None,
     )
 
