@@ -122,7 +122,7 @@ def test_a_layer_that_no_hook_reaches_or_that_is_skipped_is_refused():
     model = build("opt")
     with fitted(model, 1)[0].splice(model.train(), bend, 1):
         assert model.training
-        with pytest.raises(RuntimeError, match="skipped the spliced layer"):
+        with pytest.raises(RuntimeError, match="skipped the atlas's layer"):
             model(IDS)
 
 

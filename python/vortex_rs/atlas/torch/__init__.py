@@ -1,4 +1,4 @@
-"""An atlas inside a torch model: the code behind `Atlas.to_torch` and `Atlas.splice`.
+"""An atlas inside a torch model: the code behind `Atlas.to_torch`, `attach` and `splice`.
 
 `Nuisance`, the class that `to_torch` returns, is this package's only public name.
 """

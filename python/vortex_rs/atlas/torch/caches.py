@@ -44,8 +44,9 @@ class CacheTracker:
         if hasattr(cache, "seqlen_offset"):
             return int(cache.seqlen_offset)
         note = _note_on(cache)
-        # A note from an earlier `splice` may be stale, since the model may have run in between.
-        return note.rows if note and note.tracker == self._number else None
+        # An older tracker's note may be stale, since the model may have run with no tracker since.
+        # A newer one wrote its note while this one was following every call too.
+        return note.rows if note and note.tracker >= self._number else None
 
     def padding(self, cache: Any, batch: int) -> Tensor:
         """(batch, 1): how many of each sequence's cached rows were padding."""
@@ -54,7 +55,7 @@ class CacheTracker:
             return torch.zeros(batch, 1, dtype=torch.long)
         if len(note.padding) != batch:
             raise ValueError(
-                "the cache's batch has changed, so splice cannot tell each sequence's padding; "
+                "the cache's batch has changed, so each sequence's padding is unknown; "
                 "pass the whole attention_mask"
             )
         return note.padding

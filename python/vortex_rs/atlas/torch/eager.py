@@ -1,4 +1,4 @@
-"""Turns `torch.compile` off while hooks are in place."""
+"""Keeps `torch.compile` from skipping hooks that were added after it compiled a model."""
 
 import threading
 from contextlib import ExitStack
@@ -29,3 +29,14 @@ class _ForceEager:
 
 
 FORCE_EAGER = _ForceEager()
+
+
+def recompile_when_hooks_change() -> None:
+    """Makes compiled code check each module's hooks, from now on. By default, it does not.
+
+    This suits hooks that stay for a whole training run, where `FORCE_EAGER` would also stop the
+    dictionary from compiling. Code that was compiled without the check is discarded.
+    """
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()

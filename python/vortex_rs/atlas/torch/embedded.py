@@ -1,12 +1,12 @@
 """Recovers the token ids of embeddings that were made just before a call."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from vortex_rs.atlas.torch.hooks import Handle
 from vortex_rs.atlas.torch.text_model import embedding
 
 
@@ -17,24 +17,21 @@ class EmbeddingTracker:
     model has its ids.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._table = embedding(model)
+    def __init__(self) -> None:
         # The ids whose rows a model replaces with the features of an image or a video.
-        names = ("image_token_id", "video_token_id")
-        self._placeholders = {getattr(model.config, name, None) for name in names} - {None}
+        self._placeholders: set[Any] = set()
         self._latest: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @contextmanager
-    def tracking(self) -> Iterator[None]:
-        def keep(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            if args and isinstance(output, Tensor) and output.ndim == 3:
-                self._latest[threading.get_ident()] = args[0], output.detach()
+    def register(self, model: Any) -> list[Handle]:
+        names = ("image_token_id", "video_token_id")
+        self._placeholders = {getattr(model.config, name, None) for name in names} - {None}
+        table = embedding(model)
+        return [] if table is None else [table.register_forward_hook(self._keep)]
 
-        if self._table is None:
-            yield
-            return
-        with self._table.register_forward_hook(keep):
-            yield
+    @torch.compiler.disable
+    def _keep(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if args and isinstance(output, Tensor) and output.ndim == 3:
+            self._latest[threading.get_ident()] = args[0], output.detach()
 
     def ids_of(self, embeddings: Tensor) -> Tensor | None:
         """The ids of this thread's latest lookup, if that lookup gave `embeddings`, or else None.

@@ -33,8 +33,8 @@ def read_mask(mask: Any, batch: int, length: int, past: int) -> Padding:
         kind = next((kind for kind in (*_COUNTING, *_MARKING) if kind in masks), None)
         if masks and kind is None:
             raise ValueError(
-                f"attention_mask has masks for {', '.join(masks)}, which splice cannot read; pass "
-                "one of shape (batch, length), and do not use a static cache"
+                f"attention_mask has masks for {', '.join(masks)}, which the atlas cannot read; "
+                "pass one of shape (batch, length), and do not use a static cache"
             )
         if kind in _COUNTING:
             return _from_counts(masks[kind], batch, length, past)

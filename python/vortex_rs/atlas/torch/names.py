@@ -15,8 +15,9 @@ from vortex_rs.atlas.torch.hooks import Side, Site
 from vortex_rs.atlas.torch.text_model import unwrapped
 
 INPUT = ":input"
+CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 # What `torch.compile`, FSDP and torch's checkpoint wrapper add anywhere in a name.
-_INNER_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_INNER_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", CHECKPOINT_WRAPPED}
 # What `DataParallel` and peft add at its start.
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
 

@@ -60,5 +60,5 @@ def _refuse_packing(given: Mapping[str, Any], padding: Padding) -> None:
     }
     if name := next((name for name, is_packed in marks.items() if is_packed), None):
         raise ValueError(
-            f"{name} packs several documents into a row, so splice needs their position_ids too"
+            f"{name} packs several documents into a row, so the atlas needs their position_ids"
         )
