@@ -238,7 +238,7 @@ X, IDS = np.ones((2, 3, 4)), np.zeros((2, 3), int)
         ({"token_ids": IDS + 10**12}, ValueError, "token_ids .* the limit"),
         ({"token_ids": IDS.T}, ValueError, "token_ids has shape"),
         ({"token_ids": IDS, "log_frequency": IDS}, ValueError, "not both"),
-        ({"token_ids": IDS, "token_counts": [0, 4]}, ValueError, "no count for that token"),
+        ({"token_ids": IDS, "token_counts": [0, 0]}, ValueError, "no count above 0"),
         ({"positions": IDS + 0.5}, TypeError, "positions has dtype"),
         ({"log_frequency": IDS * np.nan}, ValueError, "log_frequency is nan in row 0"),
         ({"covariates": X * np.nan}, ValueError, "covariates has NaN or infinity in row"),
@@ -271,3 +271,21 @@ def test_bad_arguments(arguments, error, message):
 def test_bad_configs(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         vx.AtlasConfig(**{name: value})
+
+
+def test_a_token_without_a_count_is_the_rarest():
+    x, ids = corpus()
+    # Counts from a sample: some ids have a count of 0, and some are past the end.
+    counts = np.bincount(ids[:4].ravel())[:150]
+    known = np.pad(counts, (0, 50))[ids]
+    assert (known[ids < 150] == 0).any() and (ids >= 150).any()
+    log_frequency = np.log(np.maximum(known, 1) / counts.sum())
+    expected = vx.fit_atlas(x, log_frequency=log_frequency, config=TAME)
+    fitter = vx.AtlasFitter(TAME, counts).update(x[:4], ids[:4]).update(x[4:], ids[4:])
+    for found in (fitter.finish(), vx.fit_atlas(x, ids, token_counts=counts, config=TAME)):
+        assert_same_atlas(found, expected)
+        clean = expected.transform(x, log_frequency=log_frequency)
+        assert_allclose(found.transform(x, ids), clean, atol=1e-9)
+    with_effects = dataclasses.replace(TAME, token_effects=5)
+    atlas = vx.fit_atlas(x, ids, token_counts=counts, config=with_effects)
+    assert atlas.variance_absorbed == pytest.approx(share(x, atlas.transform(x, ids)))

@@ -52,8 +52,10 @@ class Frequency(Columns):
             )
         spread = FrequencyStats.of(vocabulary.log_frequency, rows, ids)
         if spread.low == -np.inf:
-            reason = "token_counts has no count for that token"
-            batch.used.refuse(vocabulary.look_up(ids) == -np.inf, "token_ids", ids, reason)
+            # A token with no count is as rare as the rarest that has one.
+            table = np.r_[vocabulary.log_frequency, -np.inf]
+            table = table.clip(min=table[np.isfinite(table)].min())
+            spread = FrequencyStats.of(table, rows, ids.clip(max=len(table) - 1))
         return cls(degree, spread).with_setup(setup)
 
     def merged(self, other: Self, share: float) -> Self:
