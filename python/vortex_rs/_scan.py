@@ -54,6 +54,9 @@ def selective_scan(
     required = {"u": u, "delta": delta, "A": A, "B": B, "C": C}
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "initial_state": initial_state}
     given = required | {name: value for name, value in optional.items() if value is not None}
+    for name, value in (given | {"reset": reset, "mask": mask}).items():
+        if arrays.is_on_device(value):
+            raise ValueError(f"{name} is not on the CPU; use vortex_rs.torch.selective_scan")
     floats = {name: arrays.floats(name, value) for name, value in given.items()}
     flags = {"reset": _flags("reset", reset), "mask": _flags("mask", mask)}
     inputs = SimpleNamespace(

@@ -1,4 +1,4 @@
-"""Views users' arrays and CPU tensors as NumPy arrays, without copying them."""
+"""Views users' arrays and tensors as NumPy arrays. Only those on another device are copied."""
 
 import functools
 import sys
@@ -31,6 +31,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_on_device(value: Any) -> bool:
+    """Whether `value` is a tensor on a device other than the CPU."""
+    return is_tensor(value) and not value.is_cpu
+
+
 def is_differentiated(*values: object) -> bool:
     """Whether any of these is a tensor whose derivative torch is following, in either mode."""
     tensors: list[Any] = [value for value in values if is_tensor(value)]
@@ -45,8 +50,10 @@ def is_differentiated(*values: object) -> bool:
 def to_numpy(name: str, value: Any) -> Array:
     if isinstance(value, MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass plain data")
-    if is_tensor(value) and value.device.type != "cpu":
-        raise ValueError(f"{name} is on device {value.device}; move it to the CPU")
+    if is_on_device(value):
+        if value.is_meta:
+            raise ValueError(f"{name} is on device meta, so it has no values")
+        value = value.detach().cpu()
     if is_tensor(value):
         return _from_tensor(name, value)
     if _holds_tensors(value):

@@ -33,6 +33,10 @@ def apply(
     out: Any = None,
 ) -> Any:
     """Adds `sign` times the prediction to `rows` of `x`, and passes the others through."""
+    if arrays.is_on_device(out):
+        # A copy on the CPU is checked and filled like any other `out`.
+        staged = _checked_out(out, x.array)
+        return out.copy_(arrays.to_tensor(apply(predictor, design, x, rows, sign, staged)))
     if arrays.is_tensor(out) and out.is_neg():
         # A tensor with torch's negative bit set, such as `z.conj().imag`, stores its values
         # negated.
@@ -49,9 +53,7 @@ def apply(
                 design.dense[i] = term._replace(columns=term.columns.copy())
     target = Target(as_sequences(result), x.threads, dry_run=out is not None)
     predictor.apply(as_sequences(x.array), design, rows.indices, sign, target)
-    if out is None:
-        return arrays.to_tensor(result) if x.is_tensor else result
-    return _changed(out)
+    return x.like(result) if out is None else _changed(out)
 
 
 def _changed(out: Any) -> Any:
@@ -69,7 +71,7 @@ def _checked_out(out: Any, x: Array) -> Array:
         raise TypeError(f"out is a {type(out).__name__}; expected an array or a tensor")
     if getattr(out, "requires_grad", False):
         raise ValueError("out requires a gradient, which it would not get; pass out.detach()")
-    if arrays.is_tensor(out) and out.is_neg():
+    if arrays.is_tensor(out) and out.is_cpu and out.is_neg():
         check_storage("out", out)
         out = out.new_empty(0).set_(
             out.untyped_storage(), out.storage_offset(), out.shape, out.stride()

@@ -160,7 +160,8 @@ class Atlas(Fit):
 
         Returns:
             `out`, or a new array in the shape of `x`: float32, or float64 if `x` is. A tensor
-            gives a tensor, which keeps the gradients of `x`, `log_frequency` and `covariates`.
+            gives a tensor on the same device, which keeps the gradients of `x`, `log_frequency`
+            and `covariates`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask)
         self._check(batch)

@@ -41,6 +41,7 @@ class AtlasFitter:
 
     Args:
         token_counts: (vocabulary,): each token's count in the corpus. Needed to use `token_ids`.
+            A token that has no count is treated as the rarest that has one.
         max_norm: As in `fit_atlas`. A fitter sees each row once, so it compares a row with the
             median of the rows so far. Where outliers are clear-cut, the atlas is the same.
     """
@@ -208,8 +209,9 @@ def fit_atlas(
     Row arguments have the shape of `x` without its last axis. Errors number rows in C order.
 
     Args:
-        x: (sequences, length, dims) or (rows, dims): a NumPy array, memmap or CPU tensor of
-            float16, bfloat16, float32 or float64, with any strides.
+        x: (sequences, length, dims) or (rows, dims): a NumPy array, memmap or tensor of
+            float16, bfloat16, float32 or float64, with any strides. A tensor on another device
+            is copied to the CPU.
         token_ids: Each row's token. Give this, `log_frequency`, or neither for no frequency block.
             Token effects need it.
         positions: Each row's position. For sequences it may be (length,) or (1, length), and by

@@ -16,22 +16,26 @@ from vortex_rs.atlas._rows import Batch
 
 
 class _Affine(torch.autograd.Function):
-    """Attaches derivatives to `result`, which is already `x + columns @ slopes` plus a constant."""
+    """Attaches derivatives to `result`, which is already `x + columns @ slopes` plus a constant.
+
+    `result` and `x` may be on any device. The others are on the CPU, since not every device has
+    float64.
+    """
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, x: Tensor, columns: Tensor, slopes: Tensor) -> Tensor:
-        ctx.slopes, ctx.dtype = slopes, result.dtype
+        ctx.slopes = slopes
         ctx.mark_dirty(result)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        of_columns = grad.double() @ ctx.slopes.T if ctx.needs_input_grad[2] else None
+        of_columns = grad.cpu().double() @ ctx.slopes.T if ctx.needs_input_grad[2] else None
         return None, grad, of_columns, None
 
     @staticmethod
     def jvp(ctx: Any, result: Tensor, x: Tensor, columns: Tensor, _: Tensor) -> Tensor:
-        return result.add_((x + columns @ ctx.slopes).to(ctx.dtype))
+        return result.add_((x.cpu() + columns @ ctx.slopes).to(result))
 
 
 def with_gradient(result: Tensor, x: Tensor, columns: Any, slopes: Array) -> Tensor:
@@ -75,5 +79,5 @@ def with_atlas_gradient(
 
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value.double()
+        return value.cpu().double()
     return torch.from_numpy(arrays.numbers("z", value).astype(np.float64))

@@ -96,7 +96,7 @@ def fit_ols(x: Any, z: ArrayLike, *, ridge: float = 0.0) -> OlsFit:
     fit goes through the origin. Columns that depend on others are dropped.
 
     Args:
-        x: (rows, dims), a float array or CPU tensor.
+        x: (rows, dims), a float array or tensor.
         z: (rows, columns), with up to 4,096 columns.
     """
     ridge = checks.finite("ridge", ridge, 0.0)

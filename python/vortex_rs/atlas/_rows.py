@@ -116,6 +116,7 @@ class Activations:
 
     def __init__(self, x: Any, *, flat_only: bool = False) -> None:
         self.is_tensor = arrays.is_tensor(x)
+        self._device = x.device if arrays.is_on_device(x) else None
         self.array = arrays.floats("x", x)
         shape = self.array.shape
         if len(shape) != 2 and (flat_only or len(shape) != 3):
@@ -126,6 +127,13 @@ class Activations:
             raise ValueError(f"x has shape {shape}, with no dims")
         self.rows = Selection.all(shape[:-1])
         self.threads = threads_for(self.is_tensor)
+
+    def like(self, result: Array) -> Any:
+        """`result` as the user gave `x`: an array, or a tensor on the same device."""
+        if not self.is_tensor:
+            return result
+        tensor = arrays.to_tensor(result)
+        return tensor if self._device is None else tensor.to(self._device)
 
     def require_dims(self, dims: int) -> None:
         if self.dims != dims:
