@@ -16,6 +16,22 @@ def corpus(sequences=12, length=48, dims=19, seed=0, dtype=np.float64):
     return x.reshape(sequences, length, dims).astype(dtype), ids
 
 
+def chat(sequences=64, length=48, dims=19, prompts=((12, 1.0),)):
+    """`corpus` with a start token and then prompts, each given by its length and its share of the
+    sequences. Also returns which rows are those of a prompt."""
+    x, _ = corpus(sequences, length, dims)
+    rng = np.random.default_rng(1)
+    ids, is_prefix = rng.integers(0, 200, (sequences, length)), np.zeros((sequences, length), bool)
+    x[:, 0], ids[:, 0] = rng.normal(size=dims), 200
+    order = iter(rng.permutation(sequences))
+    for number, (size, share) in enumerate(prompts):
+        own = np.fromiter(order, int, round(share * sequences))
+        x[own, 1 : size + 1] = 3 * rng.normal(size=(size, dims))
+        ids[own, 1 : size + 1] = 201 + 300 * number + rng.integers(0, 300, size)
+        is_prefix[own, 1 : size + 1] = True
+    return x, ids, is_prefix
+
+
 def positions_of(ids):
     return np.tile(np.arange(ids.shape[1]), len(ids))
 

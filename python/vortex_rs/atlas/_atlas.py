@@ -22,7 +22,7 @@ from vortex_rs.atlas._model import Model
 from vortex_rs.atlas._ols import Fit, shares
 from vortex_rs.atlas._outliers import norms_of
 from vortex_rs.atlas._provenance import Provenance
-from vortex_rs.atlas._rows import Batch
+from vortex_rs.atlas._rows import Batch, Selection
 from vortex_rs.atlas._score import NO_ROWS, scored_rows, squares
 from vortex_rs.atlas._slices import refuse_missing_sink, refuse_single_steps
 from vortex_rs.atlas._tokens import Vocabulary
@@ -50,7 +50,7 @@ class Atlas(Fit):
         rank: The rank of the design, whatever the ridge.
         factorization: "llt", "ldlt" or "lblt": the method that solved the normal equations.
         config: The settings of the fit.
-        n_rows: The number of rows used, counting the sinks but not the outliers.
+        n_rows: The number of rows used, counting the sinks but not outliers or shared prefixes.
         sink_positions: How many leading positions have their own mean.
         sink_share: The share of the variance of all rows used that goes with the sinks.
     """
@@ -110,6 +110,12 @@ class Atlas(Fit):
     def token_effects(self) -> NDArray[np.float64]:
         """(k, dims): what each of `effect_token_ids` adds to the prediction."""
         return self._blocks.token.table
+
+    @property
+    def prefix_pairs(self) -> NDArray[np.int64]:
+        """(k, 2): the position and token id of each row that has its own mean because many
+        sequences start with the same tokens, such as a system prompt. Empty if they do not."""
+        return self._blocks.prefixes.pairs
 
     @property
     def model(self) -> str | None:
@@ -183,6 +189,34 @@ class Atlas(Fit):
         self._check(batch, is_cleaned=True)
         return self._apply(batch, 1.0, out, x, log_frequency=log_frequency, covariates=covariates)
 
+    def keep_mask(
+        self,
+        x: Any,
+        token_ids: ArrayLike | None = None,
+        *,
+        positions: ArrayLike | None = None,
+        log_frequency: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        exclude: ArrayLike | None = None,
+    ) -> Any:
+        """Which rows to train a dictionary on: those like the rows of the regression.
+
+        Args:
+            x: The raw activations, and not the cleaned ones, since outliers are known by their
+                raw norm. The row arguments are those of `fit_atlas`.
+
+        Returns:
+            Booleans in the shape of `x` without its last axis, as a tensor on the same device if
+            `x` is one. They are False on padding, sinks, shared prefixes, rows above
+            `outlier_threshold`, rows of `excluded_tokens`, and the rows that `exclude` marks.
+        """
+        batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
+        batch.x.require_dims(len(self.per_dim_absorbed))
+        self._refuse_slices(batch)
+        rows = self._kept_rows(batch)
+        return batch.x.like(rows.scatter(np.ones(len(rows), bool)).reshape(rows.shape))
+
     def score(
         self,
         x: Any,
@@ -196,13 +230,12 @@ class Atlas(Fit):
     ) -> float:
         """The variance absorbed on other data, about its own mean. It can be negative.
 
-        Sinks, rows above `outlier_threshold` and rows of `excluded_tokens` are left out. `x` is
-        (sequences, length, dims) or (rows, dims), and the row arguments are those of `fit_atlas`.
+        It covers the rows of `keep_mask`. `x` is (sequences, length, dims) or (rows, dims), and the
+        row arguments are those of `fit_atlas`.
         """
         batch = Batch(x, token_ids, positions, log_frequency, covariates, mask, exclude)
         self._check(self._model.without_unused(batch) if self.excluded_tokens else batch)
-        rows = scored_rows(self._model, self._without_outliers(self._without_tokens(batch)))
-        if not len(rows):
+        if not len(rows := self._kept_rows(batch)):
             raise ValueError(f"x {NO_ROWS}")
         found = squares(self._model, batch, rows)
         return shares(found.x.x_squares, found.left, False)[0]
@@ -313,6 +346,9 @@ class Atlas(Fit):
 
     def _check(self, batch: Batch, *, is_cleaned: bool = False) -> None:
         self._model.check(batch, batch.used)
+        self._refuse_slices(batch, is_cleaned=is_cleaned)
+
+    def _refuse_slices(self, batch: Batch, *, is_cleaned: bool = False) -> None:
         if self.config.positional_harmonics or self.sink_positions:
             refuse_single_steps(batch)
         if not is_cleaned:
@@ -334,6 +370,9 @@ class Atlas(Fit):
 
         result = self._model.apply(batch, batch.real, sign)
         return with_atlas_gradient(result, x, self._model, batch, sign, **arguments)
+
+    def _kept_rows(self, batch: Batch) -> Selection:
+        return scored_rows(self._model, self._without_outliers(self._without_tokens(batch)))
 
     def _without_tokens(self, batch: Batch) -> Batch:
         """The batch with the rows of `excluded_tokens` excluded."""

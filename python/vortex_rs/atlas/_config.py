@@ -40,7 +40,8 @@ class AtlasConfig:
         ridge: Added to the diagonal of ZᵀZ, for every raw column and the intercept.
         sink_positions: How many leading positions get their own mean instead of the regression.
             "auto" is 1 if position 0's mean squared distance from the other rows' mean is over 25
-            times theirs, and otherwise 0.
+            times theirs, and otherwise 0. It also gives their own means to the rows of a prefix
+            that many sequences share, such as a system prompt.
         token_effects: How many of the commonest tokens get a vector of their own, or "all". That
             removes their identity, which is more than their frequency.
         token_shrinkage: λ > 0, the ridge on those vectors. A token with n rows loses the share

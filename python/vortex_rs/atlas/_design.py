@@ -72,6 +72,8 @@ class Lookup:
     table: Array
     # If True, a row's entry replaces its whole prediction. Otherwise it is added to the prediction.
     replaces: bool
+    # If the keys stand for pairs of a position and a token id: those pairs, (entries, 2), in order.
+    pairs: Array | None = None
 
 
 @dataclass

@@ -11,7 +11,8 @@ from vortex_rs._core.arrays import Array
 from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._bins import even_bins
-from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.base import Setup, finds_prefixes
+from vortex_rs.atlas._blocks.prefixes import NO_PAIRS
 from vortex_rs.atlas._config import (
     AtlasConfig,
     check_config,
@@ -28,6 +29,7 @@ from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norm
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
 from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._starts import Starts
 from vortex_rs.atlas._stats import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
 
@@ -47,6 +49,7 @@ __all__ = [
     "ModelIdentity",
     "Provenance",
     "Selection",
+    "Starts",
     "Sums",
     "Vocabulary",
     "check_config",
@@ -55,6 +58,7 @@ __all__ = [
     "combine",
     "count_tokens",
     "even_bins",
+    "finds_prefixes",
     "has_own_rope_base",
     "nuisance_design",
     "public_name",
@@ -95,11 +99,19 @@ class Fitting:
     """
 
     def __init__(
-        self, config: AtlasConfig, token_counts: Array | None, dims: int, max_norm: MaxNorm
+        self,
+        config: AtlasConfig,
+        token_counts: Array | None,
+        starts: Starts,
+        dims: int,
+        max_norm: MaxNorm,
     ) -> None:
+        """`starts` is a sample of the corpus's sequences, in which to find shared prefixes."""
         self._limits = NO_LIMITS
         self._total = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)
         self._setup = self._total._setup
+        vocabulary = self._setup.vocabulary
+        self._total._pairs = NO_PAIRS if vocabulary is None else starts.shared_pairs(vocabulary)
         if self._setup.effect_tokens is not None:
             check_effects_size(len(self._setup.effect_tokens), dims)
 
@@ -184,7 +196,9 @@ class Fitted:
         return self.atlas._measure(batch, vocabulary)
 
     def clean(self, batch: Batch) -> tuple[Batch, Array]:
-        """The batch with its outliers excluded, and its activations with the used rows cleaned."""
+        """The batch with its outliers and shared prefixes excluded, and its activations with the
+        used rows cleaned."""
         self.atlas._model.check(batch, batch.used)
         batch = self.atlas._without_outliers(batch)
+        batch = batch.using(self.atlas._blocks.prefixes.others(batch, batch.used))
         return batch, self.atlas._model.apply(batch, batch.used, -1.0)

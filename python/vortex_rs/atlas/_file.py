@@ -16,7 +16,7 @@ from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs._core.safetensors import Writer, read_header
 from vortex_rs._migrations.atlas import fields_from_version_1
 
-FORMAT, VERSION = "vortex-rs atlas", "2"
+FORMAT, VERSION = "vortex-rs atlas", "3"
 T = TypeVar("T")
 
 
@@ -95,7 +95,7 @@ def _check_version(metadata: dict[str, str]) -> None:
     version = metadata.get("format_version")
     if version is None or metadata.get("format") != FORMAT:
         raise ValueError("its metadata lacks an atlas's format and format_version")
-    if version not in ("1", VERSION):
+    if version not in ("1", "2", VERSION):
         raise ValueError(
             f"it has format_version {version}, and this release reads only up to {VERSION}. "
             "Upgrade vortex-rs to read newer ones"

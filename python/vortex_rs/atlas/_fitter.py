@@ -8,12 +8,14 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
+from vortex_rs._core.arrays import Array
 from vortex_rs._core.pickles import State, current_state, with_version
 from vortex_rs._core.threads import threads_for
 from vortex_rs._migrations.atlas import fitter_state
 from vortex_rs.atlas import _groups
 from vortex_rs.atlas._atlas import Atlas
-from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.base import Setup, finds_prefixes
+from vortex_rs.atlas._blocks.prefixes import NO_PAIRS
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 from vortex_rs.atlas._fitter_state import FitterState
@@ -21,6 +23,7 @@ from vortex_rs.atlas._outliers import NO_LIMITS, Limits, MaxNorm, OutlierRule, c
 from vortex_rs.atlas._rows import Batch
 from vortex_rs.atlas._slices import refuse_single_steps
 from vortex_rs.atlas._solve import solve
+from vortex_rs.atlas._starts import Starts
 from vortex_rs.atlas._stats import Layout, Strata, SufficientStats, combine
 from vortex_rs.atlas._tokens import count_tokens
 
@@ -45,6 +48,12 @@ class AtlasFitter:
         max_norm: As in `fit_atlas`. A fitter sees each row once, so it compares a row with the
             median of the rows so far. Where outliers are clear-cut, the atlas is the same.
     """
+
+    # The latest sequences, in which to look for shared prefixes. They are the user's text, so a
+    # pickle leaves them out.
+    _starts = Starts()
+    # The rows of shared prefixes, if the caller has found them already.
+    _pairs: Array | None = None
 
     def __init__(
         self,
@@ -146,9 +155,8 @@ class AtlasFitter:
         with the median so far.
         """
         empty = object.__new__(type(self))
-        vars(empty).update(
-            vars(self), _rule=self._rule.with_limits(limits), _stats=None, _sums=None
-        )
+        rule = self._rule.with_limits(limits)
+        vars(empty).update(vars(self), _rule=rule, _stats=None, _sums=None, _starts=Starts())
         return empty
 
     def _limits_for_second_pass(self) -> Limits | None:
@@ -156,6 +164,7 @@ class AtlasFitter:
 
     def _add(self, batch: Batch) -> Self:
         layout, earlier = Layout.of(batch, self.config), self._strata
+        starts, pairs = self._find_prefixes(batch)
         # The first try assumes that the batch has no outliers, which saves reading it twice.
         for optimistic in (True, False):
             tokens = None
@@ -166,12 +175,26 @@ class AtlasFitter:
             if layout.has_positions:
                 refuse_single_steps(batch)
             split = self._rule.splitter(batch.x, earlier, optimistic)
-            stats = SufficientStats.of(batch, self._setup, layout, tokens, split)
+            stats = SufficientStats.of(batch, self._setup, layout, tokens, split, pairs)
             if not self._rule.missed_suspects(earlier, stats.strata):
                 break
         with _LOCK:
             self._absorb(stats, None if tokens is None else tokens.add_to, "this batch")
+            self._starts = starts
         return self
+
+    def _find_prefixes(self, batch: Batch) -> tuple[Starts, Array]:
+        """The latest sequences with those of `batch`, and the pairs of all prefixes so far."""
+        if self._pairs is not None:
+            return self._starts, self._pairs
+        known = NO_PAIRS if self._stats is None else self._stats.prefixes.codes
+        vocabulary = self._setup.vocabulary
+        if vocabulary is None or not finds_prefixes(self.config):
+            return self._starts, known
+        if not (new := Starts.of_batch(batch)).tokens:
+            return self._starts, known
+        starts = self._starts.followed_by(new)
+        return starts, starts.shared_pairs(vocabulary, known)
 
     def _absorb(
         self, stats: SufficientStats, add_sums: Callable[[_Sums], _Sums] | None, source: str

@@ -8,6 +8,7 @@ from vortex_rs._native import GroupSums, Histogram, Moments
 from vortex_rs.atlas import _groups
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.prefixes import Prefixes
 from vortex_rs.atlas._file import Stored
 from vortex_rs.atlas._outliers import OutlierRule
 from vortex_rs.atlas._stats import Layout, Stratum, SufficientStats
@@ -60,6 +61,7 @@ def _plain_stats(stats: SufficientStats, setup: Setup) -> State:
         "seen_positions": stats.seen,
         "strata": {number: plain(stratum) for number, stratum in strata.items()},
         "sinks": {position: sink.__getnewargs__() for position, sink in stats.sinks.items()},
+        "prefixes": stats.prefixes.stored().arrays,
     }
 
 
@@ -74,4 +76,5 @@ def _restored_stats(state: State, setup: Setup) -> SufficientStats:
         state["seen_positions"],
         {number: restored(plain) for number, plain in state["strata"].items()},
         {position: Moments(*sink) for position, sink in state["sinks"].items()},
+        Prefixes.restored(setup.config, Stored({}, state.get("prefixes", {}))),
     ).with_setup(setup)

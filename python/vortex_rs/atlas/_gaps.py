@@ -32,6 +32,14 @@ def gaps_in(positions: Array, rows: Selection, extent: Extent) -> Gaps:
     return tuple((int(distinct[i]) + 1, int(distinct[i + 1]) - 1) for i in places)
 
 
+def outside_gaps(positions: Array, gaps: Gaps) -> Array:
+    """The positions, with each one that is in a gap moved to the nearest one that has rows."""
+    for first, last in gaps:
+        nearest = np.where(2 * positions <= first + last, first - 1, last + 1)
+        positions = np.where((positions >= first) & (positions <= last), nearest, positions)
+    return positions
+
+
 def shared_gaps(a: tuple[Extent, Gaps], b: tuple[Extent, Gaps]) -> Gaps:
     """The gaps that remain when two sets of rows are joined, given each set's extent and gaps."""
     if a == b:

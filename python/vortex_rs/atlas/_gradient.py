@@ -54,7 +54,11 @@ def with_atlas_gradient(
 
     `arguments` has the user's original `log_frequency` and `covariates`.
     """
-    blocks, shape, rows = model.blocks, x.shape[:-1], batch.real
+    blocks, shape, rows = (
+        model.blocks,
+        x.shape[:-1],
+        model.blocks.prefixes.others(batch, batch.real),
+    )
     if len(sinks := np.flatnonzero(blocks.sinks.counts)):
         rows = rows.where(~np.isin(batch.require_positions("the sinks"), sinks))
     is_regressed = torch.ones(shape, dtype=torch.bool)
@@ -62,7 +66,7 @@ def with_atlas_gradient(
         is_regressed = torch.tensor(rows.flags).view(shape)
 
     def masked(name: str, width: int) -> Tensor:
-        """The argument, with 0 on padding and sinks, where it is unused and may be NaN."""
+        """The argument, with 0 on padding, sinks and prefixes, where it is unused and may be NaN."""
         return _as_tensor(arguments[name]).reshape(*shape, width).where(is_regressed[..., None], 0)
 
     columns, slopes = [torch.empty(*shape, 0, dtype=torch.float64)], [model.slopes[:0]]

@@ -176,7 +176,9 @@ class Batch:
             self.log_frequency = self.used.log_frequency(log_frequency)
         if covariates is not None:
             self.covariates = _covariates(covariates, rows.shape)
-        self.positions = _count(self.real) if positions is None else self.real.positions(positions)
+        self.positions = (
+            counted_positions(self.real) if positions is None else self.real.positions(positions)
+        )
         self.positions_are_assumed = positions is None and self.positions is not None
 
     @property
@@ -185,8 +187,12 @@ class Batch:
 
     def without(self, flags: Array) -> Self:
         """A copy of the batch that also excludes the rows on which the flat `flags` are True."""
+        return self.using(self.used.where(~flags))
+
+    def using(self, rows: Selection) -> Self:
+        """A copy of the batch that uses only `rows`, which are among those that this one uses."""
         batch = copy.copy(self)
-        batch.used = self.used.where(~flags)
+        batch.used = rows
         return batch
 
     def require_positions(self, purpose: str) -> Array:
@@ -198,7 +204,7 @@ class Batch:
         return self.positions
 
 
-def _count(real: Selection) -> Array | None:
+def counted_positions(real: Selection) -> Array | None:
     """Positions along each sequence, with padding left out of the count."""
     if len(real.shape) == 1:
         return None

@@ -23,9 +23,9 @@ class Squares(NamedTuple):
 
 
 def scored_rows(model: Model, batch: Batch) -> Selection:
-    """The rows that a score covers: the batch's used rows, without the sinks."""
-    sinks = len(model.blocks.sinks.counts)
-    return batch.used.where(batch.require_positions("the sinks") >= sinks) if sinks else batch.used
+    """The rows that a score covers: the batch's used rows, without sinks and shared prefixes."""
+    rows, sinks = model.blocks.prefixes.others(batch, batch.used), len(model.blocks.sinks.counts)
+    return rows.where(batch.require_positions("the sinks") >= sinks) if sinks else rows
 
 
 def squares(

@@ -60,7 +60,10 @@ def solve(
         variance,
         alone["position"],
     )
-    blocks["position"] = replace(position, seen=stats.seen or (0, 0), gaps=gaps)
+    bridged_to = stats.prefixes.last_position if gaps else 0
+    blocks["position"] = replace(
+        position, seen=stats.seen or (0, 0), gaps=gaps, bridged_to=bridged_to
+    )
     return Atlas(
         *figures,
         config=config,
@@ -68,7 +71,7 @@ def solve(
         sink_positions=len(sinks),
         sink_share=float(1 - moments.x_squares.sum() / total) if total else 0.0,
         _shares=alone,
-        _blocks=Blocks(**blocks),
+        _blocks=Blocks(**blocks, prefixes=stats.prefixes),
         _provenance=Provenance(outlier_threshold=threshold),
     )
 
@@ -79,14 +82,14 @@ def _classify_strata(
     """Returns the regression's strata, each sink position's moments, and the outlier threshold.
 
     Outliers can hide a sink, or mimic one, so position 0 is judged without them. If it is a sink,
-    all of its rows are kept.
+    all of its rows are kept. With shared prefixes it is always a sink, since it starts them.
     """
     strata, suspects = stats.strata, rule.suspects(stats.strata)
-    has_sink = _is_sink(_without(strata, suspects))
+    has_sink = bool(stats.prefixes) or _is_sink(_without(strata, suspects))
     candidates = of_population(strata, BODY) if has_sink else strata
     outliers, threshold = rule.find_outliers(candidates, suspects & candidates.keys())
     if threshold is None and suspects:
-        has_sink = _is_sink(strata)
+        has_sink = bool(stats.prefixes) or _is_sink(strata)
     kept = _without(strata, outliers)
     if config.sink_positions != "auto":
         return kept, [stats.sinks.get(place) for place in range(config.sink_positions)], threshold

@@ -15,6 +15,7 @@ from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Columns, Setup, design_of
 from vortex_rs.atlas._blocks.position import uses_positions
+from vortex_rs.atlas._blocks.prefixes import Prefixes
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import AtlasConfig, check_size
 from vortex_rs.atlas._design import Design
@@ -136,6 +137,7 @@ class SufficientStats:
     strata: Strata
     # With a fixed number of sinks: the moments of x alone at each of their positions.
     sinks: dict[int, _native.Moments]
+    prefixes: Prefixes
 
     @classmethod
     def of(
@@ -145,11 +147,15 @@ class SufficientStats:
         layout: Layout,
         tokens: TokenSums | None,
         split: Split | None,
+        pairs: Array,
     ) -> Self:
         """Sums one batch, and registers its rows with `tokens`.
 
-        Without `split`, no row is set aside and no norm is taken.
+        Without `split`, no row is set aside and no norm is taken. `pairs` are the codes of the
+        rows of shared prefixes.
         """
+        prefixes = Prefixes.of(batch, pairs)
+        batch = batch.using(prefixes.others(batch, batch.used))
         seen, body, first, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
             positions, count = batch.require_positions("the fit"), setup.config.sink_positions
@@ -170,7 +176,7 @@ class SufficientStats:
                     strata[number] = Stratum.of(
                         batch, some, setup, tokens, number, split is not None
                     )
-        return cls(layout, seen, strata, sinks)
+        return cls(layout, seen, strata, sinks, prefixes)
 
     def merged(self, other: Self) -> Self:
         strata = _merged(self.strata, other.strata, Stratum.merged)
@@ -182,6 +188,7 @@ class SufficientStats:
             combine(self.seen, other.seen, span),
             strata,
             _merged(self.sinks, other.sinks, _native.Moments.merged),
+            self.prefixes.merged(other.prefixes),
         )
 
     def with_setup(self, setup: Setup) -> Self:

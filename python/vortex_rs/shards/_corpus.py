@@ -66,8 +66,11 @@ def find_corpus(
         raise ValueError("inputs has no activation files")
     if ids is not None:
         _add_sidecar(corpus, ids, roles)
-    for shard in corpus.shards:
+    rows = 0
+    for index, shard in enumerate(corpus.shards):
         check_width(shard, corpus.shards[0].layout.dims, str(corpus.shards[0].path))
+        corpus.shards[index] = replace(shard, rows_before=rows)
+        rows += shard.layout.n_rows
     _check_roles_are_used(corpus.shards, roles)
     return corpus
 

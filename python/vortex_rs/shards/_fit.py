@@ -10,14 +10,16 @@ from vortex_rs.atlas._distributed import (
     AtlasConfig,
     Fitting,
     MaxNorm,
+    Starts,
     Sums,
     check_config,
     checked_max_norm,
+    finds_prefixes,
     has_own_rope_base,
     with_default_rope_base,
 )
 from vortex_rs.shards._corpus import find_corpus
-from vortex_rs.shards._counts import count_corpus
+from vortex_rs.shards._counts import count_and_sample
 from vortex_rs.shards._errors import ShardError, error_context
 from vortex_rs.shards._holdout import pieces_with_holdout, with_holdout
 from vortex_rs.shards._matching import for_fit, token_list
@@ -81,8 +83,10 @@ def fit(
     with open_runner(scheduler, workers, progress) as runner:
         is_counted = config.token_frequency_degree or config.token_effects
         has_ids = all(shard.has("token_ids") for shard in shards)
-        counts = count_corpus(runner, shards) if is_counted and has_ids else None
-        fitting = Fitting(config, counts, shards[0].layout.dims, max_norm)
+        counts, starts = None, Starts()
+        if is_counted and has_ids:
+            counts, starts = count_and_sample(runner, shards, with_starts=finds_prefixes(config))
+        fitting = Fitting(config, counts, starts, shards[0].layout.dims, max_norm)
         _sum_all(runner, "Fitting", shards, fitting)
         if fitting.start_again():
             _sum_all(runner, "Fitting without outliers", shards, fitting)

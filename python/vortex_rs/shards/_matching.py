@@ -74,6 +74,7 @@ def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> lis
 def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Shard]:
     config, found = fitted.atlas.config, []
     has_frequency = fitted.atlas.frequency_moments is not None
+    needs_ids = config.token_effects or len(fitted.atlas.prefix_pairs)
     spare = {_LOG_FREQUENCY: config.token_frequency_degree and not has_frequency}
     for argument, is_spare in (spare | {"covariates": not fitted.uses_covariates}).items():
         if is_spare and (shard := _first_with(shards, argument)):
@@ -86,9 +87,7 @@ def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Sh
             and shard.has(_LOG_FREQUENCY)
             and not (shard.has(_IDS) and fitted.has_counts)
         )
-        if not shard.has(_IDS) and (
-            config.token_effects or (has_frequency and not by_log_frequency)
-        ):
+        if not shard.has(_IDS) and (needs_ids or (has_frequency and not by_log_frequency)):
             missing = "token ids" if fitted.has_counts else _LOG_FREQUENCY
             remedy = "; see --token-ids" * fitted.has_counts
             raise ShardError(f"{shard.path} has no {missing}, which the atlas needs{remedy}")

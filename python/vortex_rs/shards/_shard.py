@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vortex_rs._core.arrays import Array, Entry
-from vortex_rs.atlas._distributed import Batch, Selection
+from vortex_rs.atlas._distributed import Batch, Selection, Starts
 from vortex_rs.shards._contents import is_float
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context, reading
 from vortex_rs.shards._formats import open_file
@@ -56,6 +56,14 @@ class Piece:
         real = Selection(self.shape, None if mask is None else mask.reshape(-1))
         return real if exclude is None else real.where(~exclude.reshape(-1))
 
+    def starts(self, rows_before: int, left_out: Array | None = None) -> Starts:
+        """A sample of the sequences that start in this piece, which must have token ids."""
+        mask, used = self.rows.get("mask"), self.selection(left_out)
+        real = Selection(self.shape, None if mask is None else mask.reshape(-1))
+        ids = used.naturals("token_ids", self.rows["token_ids"])
+        positions = real.positions(self.rows["positions"]) if "positions" in self.rows else None
+        return Starts.of(ids, positions, real, used, rows_before + self.first_row)
+
     def batch(self, left_out: Array | None = None) -> Batch:
         given = {argument: self.rows.get(argument) for argument in ROW_ARGUMENTS}
         return Batch(self.x, **given | {"exclude": self._exclude(left_out)})
@@ -101,6 +109,8 @@ class Shard:
     unused: frozenset[str] = frozenset()
     excluded_tokens: tuple[int, ...] = ()
     holdout: Holdout | None = None
+    # The number of rows in the corpus's earlier shards.
+    rows_before: int = 0
     # Whether pieces state that their positions count from 0. An atlas then skips its check that
     # the sequences are not slices of longer ones.
     starts_at_zero: bool = False

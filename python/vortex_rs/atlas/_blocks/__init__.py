@@ -9,6 +9,7 @@ from vortex_rs.atlas._blocks.base import Block, Columns
 from vortex_rs.atlas._blocks.covariates import Covariates
 from vortex_rs.atlas._blocks.frequency import Frequency
 from vortex_rs.atlas._blocks.position import Position
+from vortex_rs.atlas._blocks.prefixes import Prefixes
 from vortex_rs.atlas._blocks.sinks import Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens
 
@@ -21,6 +22,7 @@ class Blocks(NamedTuple):
     covariates: Covariates
     token: Tokens
     sinks: Sinks
+    prefixes: Prefixes
 
 
 KINDS: dict[str, type[Block]] = dict(Blocks.__annotations__)

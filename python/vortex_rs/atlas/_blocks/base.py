@@ -38,6 +38,12 @@ class Setup:
         return cls(config, Vocabulary.from_counts(counts), effect_tokens)
 
 
+def finds_prefixes(config: AtlasConfig) -> bool:
+    """Whether a fit of token ids looks for shared prefixes. Its atlas must need the ids anyway."""
+    uses_ids = config.token_frequency_degree or config.token_effects
+    return bool(config.sink_positions == "auto" and config.positional_harmonics and uses_ids)
+
+
 class Block(ABC):
     """One immutable part of the prediction. An atlas has every block, and some may be off."""
 

@@ -27,14 +27,14 @@ class Nuisance(nn.Module):
         super().__init__()
         position, batch = model.blocks.position, _no_rows(model)
         self.seen = position.seen if position.width and beyond == "error" else None
-        self.gaps = position.gaps
+        self.gaps = position.refused_gaps
         self.n_covariates = model.blocks.covariates.width
         self.refuses_frequency = not model.uses_tokens and bool(model.blocks.frequency.degree)
         # An empty buffer that follows `to`. The result takes its dtype and device.
         self.register_buffer("like", torch.empty(0, dtype=torch.float32), persistent=False)
 
         design, start = design_of(model.blocks, batch), position.width
-        self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start], self.gaps)
+        self.waves = terms.Waves(design.waves, model.constant, model.slopes[:start], position.gaps)
         self.terms = nn.ModuleList()
         for term in design.dense:
             if isinstance(term, _design.Powers):
@@ -44,6 +44,9 @@ class Nuisance(nn.Module):
                 self.terms.append(terms.Given(term.name, own))
             start += len(own)
         for lookup in sorted(design.lookups, key=lambda lookup: lookup.replaces):
+            if lookup.pairs is not None:
+                self.terms.append(terms.PairLookup(lookup, lookup.pairs))
+                continue
             [key] = (name for name, value in vars(batch).items() if value is lookup.index.keys)
             self.terms.append(terms.Lookup(lookup, key))
 

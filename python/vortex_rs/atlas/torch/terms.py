@@ -11,7 +11,9 @@ from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.pickles import State
 from vortex_rs.atlas import _design
-from vortex_rs.atlas._gaps import Gaps
+from vortex_rs.atlas._blocks.prefixes import MAX_PAIRS, pair_codes
+from vortex_rs.atlas._config import MAX_VOCABULARY
+from vortex_rs.atlas._gaps import Gaps, outside_gaps
 
 # The row arguments that the caller gave, by name.
 Rows = dict[str, Tensor]
@@ -61,11 +63,7 @@ class Waves(_Float64Tables):
                 f"a table of positions {low:,} to {high:,} by {len(constant):,} dims is past the "
                 f"limit of {MAX_TABLE:,} values; use transform"
             )
-        places = np.arange(low, high + 1)
-        for first, last in gaps:
-            # Each position in a gap counts as the nearest fitted one.
-            inside = places[first - low : last - low + 1]
-            inside[:] = np.where(2 * inside <= first + last, first - 1, last + 1)
+        places = outside_gaps(np.arange(low, high + 1), gaps)
         every = _design.Waves(() if waves is None else waves.angles, places)
         columns = _native.design_matrix(_design.Design(every), high - low + 1)[:, 1:]
         super().__init__(table=constant + columns @ slopes)
@@ -135,8 +133,34 @@ class Lookup(nn.Module):
         return total + torch.where(has_entry[..., None], found, 0)
 
 
+class PairLookup(nn.Module):
+    """The means of the rows of shared prefixes, which replace the prediction."""
+
+    codes: Tensor
+    table: Tensor
+
+    def __init__(self, lookup: _design.Lookup, pairs: Array) -> None:
+        super().__init__()
+        self.register_buffer("codes", torch.tensor(pair_codes(*pairs.T)))
+        self.register_buffer("table", torch.tensor(lookup.table[0], dtype=torch.float32))
+
+    def forward(self, total: Tensor, rows: Rows) -> Tensor:
+        positions, ids = required(rows, "positions"), required(rows, "token_ids")
+        entries, has_entry = find_pairs(self.codes, positions, ids)
+        found = nn.functional.embedding(entries, self.table)
+        return torch.where(has_entry[..., None], found, total)
+
+
+def find_pairs(codes: Tensor, positions: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """An index into the `pair_codes` for each row, and whether the row has that pair."""
+    # The clamps keep the codes from overflowing.
+    own = positions.clamp(max=MAX_PAIRS) * MAX_VOCABULARY + token_ids.clamp(max=MAX_VOCABULARY)
+    entries = torch.bucketize(own.contiguous(), codes).clamp(max=len(codes) - 1)
+    return entries, (_entries(codes, entries) == own) & (token_ids < MAX_VOCABULARY)
+
+
 # Pickles hold these names, and the attributes of these classes.
-_KINDS = {"waves": Waves, "powers": Powers, "given": Given, "lookup": Lookup}
+_KINDS = {"waves": Waves, "powers": Powers, "given": Given, "lookup": Lookup, "pairs": PairLookup}
 
 
 def to_plain(term: nn.Module) -> tuple[str, State]:
