@@ -116,6 +116,7 @@ class Activations:
 
     def __init__(self, x: Any, *, flat_only: bool = False) -> None:
         self.is_tensor = arrays.is_tensor(x)
+        self._device = x.device if arrays.is_on_device(x) else None
         self.array = arrays.floats("x", x)
         shape = self.array.shape
         if len(shape) != 2 and (flat_only or len(shape) != 3):
@@ -126,6 +127,13 @@ class Activations:
             raise ValueError(f"x has shape {shape}, with no dims")
         self.rows = Selection.all(shape[:-1])
         self.threads = threads_for(self.is_tensor)
+
+    def like(self, result: Array) -> Any:
+        """`result` as the user gave `x`: an array, or a tensor on the same device."""
+        if not self.is_tensor:
+            return result
+        tensor = arrays.to_tensor(result)
+        return tensor if self._device is None else tensor.to(self._device)
 
     def require_dims(self, dims: int) -> None:
         if self.dims != dims:
@@ -168,7 +176,9 @@ class Batch:
             self.log_frequency = self.used.log_frequency(log_frequency)
         if covariates is not None:
             self.covariates = _covariates(covariates, rows.shape)
-        self.positions = _count(self.real) if positions is None else self.real.positions(positions)
+        self.positions = (
+            counted_positions(self.real) if positions is None else self.real.positions(positions)
+        )
         self.positions_are_assumed = positions is None and self.positions is not None
 
     @property
@@ -177,8 +187,12 @@ class Batch:
 
     def without(self, flags: Array) -> Self:
         """A copy of the batch that also excludes the rows on which the flat `flags` are True."""
+        return self.using(self.used.where(~flags))
+
+    def using(self, rows: Selection) -> Self:
+        """A copy of the batch that uses only `rows`, which are among those that this one uses."""
         batch = copy.copy(self)
-        batch.used = self.used.where(~flags)
+        batch.used = rows
         return batch
 
     def require_positions(self, purpose: str) -> Array:
@@ -190,7 +204,7 @@ class Batch:
         return self.positions
 
 
-def _count(real: Selection) -> Array | None:
+def counted_positions(real: Selection) -> Array | None:
     """Positions along each sequence, with padding left out of the count."""
     if len(real.shape) == 1:
         return None
