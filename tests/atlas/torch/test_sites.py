@@ -10,10 +10,10 @@ from tests.atlas.torch.test_splice import IDS, build, hooks
 from vortex_rs.atlas.torch.interface import Stack, checked_layer
 
 
-def seen_at(model, layer):
+def seen_at(model, layer, ids=IDS[:2]):
     seen = []
     with Stack.of(model).hook(layer, lambda h: seen.append(h) or h)():
-        model(IDS[:2])
+        model(ids)
     [h] = seen
     return h
 

@@ -43,11 +43,10 @@ def attach(
         )
     if hasattr(parent, child):
         raise ValueError(f"model already has an attribute {name}, which the hook point would hide")
-    recompile_when_hooks_change()
     point = target.connect().train(parent.training)
     point.name = name
     parent.add_module(child, point)
-    point._handles.append(_ChildHandle(parent, child))
+    point._handles += [_ChildHandle(parent, child), recompile_when_hooks_change(unwrapped(model))]
     return point
 
 

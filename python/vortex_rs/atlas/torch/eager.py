@@ -4,6 +4,8 @@ import threading
 from contextlib import ExitStack
 
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 class _ForceEager:
@@ -31,12 +33,19 @@ class _ForceEager:
 FORCE_EAGER = _ForceEager()
 
 
-def recompile_when_hooks_change() -> None:
+def recompile_when_hooks_change(model: nn.Module) -> RemovableHandle:
     """Makes compiled code check each module's hooks, from now on. By default, it does not.
 
     This suits hooks that stay for a whole training run, where `FORCE_EAGER` would also stop the
     dictionary from compiling. Code that was compiled without the check is discarded.
     """
     if torch._dynamo.config.skip_nnmodule_hook_guards:
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        _guard_hooks()
         torch.compiler.reset()
+    # Each thread has its own copy of the setting.
+    return model.register_forward_pre_hook(_guard_hooks)
+
+
+@torch.compiler.disable
+def _guard_hooks(*_: object) -> None:
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
