@@ -4,6 +4,12 @@ VENV := .venv
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VENV)/bin
+# SAELens and sparsify have an environment of their own, with an older transformers.
+SAELENS := $(VENV)-saelens
+TEST_TOOLS := pytest pytest-xdist hypothesis peft
+PARALLEL := --numprocesses auto --maxprocesses 4
+# The tests of all that the `hf` extra promises, which is less than `accelerate` needs.
+HF_TESTS := tests/harvest tests/atlas/torch tests/cli -k "not accelerate"
 
 .PHONY: demo quick test test-floors lint bench gpu gpu-suite wheel check-installs build
 
@@ -11,21 +17,25 @@ demo: $(VENV)/.has-hf $(VENV)/.has-report build
 	$(BIN)/vortex-rs demo --report report.html
 
 quick: $(VENV)/.has-dev build
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --quiet -m "not slow" -k "not triton"
+	$(BIN)/pytest $(PARALLEL) --quiet -m "not slow" -k "not triton"
 
-test: $(VENV)/.has-dev $(VENV)-saelens/.ready lint
+test: $(VENV)/.has-dev $(SAELENS)/.ready lint
 	cargo test --release --workspace
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest $(PARALLEL)
+	$(SAELENS)/bin/pytest $(PARALLEL) $(HF_TESTS)
 
-# The oldest release of each dependency that pyproject.toml admits.
+# The oldest release of each dependency that pyproject.toml admits. transformers has two floors.
 FLOORS := $(VENV)-floors
-test-floors: $(VENV)-saelens/.ready wheel
+INSTALL_FLOORS := $(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct \
+	--requirements pyproject.toml --extra dask --extra arrow --extra report
+test-floors: $(SAELENS)/.ready wheel build
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
-	$(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct \
-		--requirements pyproject.toml --extra hf --extra dask --extra arrow --extra report
-	$(BIN)/uv pip install --quiet --python $(FLOORS) pytest pytest-xdist hypothesis peft
+	$(INSTALL_FLOORS) --extra hf
+	$(BIN)/uv pip install --quiet --python $(FLOORS) $(TEST_TOOLS)
 	$(BIN)/uv pip install --quiet --python $(FLOORS) --no-deps dist/*.whl
-	$(FLOORS)/bin/pytest --numprocesses auto --maxprocesses 4
+	$(FLOORS)/bin/pytest $(PARALLEL) $(HF_TESTS)
+	$(INSTALL_FLOORS) --extra accelerate
+	$(FLOORS)/bin/pytest $(PARALLEL)
 
 lint: $(VENV)/.has-dev build
 	cargo fmt --check
@@ -49,6 +59,7 @@ wheel: $(BIN)/uv
 
 check-installs: wheel
 	.ci/check-installs
+	.ci/check-resolution
 
 # These need no Rust: they take the extension from python/vortex_rs, and the rest from $(PYTHON).
 gpu gpu-suite: export PYTHONPATH := $(CURDIR)/python
@@ -73,8 +84,10 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --requirements pyproject.toml --extra $* --no-binary ggml-python
 	touch $@
 
-# SAELens needs an older transformers than the `hf` extra does.
-$(VENV)-saelens/.ready: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) sae-lens
+# It imports vortex_rs from the clone, with the extension that `build` puts there.
+$(SAELENS)/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml \
+		--extra hf --extra arrow --extra report --group dictionaries $(TEST_TOOLS)
+	echo "$(CURDIR)/python" > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/vortex_rs.pth"
 	touch $@

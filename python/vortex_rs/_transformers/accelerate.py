@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar
 
 from vortex_rs._core.extras import needs
+from vortex_rs._transformers.version import check_transformers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,11 +22,13 @@ def accelerate(model: Model) -> Model:
         `model` itself, whose parameters, config and saved files are as before.
 
     Raises:
+        ImportError: If transformers is older than the `accelerate` extra asks for.
         ValueError: If the model has no layer of a known family. The message lists the families.
         RuntimeError: If transformers lacks a kernel hook that a layer needs. The model is then
             left unchanged.
     """
-    with needs("hf"):
+    check_transformers()
+    with needs("accelerate"):
         from vortex_rs._transformers.switch import switch_model
 
     switch_model(model)

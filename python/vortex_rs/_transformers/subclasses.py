@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from vortex_rs._core.extras import needs
 from vortex_rs._transformers.packing import pack_call
+from vortex_rs._transformers.version import check_transformers
 
 # The attribute of each of our subclasses that holds the class which it replaced.
 _STOCK_CLASS = "_stock_class"
@@ -29,11 +29,11 @@ def restore_accelerated(part: str, *arguments: Any) -> Any:
             "kernel_hook", the model type, transformers' hook and the hooks that it calls, by name;
             "pre_hook", with no arguments.
     """
-    with needs("hf"):
-        if part == "module":
-            return object.__new__(subclass_of(*arguments))
-        if part == "kernel_hook":
-            return switch_hook(*arguments)
+    check_transformers()
+    if part == "module":
+        return object.__new__(subclass_of(*arguments))
+    if part == "kernel_hook":
+        return switch_hook(*arguments)
     if part == "pre_hook":
         return PACKING_PRE_HOOK
     raise ValueError(
