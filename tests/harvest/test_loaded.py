@@ -13,9 +13,12 @@ import torch
 import transformers
 
 from tests.harvest.test_harvest import CONFIGS, SENSITIVE, SIZES
+from tests.harvest.test_records import save_lines
 from tests.shards.files import contents, load
 from tests.shards.marks import slow, slow_except
-from vortex_rs import shards
+from tests.test_docs import ROOT, blocks
+from tests.torch.test_sharding import shard  # noqa: F401
+from vortex_rs import accelerate, shards
 from vortex_rs._harvest import run
 
 OPTIONS = {"layer": 2, "context": 16, "batch_size": 2}
@@ -144,6 +147,15 @@ def test_wrappers(harvest, model, wrap):
 
 
 @pytest.mark.slow
+def test_an_accelerated_model(harvest):
+    stock = transformers.MambaForCausalLM(CONFIGS["mamba"]()).eval()
+    model = accelerate(copy.deepcopy(stock))
+    before = state(model)
+    assert_hidden_states(harvest(model)[0], stock)
+    assert state(model) == before
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_offloaded_weights(tmp_path, harvest, model, kind):
     if kind == "mamba":
@@ -235,6 +247,24 @@ def test_a_checkpoint_that_is_gone_leaves_no_path_in_the_shards(tmp_path, harves
     model = copy.deepcopy(load_model(shutil.copytree(tiny_model, tmp_path / "someone" / "m")))
     shutil.rmtree(tmp_path / "someone")
     assert metadata(harvest(model)[0])["model"] == "m (in memory)"
+
+
+@pytest.mark.slow
+def test_the_manuals_example(tmp_path, tiny_model, monkeypatch):
+    """With a small local model in place of the download."""
+    monkeypatch.setattr(pytest.importorskip("datasets").config, "HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    save_lines(tmp_path / "corpus.jsonl", [{"text": text * 9} for text in TEXTS])
+    [code], names = blocks(ROOT / "docs" / "harvest.md", "py"), {}
+    code = code.replace("EleutherAI/pythia-70m", tiny_model.as_posix())
+    exec(code.replace("gpt_neox", "model"), names)
+    assert (names["atlas"].model, names["atlas"].layer) == (tiny_model.name, "model.layers.2.mlp")
+
+
+@pytest.mark.slow
+def test_a_sharded_model_is_refused(harvest, model, shard):  # noqa: F811
+    with pytest.raises(ValueError, match="spread over processes"):
+        harvest(shard(model))
 
 
 def with_prompts(model):
