@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vortex_rs.atlas.torch import caches
+from vortex_rs.atlas.torch.eager import uncompiled
 from vortex_rs.atlas.torch.embedded import EmbeddingTracker
 from vortex_rs.atlas.torch.hooks import Handle
 from vortex_rs.atlas.torch.masks import read_mask
@@ -96,12 +97,12 @@ class CallTracker:
             del given["attention_mask"]
         return given
 
-    @torch.compiler.disable
+    @uncompiled
     def _first(self, depth: int, _: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> None:
         calls = self._open.setdefault(threading.get_ident(), [{} for _ in self._names])
         calls[depth] = self._named(depth, args, kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def _last(self, depth: int, _: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> None:
         calls = self._open[thread := threading.get_ident()]
         calls[depth] |= self._named(depth, args, kwargs)
@@ -113,7 +114,7 @@ class CallTracker:
                     raise
                 self._calls[thread] = error
 
-    @torch.compiler.disable
+    @uncompiled
     def _end(self, depth: int, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         thread = threading.get_ident()
         calls = self._open.get(thread, [{} for _ in self._names])

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from vortex_rs.atlas.torch.eager import uncompiled
 from vortex_rs.atlas.torch.hooks import Handle, Site
 from vortex_rs.atlas.torch.names import CHECKPOINT_WRAPPED
 
@@ -31,7 +32,7 @@ class CheckpointPause:
             model.register_forward_hook(self._resume, always_call=True),
         ]
 
-    @torch.compiler.disable
+    @uncompiled
     def _pause(self, module: nn.Module, args: Any) -> None:
         if not torch.is_grad_enabled() or not self._is_needed():
             return
@@ -47,7 +48,7 @@ class CheckpointPause:
                 self._paused.setdefault(threading.get_ident(), []).append(module)
                 module.gradient_checkpointing = False
 
-    @torch.compiler.disable
+    @uncompiled
     def _resume(self, *_: Any) -> None:
         for block in self._paused.pop(threading.get_ident(), ()):
             block.gradient_checkpointing = True  # type: ignore[assignment]

@@ -1,11 +1,20 @@
 """Keeps `torch.compile` from skipping hooks that were added after it compiled a model."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def uncompiled(hook: Hook) -> Hook:
+    """Makes a hook, and all that it calls, run as Python on every call of a compiled model."""
+    return cast(Hook, torch.compiler.disable(hook))
 
 
 class _ForceEager:
@@ -46,6 +55,6 @@ def recompile_when_hooks_change(model: nn.Module) -> RemovableHandle:
     return model.register_forward_pre_hook(_guard_hooks)
 
 
-@torch.compiler.disable
+@uncompiled
 def _guard_hooks(*_: object) -> None:
     torch._dynamo.config.skip_nnmodule_hook_guards = False

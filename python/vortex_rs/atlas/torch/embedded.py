@@ -3,9 +3,9 @@
 import threading
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from vortex_rs.atlas.torch.eager import uncompiled
 from vortex_rs.atlas.torch.hooks import Handle
 from vortex_rs.atlas.torch.text_model import embedding
 
@@ -28,7 +28,7 @@ class EmbeddingTracker:
         table = embedding(model)
         return [] if table is None else [table.register_forward_hook(self._keep)]
 
-    @torch.compiler.disable
+    @uncompiled
     def _keep(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if args and isinstance(output, Tensor) and output.ndim == 3:
             self._latest[threading.get_ident()] = args[0], output.detach()

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from vortex_rs.atlas.torch.eager import uncompiled
 
 Change = Callable[[Tensor], Tensor]
 # Where activations are taken: a module's input, its output, or the "result". That is the first
@@ -61,11 +62,11 @@ class SiteHook:
             register(module, self._site.side, self._counted),
         ]
 
-    @torch.compiler.disable
+    @uncompiled
     def _begin(self, *_: Any) -> None:
         self._calls[threading.get_ident()] = 0
 
-    @torch.compiler.disable
+    @uncompiled
     def _end(self, *_: Any) -> None:
         self._calls.pop(threading.get_ident(), None)
 
@@ -106,7 +107,7 @@ def register(module: nn.Module, side: Side, change: Change) -> RemovableHandle:
     return module.register_forward_hook(partial(hook, change), prepend=True)
 
 
-@torch.compiler.disable
+@uncompiled
 def _on_input(
     change: Change, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -117,7 +118,7 @@ def _on_input(
     return None
 
 
-@torch.compiler.disable
+@uncompiled
 def _on_output(change: Change, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
     if isinstance(output, Tensor):
         return change(output)
@@ -126,7 +127,7 @@ def _on_output(change: Change, _: nn.Module, args: tuple[Any, ...], output: Any)
     return None
 
 
-@torch.compiler.disable
+@uncompiled
 def _on_result(change: Change, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
     if not isinstance(old := output[0], Tensor):
         return None
