@@ -293,8 +293,12 @@ class Atlas(Fit):
         the model computes what it did before. The arguments are those of `splice`.
 
         Returns:
-            A handle. Its `name` is the submodule's name in `model`. Its `remove()` undoes this
-            call, and so does the end of a `with` block.
+            The submodule, whose hooks get the arguments `(clean, keep)`. Its `name` is its name in
+            `model`. Its `remove()` undoes this call, and so does the end of a `with` block.
+
+        Raises:
+            ValueError: If the layer cannot be hooked, already has a point, or is not the one that
+                the atlas was fitted on.
         """
         with needs("hf"):
             from vortex_rs.atlas.torch.attach import attach
