@@ -15,6 +15,7 @@ import numpy as np
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.files import atomic_write, locked, remove_partials
 from vortex_rs._core.safetensors import Writer
+from vortex_rs._harvest.layers import Layer, folder_name
 from vortex_rs._migrations.shards import recorded_model_name
 from vortex_rs.atlas._distributed import public_name
 from vortex_rs.shards._interface import (
@@ -37,15 +38,15 @@ Settings = dict[str, str]
 
 class Output:
     def __init__(
-        self, root: Path, layers: list[int], settings: Settings, marker_settings: Settings
+        self, root: Path, layers: list[Layer], settings: Settings, marker_settings: Settings
     ) -> None:
         """`settings` go into the shards and the markers; `marker_settings` into markers only."""
-        self._root, self._marker_settings = root, marker_settings
-        self._folders = {n: root / f"layer-{n}" if len(layers) > 1 else root for n in layers}
+        self._root, self.marker_settings = root, marker_settings
+        self._folders = {n: root / folder_name(n) if len(layers) > 1 else root for n in layers}
         self.settings = {n: settings | {"layer": str(n)} for n in layers}
         self._is_marked = False
 
-    def paths(self, index: int) -> dict[int, Path]:
+    def paths(self, index: int) -> dict[Layer, Path]:
         return {n: each / f"shard-{index:05}.safetensors" for n, each in self._folders.items()}
 
     def check(self) -> None:
@@ -63,7 +64,7 @@ class Output:
             if (marker := folder / UNFINISHED).exists():
                 with reading(marker):
                     found = dict(json.loads(marker.read_bytes()))
-                _compare(folder, found, self.settings[layer] | self._marker_settings)
+                _compare(folder, found, self.settings[layer] | self.marker_settings)
             for path in _shards(folder):
                 with reading(path):
                     found = open_file(path).metadata if SHARD_FILE.fullmatch(path.name) else {}
@@ -99,7 +100,7 @@ class Output:
                 raise
             self._unmark()
 
-    def missing(self, index: int, rows: dict[str, Array]) -> list[int]:
+    def missing(self, index: int, rows: dict[str, Array]) -> list[Layer]:
         """The layers that lack shard `index`. Raises if an existing shard has other tokens."""
         for path in filter(Path.exists, self.paths(index).values()):
             with reading(path):
@@ -109,6 +110,11 @@ class Output:
                 raise _other_texts(path)
         return [layer for layer, path in self.paths(index).items() if not path.exists()]
 
+    def activations(self, index: int, layer: Layer, count: int) -> Array:
+        """Those of the first `count` windows of a shard that exists."""
+        with reading(path := self.paths(index)[layer]):
+            return np.array(open_file(path).read("activations", slice(count)))
+
     def check_end(self, count: int) -> None:
         """Raises if there are more shards than the texts gave."""
         for folder in self._folders.values():
@@ -117,8 +123,8 @@ class Output:
 
     @contextmanager
     def writing(
-        self, index: int, rows: dict[str, Array], activations: dict[int, Entry]
-    ) -> Iterator[dict[int, Writer]]:
+        self, index: int, rows: dict[str, Array], activations: dict[Layer, Entry]
+    ) -> Iterator[dict[Layer, Writer]]:
         """Gives a writer for each of these layers, to which the activations are appended."""
         self._mark()
         entries, writers = {name: Entry(x.shape, x.dtype) for name, x in rows.items()}, {}
@@ -137,7 +143,7 @@ class Output:
         for layer, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
             with atomic_write(folder / UNFINISHED) as file:
-                file.write(json.dumps(self.settings[layer] | self._marker_settings).encode())
+                file.write(json.dumps(self.settings[layer] | self.marker_settings).encode())
         self._is_marked = True
 
     def _unmark(self) -> None:
@@ -175,11 +181,17 @@ def _agrees(name: str, found: Settings, own: Settings) -> bool:
     """Whether the setting `name` matches. For the model, digests decide if both sides have one."""
     has_digests = "digest" in found and "digest" in own
     if name == "model":
-        # Until the model is loaded, its digest is unknown, so the names cannot yet be judged.
-        if has_digests or "weights" not in own:
+        if has_digests:
             return True
         return recorded_model_name(found[name]) in (None, PureWindowsPath(own[name]).name)
     return found.get(name) == own[name] or (name == "digest" and not has_digests)
+
+
+def other_model(path: Path) -> ShardError:
+    return ShardError(
+        f"{path} has other activations than the model now gives for the same tokens, so two models "
+        f"would be mixed. A hook or an adapter may have changed. {_REMEDY}"
+    )
 
 
 def _other_texts(path: Path) -> ShardError:
