@@ -27,4 +27,6 @@ if action == "write":
 store = ActivationsStore.from_cache_activations(runner.model, config)
 batches = [store.get_raw_llm_batch() for _ in range(6)]
 x, ids = (np.concatenate(each) for each in zip(*batches, strict=True))
-np.savez(out, x=x.reshape(24, 32, 16), ids=ids.reshape(24, 32))
+dataset = Dataset.load_from_disk(cache)
+flags = {name: dataset[:][name] for name in {"exclude"} & set(dataset.column_names)}
+np.savez(out, x=x.reshape(24, 32, 16), ids=ids.reshape(24, 32), **flags)

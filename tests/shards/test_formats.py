@@ -30,9 +30,10 @@ def test_every_format_and_dtype(tmp_path, suffix, dtype):
     assert [path.name for path in written] == [path.name for path in paths]
     want = np.split(atlas.transform(x, ids, out=np.empty_like(x)), 3)
     for source, output, clean in zip(paths, written, want, strict=True):
+        new = {"x": clean} | ({} if suffix == ".npy" else {"exclude": np.zeros((4, 48), bool)})
         np.testing.assert_equal(
             {name: (a.dtype, a.shape, a.tobytes()) for name, a in load(output).items()},
-            {k: (a.dtype, a.shape, a.tobytes()) for k, a in (load(source) | {"x": clean}).items()},
+            {k: (a.dtype, a.shape, a.tobytes()) for k, a in (load(source) | new).items()},
         )
 
 

@@ -68,6 +68,8 @@ def test_ragged_arrow(tmp_path, monkeypatch, kind, lengths, rows):
     (atlas, output), (want, clean) = fitted_and_cleaned(path), padded_fit(lengths)
     assert_same_atlas(atlas, want)
     before, after = read_table(path), read_table(output)
+    assert after["exclude"].to_pylist() == [[False] * length for length in lengths]
+    after = after.drop_columns("exclude")
     assert (after.schema, after.drop_columns("x")) == (before.schema, before.drop_columns("x"))
     for got, own in zip(after["x"].to_pylist(), clean, strict=True):
         np.testing.assert_allclose(np.reshape(got, (-1, 8)), own, atol=1e-5)
@@ -142,7 +144,7 @@ def test_feather_with_unrelated_columns(name, compression):
     atlas, output = fitted_and_cleaned(name)
     assert_same_atlas(atlas, vx.fit_atlas(X, IDS, config=TAME))
     got = pyarrow.feather.read_table(output)
-    assert got.drop_columns("x") == table.drop_columns("x")
+    assert got.drop_columns(["x", "exclude"]) == table.drop_columns("x")
     np.testing.assert_allclose(got["x"].to_pylist(), atlas.transform(X, IDS), atol=1e-5)
 
 

@@ -1,5 +1,6 @@
 """SAELens needs an older transformers than the `hf` extra, so `make test` installs it apart."""
 
+import dataclasses
 import os
 import subprocess
 from pathlib import Path
@@ -29,9 +30,11 @@ def test_its_cache_is_read_and_it_reads_the_cleaned_one(tmp_path, tiny_model):
         return np.load(out).values()
 
     x, ids = saelens("write", "cache")
-    atlas = shards.fit(tmp_path / "cache", config=TAME)
-    assert_same_atlas(atlas, vx.fit_atlas(x, ids, config=TAME))
+    config = dataclasses.replace(TAME, sink_positions=2)
+    atlas = shards.fit(tmp_path / "cache", config=config)
+    assert_same_atlas(atlas, vx.fit_atlas(x, ids, config=config))
     assert len(shards.apply(atlas, tmp_path / "cache", tmp_path / "clean").written) == 3
-    clean, same_ids = saelens("read", "clean")
+    clean, same_ids, exclude = saelens("read", "clean")
     np.testing.assert_allclose(clean, atlas.transform(x, ids), atol=1e-7)
     assert np.array_equal(same_ids, ids)
+    assert exclude[:, :2].all() and np.array_equal(exclude, ~atlas.keep_mask(x, ids))

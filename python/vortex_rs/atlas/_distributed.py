@@ -28,7 +28,7 @@ from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norms_of
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
-from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._score import NO_ROWS, scored_rows
 from vortex_rs.atlas._starts import Starts
 from vortex_rs.atlas._stats import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
@@ -194,6 +194,10 @@ class Fitted:
         `vocabulary` gives the tokens' frequencies if the atlas has no counts of its own.
         """
         return self.atlas._measure(batch, vocabulary)
+
+    def kept_rows(self, batch: Batch) -> Selection:
+        """The rows of `Atlas.keep_mask`, for a batch that excludes the excluded tokens already."""
+        return scored_rows(self.atlas._model, self.atlas._without_outliers(batch))
 
     def clean(self, batch: Batch) -> tuple[Batch, Array]:
         """The batch with its outliers and shared prefixes excluded, and its activations with the

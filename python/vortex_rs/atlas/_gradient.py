@@ -66,7 +66,7 @@ def with_atlas_gradient(
         is_regressed = torch.tensor(rows.flags).view(shape)
 
     def masked(name: str, width: int) -> Tensor:
-        """The argument, with 0 on padding, sinks and prefixes, where it is unused and may be NaN."""
+        """The argument, with 0 on the rows where it is unused and may be NaN."""
         return _as_tensor(arguments[name]).reshape(*shape, width).where(is_regressed[..., None], 0)
 
     columns, slopes = [torch.empty(*shape, 0, dtype=torch.float64)], [model.slopes[:0]]

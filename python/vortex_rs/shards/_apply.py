@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,14 @@ from vortex_rs.atlas._distributed import Atlas, Fitted
 from vortex_rs.shards._corpus import find_corpus
 from vortex_rs.shards._errors import CHANGED, ShardError, error_context
 from vortex_rs.shards._formats import arrow, open_file
-from vortex_rs.shards._formats.base import ArrayFile
-from vortex_rs.shards._manifest import MANIFEST_FOLDER, is_done, recipe_of, write_record
+from vortex_rs.shards._formats.base import ArrayFile, Marks
+from vortex_rs.shards._manifest import (
+    MANIFEST_FOLDER,
+    is_done,
+    lacks_exclude,
+    recipe_of,
+    write_record,
+)
 from vortex_rs.shards._matching import for_cleaning
 from vortex_rs.shards._origins import match_origins
 from vortex_rs.shards._outputs import check_dataset_metadata, check_outputs
@@ -54,8 +60,9 @@ def apply(
 ) -> Applied:
     """Writes a cleaned copy of each shard to the folder `out`.
 
-    A copy keeps its input's name, format, shape, dtype and other arrays. The same call finishes an
-    interrupted run. The only file that it replaces is its own earlier output from the same input.
+    A copy keeps its input's name, format, shape, dtype and other arrays. If its arrays have
+    names, it gains `exclude`, which is True on the rows where `Atlas.keep_mask` is False. The same
+    call finishes an interrupted run. It replaces only its own earlier output from the same input.
 
     Args:
         atlas: An atlas, or the path of a saved one. The other arguments are those of `fit`.
@@ -63,18 +70,26 @@ def apply(
     fitted, given, folder = Fitted.of(atlas), as_paths("inputs", inputs), Path(out).absolute()
     corpus, fingerprint = find_corpus(given, key, token_ids, row_arrays), fitted.fingerprint
     shards = match_origins(fitted.provenance, corpus.shards, check_origin)
-    shards = for_cleaning(shards, fitted) + corpus.empty
+    shards, dataset = for_cleaning(shards, fitted), _dataset_folder(given)
+    shards += [_like(empty, shards[0]) if dataset and shards else empty for empty in corpus.empty]
     outputs = {shard.path: folder / shard.path.name for shard in shards}
     corpus.refuse_inputs(outputs.values())
-    dataset_metadata = _dataset_metadata(given, fingerprint)
 
     def is_pending(shard: Shard) -> bool:
-        return not is_done(outputs[shard.path], recipe_of(shard, fingerprint))
+        recipe = recipe_of(shard, fingerprint, fitted.atlas.outlier_threshold)
+        return not is_done(outputs[shard.path], recipe)
+
+    def is_unmarked(shard: Shard) -> bool:
+        return shard.exclude_name is not None and lacks_exclude(outputs[shard.path])
 
     with locked(folder, "apply"):
         check_outputs(folder, list(outputs), fingerprint)
+        # A finished folder is left alone. In any other, all files end up with the same arrays.
+        if pending := list(filter(is_pending, shards)):
+            pending = [shard for shard in shards if is_pending(shard) or is_unmarked(shard)]
+        marked = shards[0] if pending or not is_unmarked(shards[0]) else None
+        dataset_metadata = _dataset_metadata(dataset, fingerprint, marked) if dataset else {}
         check_dataset_metadata(folder, dataset_metadata)
-        pending = list(filter(is_pending, shards))
         names = [output.name for output in outputs.values()]
         with (
             open_runner(scheduler, workers, progress) if pending else nullcontext() as runner,
@@ -93,38 +108,60 @@ def apply(
 
 
 def _clean(shard: Shard, fitted: Fitted, folder: Path, fingerprint: str) -> None:
-    output, recipe = folder / shard.path.name, recipe_of(shard, fingerprint)
+    output, threshold = folder / shard.path.name, fitted.atlas.outlier_threshold
+    recipe = recipe_of(shard, fingerprint, threshold)
+    marks = Marks(fingerprint, shard.exclude_name, np.ones(shard.layout.rows, bool))
     with atomic_write(output, folder / MANIFEST_FOLDER) as file:
         with error_context(shard.path):
             if shard.layout.n_rows:
                 source = shard.open()
-                source.rewrite(file, shard.key, _cleaned(shard, source, fitted), fingerprint)
+                source.rewrite(file, shard.key, _cleaned(shard, source, fitted, marks), marks)
             else:
-                open_file(shard.path).copy(file, fingerprint)
+                open_file(shard.path).copy(file, marks)
         file.flush()
-        if recipe_of(shard, fingerprint) != recipe:
+        if recipe_of(shard, fingerprint, threshold) != recipe:
             raise ShardError(f"{shard.path} cannot be read: {CHANGED}")
         write_record(output, shard, recipe, Path(file.name))
 
 
-def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted) -> Iterator[Array]:
+def _cleaned(shard: Shard, source: ArrayFile, fitted: Fitted, marks: Marks) -> Iterator[Array]:
+    """Yields the cleaned pieces, and fills in their rows of `marks.exclude`."""
     dtype = shard.entry.dtype
     for piece in shard.pieces(source, limit=1 << 25):
         assert piece.x is not None
         out = np.empty(piece.x.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
         with error_context(shard.path, piece.first_row):
-            fitted.atlas.transform(piece.x, **piece.rows, out=out)
+            rows = {name: values for name, values in piece.rows.items() if name != "exclude"}
+            fitted.atlas.transform(piece.x, **rows, out=out)
+            if marks.exclude_name is not None:
+                kept = fitted.kept_rows(piece.batch())
+                marks.exclude.reshape(-1)[piece.first_row :][kept.indices] = False
         yield shard.layout.as_stored(out.astype(dtype, copy=False))
 
 
-def _dataset_metadata(given: list[Path], fingerprint: str) -> dict[str, bytes]:
-    """The JSON files that make the output a Hugging Face dataset, if the input is one."""
-    if len(given) > 1 or not given[0].is_dir() or arrow.dataset_files(given[0]) is None:
-        return {}
-    state = json.loads((given[0] / arrow.STATE).read_bytes())
+def _dataset_folder(given: list[Path]) -> Path | None:
+    """The input, if it is one Hugging Face dataset."""
+    is_one = len(given) == 1 and given[0].is_dir()
+    return given[0] if is_one and arrow.dataset_files(given[0]) is not None else None
+
+
+def _has_sequences(shard: Shard) -> bool:
+    """Whether each row of a dataset's table is a sequence, and not one token."""
+    return len(shard.layout.rows) > 1 or shard.key in shard.open().starts
+
+
+def _like(empty: Shard, other: Shard) -> Shard:
+    """A dataset's empty file, set to gain the same column as its other files."""
+    layout = replace(empty.layout, rows=(0, 0) if _has_sequences(other) else (0,))
+    return replace(empty, layout=layout, exclude_name=other.exclude_name)
+
+
+def _dataset_metadata(dataset: Path, fingerprint: str, marked: Shard | None) -> dict[str, bytes]:
+    """The JSON files that make the output a dataset. `marked` shows how its rows are marked."""
+    info, state = ((dataset / name).read_bytes() for name in (arrow.INFO, arrow.STATE))
+    if marked is not None and marked.exclude_name is not None:
+        info = arrow.with_flags_feature(info, marked.exclude_name, _has_sequences(marked))
+    fields = json.loads(state)
     # `datasets` keys its caches by the fingerprint, so cleaned data needs a new one.
-    state["_fingerprint"] = hashlib.sha256(f"{state} {fingerprint}".encode()).hexdigest()[:16]
-    return {
-        arrow.INFO: (given[0] / arrow.INFO).read_bytes(),
-        arrow.STATE: json.dumps(state, indent=2).encode(),
-    }
+    fields["_fingerprint"] = hashlib.sha256(f"{fields} {fingerprint}".encode()).hexdigest()[:16]
+    return {arrow.INFO: info, arrow.STATE: json.dumps(fields, indent=2).encode()}

@@ -55,6 +55,14 @@ def companions(file: ArrayFile, key: str, roles: Roles) -> list[str]:
     return [name for *_, name in sorted(found)]
 
 
+def exclude_name(file: ArrayFile, key: str, roles: Roles) -> str | None:
+    """Where `apply` may write its `exclude`. None if the name means something else here."""
+    own = (name for name in companions(file, key, roles) if split_name(name)[1] == "exclude")
+    name = next(own, "exclude")
+    is_free = name != key and stated_role(name, roles) == "exclude"
+    return name if file.has_names and is_free else None
+
+
 def token_id_arrays(file: ArrayFile, key: str, roles: Roles) -> list[str]:
     names = (name for name in companions(file, key, roles) if name in file.entries)
     return [name for name in names if role_of(file, name, roles) == "token_ids"]

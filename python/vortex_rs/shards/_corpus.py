@@ -12,7 +12,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs.shards import _contents
 from vortex_rs.shards._errors import ShardError, error_context, reading
 from vortex_rs.shards._formats import FORMATS, SUFFIXES, arrow, open_file
-from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile
 from vortex_rs.shards._harvest_folder import LAYER_FOLDER
 from vortex_rs.shards._layout import Layout, is_unambiguous, possible_layouts
 from vortex_rs.shards._paths import Paths, as_paths, natural_sorted, visible_files
@@ -147,8 +147,10 @@ def _add_shard(
         layout = _contents.layout_of(file, key, roles)
         _refuse_square_heads(key, layout)
         names, layout = row_arrays(file, key, layout, roles, has_ids=has_sidecar_ids)
-    ignored = _ignored(file, roles)
-    corpus.shards.append(Shard(file.path, key, entry, layout, file.metadata, names, ignored))
+    ignored, exclude = _ignored(file, roles), _contents.exclude_name(file, key, roles)
+    corpus.shards.append(
+        Shard(file.path, key, entry, layout, file.metadata, names, ignored, exclude)
+    )
 
 
 def _ignored(file: ArrayFile, roles: Roles) -> tuple[str, ...]:
@@ -184,7 +186,10 @@ def _add_sidecar(corpus: Corpus, path: Path, roles: Roles) -> None:
         sidecar = Sidecar(path, names, start, shape)
         if shared := sorted(names.keys() & shard.names.keys()):
             _check_agreement(shard, sidecar, shared)
-        own = {role: name for role, name in shard.names.items() if role not in names}
+        if "exclude" in shared:
+            others = {role: name for role, name in names.items() if role != "exclude"}
+            sidecar = sidecar._replace(names=others)
+        own = {role: name for role, name in shard.names.items() if role not in sidecar.names}
         corpus.shards[index] = replace(
             shard, names=own, ignored=shard.ignored + ignored, sidecar=sidecar
         )
@@ -192,13 +197,18 @@ def _add_sidecar(corpus: Corpus, path: Path, roles: Roles) -> None:
 
 
 def _check_agreement(shard: Shard, sidecar: Sidecar, shared: list[str]) -> None:
-    """Raises unless the shard and the sidecar hold equal values for the roles that both fill."""
+    """Raises unless the shard and the sidecar hold equal values for the roles that both fill.
+
+    A cleaned shard may exclude more rows than the sidecar, since `apply` adds to them.
+    """
     for role in shared:
         own = replace(shard, names={role: shard.names[role]})
         given = replace(
             shard, names={}, sidecar=sidecar._replace(names={role: sidecar.names[role]})
         )
         for a, b in zip(own.pieces(with_x=False), given.pieces(with_x=False), strict=True):
+            if role == "exclude" and CLEANED_BY in shard.metadata:
+                b.rows[role] = b.rows[role] | a.rows[role]
             if not all(np.array_equal(x.ravel(), b.rows[k].ravel()) for k, x in a.rows.items()):
                 raise ShardError(
                     f"{sidecar.names[role]} in {sidecar.path} differs from {shard.names[role]} in "

@@ -26,13 +26,16 @@ _VERSION = 2
 _BLOCKS, _BLOCK_BYTES = 16, 4096
 
 
-def recipe_of(shard: Shard, fingerprint: str) -> Record:
-    """The fields of a record that decide a shard's output. `fingerprint` is the atlas's."""
+def recipe_of(shard: Shard, fingerprint: str, outlier_threshold: float | None) -> Record:
+    """The fields of a record that decide a shard's output. The other two are the atlas's."""
     names, sidecar = shard.names, shard.sidecar
     recipe: Record = {
         "atlas": fingerprint,
         "input": [path_hash(shard.path), shard.key, *size_and_mtime(shard.path)],
     }
+    # A fingerprint covers only what changes the prediction.
+    rule = [outlier_threshold, list(shard.excluded_tokens)]
+    recipe["exclude"] = rule if shard.exclude_name else None
     if sidecar is not None:
         recipe["token_ids"] = [
             path_hash(sidecar.path),
@@ -70,8 +73,13 @@ def write_record(output: Path, shard: Shard, recipe: Record, finished: Path) -> 
 def is_done(output: Path, recipe: Record) -> bool:
     """Whether `output` was made by this recipe, and has not changed since."""
     record = _read_record(output)
-    fields = ("atlas", "input", "token_ids", "row_arrays")
+    fields = {"atlas", "input", "token_ids", "row_arrays"} | record.keys() & {"exclude"}
     return _is_untouched(output, record) and all(record.get(k) == recipe.get(k) for k in fields)
+
+
+def lacks_exclude(output: Path) -> bool:
+    """Whether `output` has no marks of the rows to skip, as no older release's output has."""
+    return _read_record(output).get("exclude") is None
 
 
 def is_output(path: Path) -> bool:

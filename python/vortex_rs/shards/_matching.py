@@ -52,8 +52,9 @@ def for_fit(shards: list[Shard], config: AtlasConfig, excluded: tuple[int, ...])
 
 
 def for_cleaning(shards: list[Shard], fitted: Fitted) -> list[Shard]:
-    """Prepares shards for `apply`, which cleans every real row, even an excluded one."""
-    return _for_atlas(shards, fitted, {"exclude"} | (set() if fitted.uses_tokens else {_IDS}))
+    """Prepares shards for `apply`, which marks the rows that the fit would leave out."""
+    found = _for_atlas(shards, fitted, set() if fitted.uses_tokens else {_IDS})
+    return [_excluding(shard, fitted) if shard.exclude_name else shard for shard in found]
 
 
 def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> list[Shard]:
@@ -61,14 +62,19 @@ def for_measuring(shards: list[Shard], fitted: Fitted, *, counting: bool) -> lis
 
     `counting` keeps the token ids even if the atlas has no use for them, so they can be counted.
     """
-    excluded = fitted.provenance.excluded_tokens or ()
-    if excluded and (lacking := _first_without(shards, _IDS)):
+    shards = [_excluding(shard, fitted) for shard in shards]
+    return _for_atlas(shards, fitted, set() if counting or fitted.uses_tokens else {_IDS})
+
+
+def _excluding(shard: Shard, fitted: Fitted) -> Shard:
+    """The shard with the rows of the atlas's excluded tokens marked in each piece."""
+    excluded = fitted.atlas.excluded_tokens
+    if excluded and not shard.has(_IDS):
         raise ShardError(
-            f"{lacking.path} has no token ids, which are needed to leave out the tokens that the "
+            f"{shard.path} has no token ids, which are needed to leave out the tokens that the "
             "fit left out; see --token-ids"
         )
-    found = _for_atlas(shards, fitted, set() if counting or fitted.uses_tokens else {_IDS})
-    return [replace(shard, excluded_tokens=excluded) for shard in found]
+    return replace(shard, excluded_tokens=excluded)
 
 
 def _for_atlas(shards: list[Shard], fitted: Fitted, unused: set[str]) -> list[Shard]:

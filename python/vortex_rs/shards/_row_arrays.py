@@ -12,7 +12,7 @@ import numpy as np
 
 from vortex_rs._core.arrays import Array
 from vortex_rs.shards._contents import companions, is_float
-from vortex_rs.shards._formats.base import ArrayFile
+from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile
 from vortex_rs.shards._layout import Layout
 from vortex_rs.shards._lengths import with_lengths
 from vortex_rs.shards._roles import (
@@ -57,6 +57,8 @@ def row_arrays(
                 found[role] = name
             elif role not in found:
                 raise ValueError(f"{name} {fault}. To do without it, {_ignore_hint(name)}")
+            elif role == "exclude" and not fault and (both := _union(file, name, found[role])):
+                found[role] = both
             elif _conflicts(name, found[role], fault, roles) and (
                 fault or not _are_equal(file, name, found[role])
             ):
@@ -114,6 +116,15 @@ def _parts(file: ArrayFile, name: str) -> Iterator[Array]:
 
 def _are_equal(file: ArrayFile, a: str, b: str) -> bool:
     return bool((file.read(a, slice(None)) == file.read(b, slice(None))).all())
+
+
+def _union(file: ArrayFile, *names: str) -> str | None:
+    """Of two arrays that exclude rows, the one that `apply` wrote, if it has the other's rows."""
+    written, other = sorted(names, key=lambda name: split_name(name)[1] != "exclude")
+    if CLEANED_BY not in file.metadata or split_name(written)[1] != "exclude":
+        return None
+    flags, earlier = (file.read(name, slice(None)) != 0 for name in (written, other))
+    return written if (flags >= earlier).all() else None
 
 
 def _refuse_if_ambiguous(

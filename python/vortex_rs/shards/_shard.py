@@ -104,6 +104,8 @@ class Shard:
     # The name of the array for each role, and the arrays that the user said to ignore.
     names: dict[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    # The name under which `apply` marks the rows to skip, or None if the file cannot have one.
+    exclude_name: str | None = None
     sidecar: Sidecar | None = None
     # Row arguments to leave out of each piece, and tokens whose rows each piece marks as excluded.
     unused: frozenset[str] = frozenset()

@@ -11,7 +11,7 @@ import numpy as np
 
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.extras import needs
-from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, assemble
+from vortex_rs.shards._formats.base import CLEANED_BY, ArrayFile, Marks, assemble
 
 # The two files that make a folder of streams a dataset. `STATE` lists the streams.
 INFO, STATE = "dataset_info.json", "state.json"
@@ -35,6 +35,16 @@ def dataset_files(folder: Path) -> list[Path] | None:
         return None
     listed = json.loads((folder / STATE).read_bytes())["_data_files"]
     return [folder / each["filename"] for each in listed]
+
+
+def with_flags_feature(info: bytes, name: str, has_lists: bool) -> bytes:
+    """A dataset's `INFO`, with a column of flags. `datasets` refuses a column that it omits."""
+    described = json.loads(info)
+    if not (features := described.get("features")) or name in features:
+        return info
+    flag = {"dtype": "bool", "_type": "Value"}
+    features[name] = {"feature": flag, "_type": "Sequence"} if has_lists else flag
+    return json.dumps(described, indent=2).encode()
 
 
 class Batches(NamedTuple):
@@ -170,15 +180,15 @@ class ArrowFile(ArrayFile):
         flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return flat.reshape(-1, *self.entries[name].shape[1:])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
-        import pyarrow
-
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], marks: Marks) -> None:
         schema, (shape, dtype), done = self._table.schema, self.entries[name], 0
         # How many values precede each row of the table.
-        starts = self.starts.get(name, np.arange(shape[0] + 1)) * math.prod(shape[1:])
-        start_file = pyarrow.ipc.new_stream if self._is_stream else pyarrow.ipc.new_file
-        marked = schema.with_metadata((schema.metadata or {}) | {CLEANED_BY.encode(): fingerprint})
-        with start_file(out, marked) as writer:
+        bounds = self.starts.get(name, np.arange(shape[0] + 1))
+        starts, has_lists = (
+            bounds * math.prod(shape[1:]),
+            name in self.starts or marks.exclude.ndim > 1,
+        )
+        with self._writer(out, marks, has_lists) as writer:
             for piece in pieces:
                 end = starts[starts.searchsorted(starts[done] + piece.size)]
                 if piece.size < (size := end - starts[done]):
@@ -187,5 +197,40 @@ class ArrowFile(ArrayFile):
                 for batch in self._table[done:last].to_batches():
                     own, values = np.split(values, [starts[done + len(batch)] - starts[done]])
                     column, index = _with_values(batch[name], own), schema.get_field_index(name)
-                    writer.write_batch(batch.set_column(index, schema.field(name), column))
+                    batch = batch.set_column(index, schema.field(name), column)
+                    if marks.exclude_name is not None:
+                        own_bounds = bounds[done : done + len(batch) + 1]
+                        batch = self._with_exclude(batch, marks, own_bounds, has_lists)
+                    writer.write_batch(batch)
                     done += len(batch)
+
+    def copy(self, out: BinaryIO, marks: Marks) -> None:
+        if marks.exclude_name is None or not self.is_empty:
+            return super().copy(out, marks)
+        # The files of a dataset must all have the same columns.
+        self._writer(out, marks, marks.exclude.ndim > 1).close()
+
+    def _writer(self, out: BinaryIO, marks: Marks, has_lists: bool) -> Any:
+        import pyarrow
+
+        schema = self._table.schema
+        if marks.exclude_name is not None and marks.exclude_name not in schema.names:
+            kind = pyarrow.list_(pyarrow.bool_()) if has_lists else pyarrow.bool_()
+            schema = schema.append(pyarrow.field(marks.exclude_name, kind))
+        metadata = (schema.metadata or {}) | {CLEANED_BY.encode(): marks.fingerprint}
+        start_file = pyarrow.ipc.new_stream if self._is_stream else pyarrow.ipc.new_file
+        return start_file(out, schema.with_metadata(metadata))
+
+    def _with_exclude(self, batch: Any, marks: Marks, bounds: Array, has_lists: bool) -> Any:
+        """The batch with its flags. `bounds` cut the first axis of all flags into its rows."""
+        import pyarrow
+
+        name, flags = marks.exclude_name, marks.exclude[bounds[0] : bounds[-1]].reshape(-1)
+        if name in self.entries:
+            column = _with_values(batch[name], flags.astype(self.entries[name].dtype))
+            return batch.set_column(batch.schema.get_field_index(name), batch.field(name), column)
+        column = pyarrow.array(flags)
+        if has_lists:
+            offsets = (bounds - bounds[0]) * math.prod(marks.exclude.shape[1:])
+            column = pyarrow.ListArray.from_arrays(offsets, column)
+        return batch.append_column(name, column)

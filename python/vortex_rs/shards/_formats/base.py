@@ -4,7 +4,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,22 @@ UNNAMED = "array"
 CLEANED_BY = "vortex_rs_cleaned_by"
 
 
+class Marks(NamedTuple):
+    """What `apply` adds to a file, beside the cleaned activations."""
+
+    # The value of `CLEANED_BY`, if the format has room for it.
+    fingerprint: str
+    # The name under which to write `exclude`, or None. An array of that name is replaced.
+    exclude_name: str | None
+    # True on the rows to skip. A piece's rows are filled in by the time that the piece is yielded.
+    exclude: Array
+
+
 class ArrayFile(ABC):
     """A file of named arrays. Opening one checks it, and reads as little as the format allows."""
+
+    # False if the file is one bare array, beside which no other can be put.
+    has_names = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -46,18 +60,21 @@ class ArrayFile(ABC):
     def is_atlas(self) -> bool:
         return self.metadata.get("format") == FORMAT
 
+    def exclude_of(self, marks: Marks) -> Array:
+        """The rows to skip, in the dtype and shape of the array that they replace, if any."""
+        if (old := self.entries.get(marks.exclude_name or "")) is None:
+            return marks.exclude
+        return marks.exclude.astype(old.dtype).reshape(old.shape)
+
     @abstractmethod
     def read(self, name: str, part: slice) -> Array:
         """Part of an array's first axis, without a copy if possible."""
 
     @abstractmethod
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
-        """Writes this file with one array replaced by the `pieces`, which follow in C order.
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], marks: Marks) -> None:
+        """Writes this file with one array replaced by the `pieces`, which follow in C order."""
 
-        If the format has room for it, `CLEANED_BY` is set to `fingerprint`.
-        """
-
-    def copy(self, out: BinaryIO, fingerprint: str) -> None:
+    def copy(self, out: BinaryIO, marks: Marks) -> None:
         """Writes the cleaned copy of a file that has no rows."""
         with self.path.open("rb") as whole:
             shutil.copyfileobj(whole, out)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from vortex_rs._core.arrays import BFLOAT16, Array, Entry, as_bytes
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, zip_comment, zip_metadata
+from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, Marks, zip_comment, zip_metadata
 
 # NumPy has no code for bfloat16, and saves it as two opaque bytes.
 _OPAQUE = np.dtype("V2")
@@ -29,6 +29,8 @@ def _write(out: IO[bytes], entry: Entry, pieces: Iterator[Array]) -> None:
 
 
 class NpyFile(ArrayFile):
+    has_names = False
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         array = self._map()
@@ -40,7 +42,7 @@ class NpyFile(ArrayFile):
     def read(self, name: str, part: slice) -> Array:
         return self._map()[part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], marks: Marks) -> None:
         _write(out, self.entries[name], pieces)
 
 
@@ -72,10 +74,13 @@ class NpzFile(ArrayFile):
                 self._loaded[name] = _typed(archive[name])
         return self._loaded[name][part]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], marks: Marks) -> None:
         with zipfile.ZipFile(self.path) as source, zipfile.ZipFile(out, "w") as target:
-            target.comment = zip_comment(fingerprint)
+            target.comment = zip_comment(marks.fingerprint)
+            exclude = marks.exclude_name and zipfile.ZipInfo(f"{marks.exclude_name}.npy")
             for member in source.infolist():
+                if exclude and member.filename == exclude.filename:
+                    continue
                 info = zipfile.ZipInfo(member.filename, member.date_time)
                 info.compress_type = member.compress_type
                 with target.open(info, "w", force_zip64=True) as file:
@@ -84,3 +89,8 @@ class NpzFile(ArrayFile):
                     else:
                         with source.open(member) as kept:
                             shutil.copyfileobj(kept, file)
+            if exclude:
+                exclude.compress_type = source.getinfo(f"{name}.npy").compress_type
+                flags = self.exclude_of(marks)
+                with target.open(exclude, "w", force_zip64=True) as file:
+                    _write(file, Entry(flags.shape, flags.dtype), iter([flags]))

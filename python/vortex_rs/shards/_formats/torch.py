@@ -13,7 +13,14 @@ import numpy as np
 from vortex_rs._core import arrays
 from vortex_rs._core.arrays import Array, Entry
 from vortex_rs._core.extras import needs
-from vortex_rs.shards._formats.base import UNNAMED, ArrayFile, assemble, zip_comment, zip_metadata
+from vortex_rs.shards._formats.base import (
+    UNNAMED,
+    ArrayFile,
+    Marks,
+    assemble,
+    zip_comment,
+    zip_metadata,
+)
 
 _REMEDY = "save a dict of tensors, or of lists with a tensor for each sequence"
 
@@ -22,6 +29,7 @@ class TorchFile(ArrayFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._content = _load(path)
+        self.has_names = isinstance(self._content, dict)
         with zipfile.ZipFile(path) as archive:
             self.metadata = zip_metadata(archive.comment)
         # For each array: the keys that lead to it, and its values, or those of each sequence.
@@ -75,19 +83,30 @@ class TorchFile(ArrayFile):
         items, within = self.covering(name, part)
         return np.concatenate(values[items])[within]
 
-    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], fingerprint: str) -> None:
+    def rewrite(self, out: BinaryIO, name: str, pieces: Iterator[Array], marks: Marks) -> None:
         import torch
 
-        cleaned = arrays.to_tensor(assemble(self.entries[name], pieces))
-        if name in self.starts:
-            cleaned = cleaned.split(np.diff(self.starts[name]).tolist())
+        def as_stored(values: Array) -> Any:
+            tensor = arrays.to_tensor(values)
+            is_ragged = name in self.starts
+            return tensor.split(np.diff(self.starts[name]).tolist()) if is_ragged else tensor
+
+        cleaned = as_stored(assemble(self.entries[name], pieces))
+        content = _replaced(self._content, self._keys[name], cleaned)
+        if marks.exclude_name is not None:
+            flags = as_stored(self.exclude_of(marks))
+            if marks.exclude_name in self.entries:
+                content = _replaced(content, self._keys[marks.exclude_name], flags)
+            else:
+                is_whole = arrays.is_tensor(flags)
+                content[marks.exclude_name] = flags if is_whole else [own.clone() for own in flags]
         try:
-            torch.save(_replaced(self._content, self._keys[name], cleaned), out)
+            torch.save(content, out)
         except RuntimeError as error:
             # After a failed write, torch fails again in closing the archive, and hides the cause.
             raise error.__context__ or error from None
         # An archive ends with the length of its comment, which torch leaves empty.
-        comment = zip_comment(fingerprint)
+        comment = zip_comment(marks.fingerprint)
         out.seek(-2, os.SEEK_END)
         out.write(len(comment).to_bytes(2, "little") + comment)
 
