@@ -48,7 +48,7 @@ def test_a_fit_equals_that_of_arrays(device):
 def test_a_result_is_on_the_device_of_x(device):
     given = arguments()
     atlas = vx.fit_atlas(**given)
-    for method in (atlas.transform, atlas.inverse_transform):
+    for method in (atlas.transform, atlas.inverse_transform, atlas.keep_mask):
         found = method(**moved(given, device))
         assert found.device == device
         assert_array_equal(found.cpu(), method(**given))

@@ -56,7 +56,16 @@ def test_version_2_and_its_pickles_still_open():
     assert_same_atlas(fitter.update(x, ids).finish(), twice.finish())
 
 
-def test_every_atlas_is_saved_as_version_2_with_its_whole_config(tmp_path):
+def test_version_3_still_opens():
+    atlas = vx.Atlas.load(FIXTURES / "atlas-v3.safetensors")
+    with np.load(FIXTURES / "atlas-v3-rows.npz") as rows:
+        x, ids = rows["x"], rows["token_ids"]
+        np.testing.assert_allclose(atlas.transform(x, ids), rows["clean"], atol=1e-10)
+        assert np.array_equal(atlas.keep_mask(x, ids), rows["keep"])
+    assert (len(atlas.prefix_pairs), atlas.layer) == (4, "layers.0.mlp")
+
+
+def test_every_atlas_is_saved_as_version_3_with_its_whole_config(tmp_path):
     x, ids = corpus()
     for effects in (0, 7, "all"):
         config = vx.AtlasConfig(token_effects=effects, token_shrinkage=0.3)
@@ -65,7 +74,7 @@ def test_every_atlas_is_saved_as_version_2_with_its_whole_config(tmp_path):
         with safetensors.safe_open(tmp_path / "atlas", "numpy") as file:
             metadata = file.metadata()
         fields = json.loads(metadata["atlas"])
-        assert (metadata["format_version"], fields["config"]) == ("2", asdict(config))
+        assert (metadata["format_version"], fields["config"]) == ("3", asdict(config))
         assert "unused_config" not in fields
         loaded = vx.Atlas.load(tmp_path / "atlas")
         assert_same_atlas(loaded, atlas, 0)
@@ -74,7 +83,7 @@ def test_every_atlas_is_saved_as_version_2_with_its_whole_config(tmp_path):
         assert np.array_equal(loaded.transform(x, ids), atlas.transform(x, ids))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_damage_anywhere_is_refused(tmp_path, version):
     good = (FIXTURES / f"atlas-v{version}.safetensors").read_bytes()
     path = tmp_path / "bad.safetensors"

@@ -38,20 +38,41 @@ def test_a_system_prompt_is_not_position():
 def test_the_regression_is_that_of_the_other_rows(effects):
     x, ids, is_prefix = chat(prompts=[(12, 0.5), (20, 0.25)])
     config = dataclasses.replace(CONFIG, token_effects=effects)
-    atlas = vx.fit_atlas(x, ids, config=config)
+    x[:, 13] += ~is_prefix[:, 13:14]
+    given = {"covariates": np.random.default_rng(2).normal(size=ids.shape) * ~is_prefix}
+    atlas = vx.fit_atlas(x, ids, **given, config=config)
     assert_array_equal(atlas.prefix_pairs, pairs_of(ids, is_prefix))
     expected = vx.fit_atlas(
         x,
         ids,
+        **given,
         exclude=is_prefix,
         token_counts=np.bincount(ids.ravel()),
         config=dataclasses.replace(config, sink_positions=1),
     )
-    assert_same_atlas(atlas, expected)
-    clean = atlas.transform(x, ids)
-    assert_allclose(clean[~is_prefix], expected.transform(x, ids)[~is_prefix], atol=1e-9)
+    assert (atlas.n_rows, atlas.sink_share) == (expected.n_rows, pytest.approx(expected.sink_share))
+    assert_allclose(atlas.coefficients, expected.coefficients, atol=1e-9)
+    clean, residual = atlas.transform(x, ids, **given), expected.transform(x, ids, **given)
+    keep = atlas.keep_mask(x, ids, **given)
+    variance = np.square(residual[keep]).sum(1).mean()
+    for position in range(13, 29):
+        mean = residual[keep[:, position], position].mean(0)
+        noise = variance / keep[:, position].sum()
+        residual[:, position] -= mean * max(0, 1 - noise / (mean @ mean))
+    assert_allclose(clean[~is_prefix], residual[~is_prefix], atol=1e-9)
     assert_allclose(clean[is_prefix], 0, atol=1e-12)
-    assert atlas.score(x, ids) == pytest.approx(atlas.variance_absorbed)
+    assert atlas.score(x, ids, **given) == pytest.approx(atlas.variance_absorbed)
+
+
+def test_the_sharp_start_of_the_text_after_a_prefix_is_removed():
+    x, ids, _ = chat(200)
+    x[:, 13:16] += 2 * np.random.default_rng(2).normal(size=(3, 19))
+    # Outliers there must not count in the offsets.
+    x[:3, 14] *= 300
+    for config in (vx.AtlasConfig(), vx.AtlasConfig(sink_positions=13)):
+        atlas = vx.fit_atlas(x[:150], ids[:150], config=config)
+        left = atlas.evaluate(x[150:], ids[150:]).after["position"]
+        assert left < 0.005 if config.sink_positions == "auto" else left > 0.02
 
 
 def test_a_large_corpus_is_sampled():
@@ -127,7 +148,8 @@ def test_other_text_crosses_the_gap_that_a_prefix_leaves():
     assert atlas._blocks.position.gaps == ((4, 100),)
     ids, positions = np.zeros((1, 160), int), np.arange(160)
     found = atlas.inverse_transform(np.zeros((1, 160, 19)), ids)[0]
-    assert_array_equal(found[4:101], found[np.where(positions <= 52, 3, 101)[4:101]])
+    assert (found[4:53] == found[3]).all() and (found[53:101] == found[100]).all()
+    assert np.abs(found).max() < 10
     for same in (atlas, pickle.loads(pickle.dumps(atlas))):
         assert_allclose(same.to_torch()(ids[0], positions), found, atol=1e-5)
 

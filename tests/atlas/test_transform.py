@@ -229,3 +229,23 @@ def test_a_large_batch_has_the_bits_of_its_sequences(isa, rng):
     x[69, 7, 5] = np.nan
     with pytest.raises(ValueError, match=f"row {69 * 300 + 7}"):
         atlas.transform(x, ids, out=np.empty_like(x))
+
+
+def test_keep_mask_is_false_on_the_rows_that_a_fit_leaves_out():
+    x, ids = corpus()
+    x[:, 0] += 500
+    x[2, 9] *= 200
+    mask, exclude = np.arange(48) >= np.arange(12)[:, None] // 11, np.eye(12, 48, 20, dtype=bool)
+    x[11, 1], x[11, 0] = x[11, 0], np.nan
+    atlas = vx.fit_atlas(x, ids, mask=mask, exclude=exclude)
+    expected = ~exclude
+    expected[:, 0] = expected[11, 1] = expected[2, 9] = False
+    found = atlas.keep_mask(x, ids, mask=mask, exclude=exclude)
+    np.testing.assert_array_equal(found, expected, strict=True)
+    assert found.sum() == atlas.n_rows - 12
+    tensor = atlas.keep_mask(torch.tensor(x[:11], requires_grad=True), exclude=exclude[:11])
+    assert torch.equal(tensor, torch.tensor(expected[:11]))
+    assert atlas.keep_mask(x[2], positions=np.arange(48)).nonzero()[0][[0, 8]].tolist() == [1, 10]
+    for bad, message in ((x[2], "positions is missing"), (x[:5, 5:], "sink"), (x[..., 1:], "dims")):
+        with pytest.raises(ValueError, match=message):
+            atlas.keep_mask(bad)

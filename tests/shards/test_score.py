@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import vortex_rs as vx
-from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
+from tests.atlas.corpus import TAME, assert_same_atlas, chat, corpus, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
 from tests.shards.marks import slow
 from vortex_rs import shards
@@ -126,3 +126,20 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch, rng)
     assert "narrow.npz has a width of 7" in refusal("score", "atlas", "narrow.npz")
     np.savez("empty.npz", x=X, token_ids=IDS, mask=IDS < 0)
     assert "no rows to score" in refusal("score", "atlas", "empty.npz")
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_system_prompt_is_found_however_the_corpus_is_cut(tmp_path, is_flat):
+    x, ids, is_prefix = chat(400, 24, 3, prompts=[(8, 0.7)])
+    whole = vx.fit_atlas(x, ids)
+    arrays = {"x": x, "token_ids": ids}
+    if is_flat:
+        arrays = {"x": x.reshape(-1, 3), "token_ids": ids.ravel(), "positions": positions_of(ids)}
+    save_corpus(tmp_path / "in", count=7, **arrays)
+    atlas = shards.fit(tmp_path / "in")
+    assert len(atlas.prefix_pairs) == 8 and atlas.n_rows == (~is_prefix).sum()
+    np.testing.assert_allclose(atlas.transform(x, ids), whole.transform(x, ids), atol=1e-4)
+    assert shards.fit(tmp_path / "in", holdout=0.25).held_out.after["position"] < 0.005
+    without_ids = save(tmp_path / "b.npz", {"x": x, "log_frequency": -np.ones(ids.shape)})
+    with pytest.raises(ValueError, match="has no token ids"):
+        shards.score(atlas, without_ids)

@@ -12,7 +12,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._blocks.base import Setup, finds_prefixes
-from vortex_rs.atlas._blocks.prefixes import NO_PAIRS
+from vortex_rs.atlas._blocks.prefixes import Shared
 from vortex_rs.atlas._config import (
     AtlasConfig,
     check_config,
@@ -111,7 +111,7 @@ class Fitting:
         self._total = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)
         self._setup = self._total._setup
         vocabulary = self._setup.vocabulary
-        self._total._pairs = NO_PAIRS if vocabulary is None else starts.shared_pairs(vocabulary)
+        self._total._shared = starts.shared(vocabulary, Shared()) if vocabulary else Shared()
         if self._setup.effect_tokens is not None:
             check_effects_size(len(self._setup.effect_tokens), dims)
 

@@ -8,14 +8,13 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from vortex_rs import _native
-from vortex_rs._core.arrays import Array
 from vortex_rs._core.pickles import State, current_state, with_version
 from vortex_rs._core.threads import threads_for
 from vortex_rs._migrations.atlas import fitter_state
 from vortex_rs.atlas import _groups
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks.base import Setup, finds_prefixes
-from vortex_rs.atlas._blocks.prefixes import NO_PAIRS
+from vortex_rs.atlas._blocks.prefixes import Shared
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import DEFAULT_CONFIG, AtlasConfig, check_config
 from vortex_rs.atlas._fitter_state import FitterState
@@ -52,8 +51,8 @@ class AtlasFitter:
     # The latest sequences, in which to look for shared prefixes. They are the user's text, so a
     # pickle leaves them out.
     _starts = Starts()
-    # The rows of shared prefixes, if the caller has found them already.
-    _pairs: Array | None = None
+    # The shared prefixes, if the caller has found them already.
+    _shared: Shared | None = None
 
     def __init__(
         self,
@@ -164,7 +163,7 @@ class AtlasFitter:
 
     def _add(self, batch: Batch) -> Self:
         layout, earlier = Layout.of(batch, self.config), self._strata
-        starts, pairs = self._find_prefixes(batch)
+        starts, shared = self._find_prefixes(batch)
         # The first try assumes that the batch has no outliers, which saves reading it twice.
         for optimistic in (True, False):
             tokens = None
@@ -175,7 +174,7 @@ class AtlasFitter:
             if layout.has_positions:
                 refuse_single_steps(batch)
             split = self._rule.splitter(batch.x, earlier, optimistic)
-            stats = SufficientStats.of(batch, self._setup, layout, tokens, split, pairs)
+            stats = SufficientStats.of(batch, self._setup, layout, tokens, split, shared)
             if not self._rule.missed_suspects(earlier, stats.strata):
                 break
         with _LOCK:
@@ -183,18 +182,18 @@ class AtlasFitter:
             self._starts = starts
         return self
 
-    def _find_prefixes(self, batch: Batch) -> tuple[Starts, Array]:
-        """The latest sequences with those of `batch`, and the pairs of all prefixes so far."""
-        if self._pairs is not None:
-            return self._starts, self._pairs
-        known = NO_PAIRS if self._stats is None else self._stats.prefixes.codes
+    def _find_prefixes(self, batch: Batch) -> tuple[Starts, Shared]:
+        """The latest sequences with those of `batch`, and all shared prefixes so far."""
+        if self._shared is not None:
+            return self._starts, self._shared
+        known = Shared() if self._stats is None else self._stats.shared
         vocabulary = self._setup.vocabulary
         if vocabulary is None or not finds_prefixes(self.config):
             return self._starts, known
         if not (new := Starts.of_batch(batch)).tokens:
             return self._starts, known
         starts = self._starts.followed_by(new)
-        return starts, starts.shared_pairs(vocabulary, known)
+        return starts, starts.shared(vocabulary, known)
 
     def _absorb(
         self, stats: SufficientStats, add_sums: Callable[[_Sums], _Sums] | None, source: str

@@ -8,8 +8,10 @@ from vortex_rs._native import GroupSums, Histogram, Moments
 from vortex_rs.atlas import _groups
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.offsets import OffsetSums
 from vortex_rs.atlas._blocks.prefixes import Prefixes
 from vortex_rs.atlas._file import Stored
+from vortex_rs.atlas._means import KeyedMeans
 from vortex_rs.atlas._outliers import OutlierRule
 from vortex_rs.atlas._stats import Layout, Stratum, SufficientStats
 from vortex_rs.atlas._tokens import EffectVocabulary, Vocabulary
@@ -52,7 +54,8 @@ def _plain_stats(stats: SufficientStats, setup: Setup) -> State:
     def plain(stratum: Stratum) -> State:
         stored = Stored.joined(block.stored() for block in stratum.blocks.values())
         [norms] = stratum.norms.__getnewargs__()
-        return stored._asdict() | {"moments": stratum.moments.__getnewargs__(), "norms": norms}
+        moments, offsets = stratum.moments.__getnewargs__(), asdict(stratum.offsets)
+        return stored._asdict() | {"moments": moments, "norms": norms, "offsets": offsets}
 
     # The vocabulary's tables are stored once, and not with each stratum's blocks.
     strata = stats.with_setup(Setup(setup.config)).strata
@@ -69,7 +72,9 @@ def _restored_stats(state: State, setup: Setup) -> SufficientStats:
     def restored(plain: State) -> Stratum:
         stored = Stored(plain["fields"], plain["arrays"])
         blocks = {name: kind.restored(setup.config, stored) for name, kind in COLUMNS.items()}
-        return Stratum(blocks, Moments(*plain["moments"]), Histogram(plain["norms"]))
+        tables = {name: KeyedMeans(**table) for name, table in plain.get("offsets", {}).items()}
+        moments, norms = Moments(*plain["moments"]), Histogram(plain["norms"])
+        return Stratum(blocks, moments, norms, OffsetSums(**tables))
 
     return SufficientStats(
         Layout(**state["layout"]),

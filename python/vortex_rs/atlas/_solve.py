@@ -11,6 +11,7 @@ from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._blocks import Blocks
 from vortex_rs.atlas._blocks.base import Setup
+from vortex_rs.atlas._blocks.offsets import Offsets
 from vortex_rs.atlas._blocks.sinks import SINK_RATIO, Sinks
 from vortex_rs.atlas._blocks.tokens import Tokens, fit_jointly
 from vortex_rs.atlas._config import AtlasConfig
@@ -47,6 +48,13 @@ def solve(
         figures = np.vstack([fit.intercept, fit.slopes]), *found, fit.rank, fit.factorization
         alone["token"] = shares(moments.x_squares, fit.left_by_effects, is_projection)[0]
 
+    offsets = Offsets.off()
+    if part.offsets.rows:
+        means = part.offsets.residuals(config, part.blocks["frequency"], tokens, figures[0])
+        left = (1 - figures[2]) * moments.x_squares
+        offsets, gain = Offsets.of(part.offsets, means, left.sum() / moments.count)
+        figures = figures[0], *shares(moments.x_squares, left - gain, is_projection), *figures[3:]
+
     filled = [sink for sink in sinks if sink is not None]
     everything = functools.reduce(_native.Moments.merged, filled, moments.without_design())
     total = everything.x_squares.sum()
@@ -71,7 +79,7 @@ def solve(
         sink_positions=len(sinks),
         sink_share=float(1 - moments.x_squares.sum() / total) if total else 0.0,
         _shares=alone,
-        _blocks=Blocks(**blocks, prefixes=stats.prefixes),
+        _blocks=Blocks(**blocks, prefixes=stats.prefixes, offsets=offsets),
         _provenance=Provenance(outlier_threshold=threshold),
     )
 

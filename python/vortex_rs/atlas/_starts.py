@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vortex_rs._core.arrays import Array
-from vortex_rs.atlas._blocks.prefixes import MAX_PAIRS, NO_PAIRS, pair_codes
+from vortex_rs.atlas._blocks.prefixes import MAX_PAIRS, Shared, pair_codes
 from vortex_rs.atlas._config import MAX_VOCABULARY
 from vortex_rs.atlas._rows import Batch, Selection, counted_positions
 from vortex_rs.atlas._tokens import Vocabulary
@@ -33,6 +33,8 @@ _OVER_CHANCE, _EVIDENCE = 4, 8
 # If prefixes leave under this share of the sample's rows, the corpus is a few texts over and over.
 # It then has no prefixes, since nothing would be left to fit.
 _LEAST_LEFT = 0.02
+# This many positions after each prefix get an offset, up to this many in all.
+_FOLLOWING, _MAX_FOLLOWING = 8, 64
 # Stands for the token of a row that is excluded, or whose position is out of order.
 _UNKNOWN = -1
 
@@ -97,17 +99,26 @@ class Starts:
         ranks, tokens = self.ranks + later.ranks, self.tokens + later.tokens
         return type(self)(ranks[-_SAMPLE:], tokens[-_SAMPLE:])
 
-    def shared_pairs(self, vocabulary: Vocabulary, known: Array = NO_PAIRS) -> Array:
-        """The `pair_codes` of the rows of shared prefixes, together with those already `known`."""
+    def shared(self, vocabulary: Vocabulary, known: Shared) -> Shared:
+        """The prefixes that these sequences share, together with those already `known`."""
         runs = sorted(_shared_runs(self.tokens, vocabulary), key=lambda run: -run.sequences)
         if not runs:
             return known
         rows = np.count_nonzero(np.concatenate([own[1:] for own in self.tokens]) != _UNKNOWN)
         if sum(run.sequences * len(run.pairs) for run in runs) > (1 - _LEAST_LEFT) * rows:
             return known
-        pairs = np.concatenate([known, *(run.pairs for run in runs)])
-        first_mentions = np.sort(np.unique(pairs, return_index=True)[1])
-        return np.sort(pairs[first_mentions[: max(MAX_PAIRS, len(known))]])
+        following = [run.end + np.arange(_FOLLOWING) for run in runs]
+        return Shared(
+            _extended(known.pairs, [run.pairs for run in runs], MAX_PAIRS),
+            _extended(known.following, following, _MAX_FOLLOWING),
+        )
+
+
+def _extended(known: Array, more: list[Array], limit: int) -> Array:
+    """The distinct values of `known`, and the first of `more` that fit under `limit`, sorted."""
+    values = np.concatenate([known, *more])
+    first_mentions = np.sort(np.unique(values, return_index=True)[1])
+    return np.sort(values[first_mentions[: max(limit, len(known))]])
 
 
 class _Run(NamedTuple):
@@ -115,6 +126,8 @@ class _Run(NamedTuple):
 
     pairs: Array
     sequences: int
+    # The position after the last row.
+    end: int
 
 
 def _shared_runs(starts: tuple[Array, ...], vocabulary: Vocabulary) -> Iterator[_Run]:
@@ -139,7 +152,7 @@ def _shared_runs(starts: tuple[Array, ...], vocabulary: Vocabulary) -> Iterator[
                 and (count - 1) * len(ids) >= _REPEATS
                 and count * (math.log(count / _OVER_CHANCE) - log_expected) >= _EVIDENCE
             ):
-                yield _Run(pair_codes(places, ids), count)
+                yield _Run(pair_codes(places, ids), count, end)
                 pending.append((branch, end, end, count))
             else:
                 pending.append((branch, end, start, before))

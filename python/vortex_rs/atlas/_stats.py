@@ -14,8 +14,9 @@ from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas._blocks import COLUMNS
 from vortex_rs.atlas._blocks.base import Columns, Setup, design_of
+from vortex_rs.atlas._blocks.offsets import OffsetSums
 from vortex_rs.atlas._blocks.position import uses_positions
-from vortex_rs.atlas._blocks.prefixes import Prefixes
+from vortex_rs.atlas._blocks.prefixes import Prefixes, Shared
 from vortex_rs.atlas._blocks.tokens import TokenSums
 from vortex_rs.atlas._config import AtlasConfig, check_size
 from vortex_rs.atlas._design import Design
@@ -79,6 +80,7 @@ class Stratum:
     moments: _native.Moments
     # The rows' norms. It is empty if the fit keeps every row.
     norms: _native.Histogram
+    offsets: OffsetSums
 
     @classmethod
     def of(
@@ -89,6 +91,7 @@ class Stratum:
         tokens: TokenSums | None,
         stratum: int,
         counts_norms: bool,
+        shared: Shared,
     ) -> Self:
         blocks = {name: kind.of(batch, rows, setup) for name, kind in COLUMNS.items()}
         design, x = design_of(blocks.values(), batch), batch.x
@@ -97,13 +100,14 @@ class Stratum:
         found = _native.accumulate_for_fit(
             data, design, rows.indices, x.threads, groups, counts_norms
         )
-        return cls(blocks, *found)
+        return cls(blocks, *found, OffsetSums.of(batch, rows, shared.following))
 
     def merged(self, other: Self) -> Self:
         share = other.moments.count / (self.moments.count + other.moments.count)
         blocks = {name: own.merged(other.blocks[name], share) for name, own in self.blocks.items()}
         moments = self._moments_for(blocks).merged(other._moments_for(blocks))
-        return type(self)(blocks, moments, self.norms.merged(other.norms))
+        norms, offsets = self.norms.merged(other.norms), self.offsets.merged(other.offsets)
+        return type(self)(blocks, moments, norms, offsets)
 
     def with_setup(self, setup: Setup) -> Self:
         blocks = {name: block.with_setup(setup) for name, block in self.blocks.items()}
@@ -147,14 +151,13 @@ class SufficientStats:
         layout: Layout,
         tokens: TokenSums | None,
         split: Split | None,
-        pairs: Array,
+        shared: Shared,
     ) -> Self:
         """Sums one batch, and registers its rows with `tokens`.
 
-        Without `split`, no row is set aside and no norm is taken. `pairs` are the codes of the
-        rows of shared prefixes.
+        Without `split`, no row is set aside and no norm is taken.
         """
-        prefixes = Prefixes.of(batch, pairs)
+        prefixes = Prefixes.of_batch(batch, shared.pairs)
         batch = batch.using(prefixes.others(batch, batch.used))
         seen, body, first, sinks = None, batch.used, None, {}
         if layout.has_positions and len(batch.real):
@@ -174,7 +177,7 @@ class SufficientStats:
                     split(population, rows) if split else {population: rows}
                 ).items():
                     strata[number] = Stratum.of(
-                        batch, some, setup, tokens, number, split is not None
+                        batch, some, setup, tokens, number, split is not None, shared
                     )
         return cls(layout, seen, strata, sinks, prefixes)
 
@@ -189,6 +192,16 @@ class SufficientStats:
             strata,
             _merged(self.sinks, other.sinks, _native.Moments.merged),
             self.prefixes.merged(other.prefixes),
+        )
+
+    @property
+    def shared(self) -> Shared:
+        """The shared prefixes that these rows had."""
+        if not self.prefixes:
+            return Shared()
+        following = [part.offsets.rows.keys for part in self.strata.values()]
+        return Shared(
+            self.prefixes.keys, functools.reduce(np.union1d, following, Shared().following)
         )
 
     def with_setup(self, setup: Setup) -> Self:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from vortex_rs.atlas._blocks.base import Block, Columns
 from vortex_rs.atlas._blocks.covariates import Covariates
 from vortex_rs.atlas._blocks.frequency import Frequency
+from vortex_rs.atlas._blocks.offsets import Offsets
 from vortex_rs.atlas._blocks.position import Position
 from vortex_rs.atlas._blocks.prefixes import Prefixes
 from vortex_rs.atlas._blocks.sinks import Sinks
@@ -23,6 +24,7 @@ class Blocks(NamedTuple):
     token: Tokens
     sinks: Sinks
     prefixes: Prefixes
+    offsets: Offsets
 
 
 KINDS: dict[str, type[Block]] = dict(Blocks.__annotations__)

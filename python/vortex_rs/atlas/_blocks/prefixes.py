@@ -5,22 +5,29 @@ token id, and not by the tokens before it, so that shuffled rows and cached deco
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from vortex_rs import _native
 from vortex_rs._core.arrays import Array, dense
-from vortex_rs.atlas import _groups
 from vortex_rs.atlas._blocks.base import Block
 from vortex_rs.atlas._config import MAX_VOCABULARY, AtlasConfig
 from vortex_rs.atlas._design import Design, Index, Lookup
 from vortex_rs.atlas._file import Stored
-from vortex_rs.atlas._rows import Batch, Selection, as_sequences
+from vortex_rs.atlas._means import KeyedMeans
+from vortex_rs.atlas._rows import Batch, Selection
 
 MAX_PAIRS = 4096
-NO_PAIRS = np.empty(0, np.int64)
 _NEEDS_IDS = "token_ids is missing, and is needed to find the rows of shared prefixes"
+
+
+class Shared(NamedTuple):
+    """Where a corpus's shared prefixes are. Both arrays are in ascending order."""
+
+    # The `pair_codes` of their rows.
+    pairs: Array = np.empty(0, np.int64)
+    # The first positions after them, which get offsets.
+    following: Array = np.empty(0, np.int64)
 
 
 def pair_codes(positions: Array, token_ids: Array) -> Array:
@@ -44,59 +51,30 @@ def entries_of(batch: Batch, codes: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Prefixes(Block):
-    # For each pair, in ascending order of `pair_codes`: its mean row, and how many rows made that.
-    codes: Array
-    means: Array
-    counts: Array
-
-    def __len__(self) -> int:
-        return len(self.codes)
+class Prefixes(KeyedMeans, Block):
+    """The mean row of each pair. The keys are `pair_codes`."""
 
     @classmethod
-    def off(cls) -> Self:
-        return cls(NO_PAIRS, np.empty((0, 0)), NO_PAIRS)
-
-    @classmethod
-    def of(cls, batch: Batch, codes: Array) -> Self:
+    def of_batch(cls, batch: Batch, codes: Array) -> Self:
         """The block of those of these pairs that the batch's used rows have."""
         if not len(codes):
-            return cls.off()
-        entries, x = entries_of(batch, codes), batch.x
-        if not len(rows := batch.used.where(entries < len(codes))):
-            return cls.off()
-        data, sums = as_sequences(x.array), _native.GroupSums(x.dims, 0)
-        # This raises for a row that is not finite, which the sums by group would take in.
-        _native.accumulate(data, Design(), rows.indices, x.threads)
-        sums.add(data, Design(), entries, rows.indices, x.threads)
-        found = _groups.as_arrays(sums)
-        order, counts = found["groups"].argsort(), found["counts"].astype(np.int64)
-        means = found["rows"][0] + found["rows"][1:] / counts[:, None]
-        return cls(codes[found["groups"][order]], means[order], counts[order])
-
-    def merged(self, other: Self) -> Self:
-        if not self or not other:
-            return self or other
-        codes = np.union1d(self.codes, other.codes)
-        means, counts = np.zeros((len(codes), self.means.shape[1])), np.zeros(len(codes), np.int64)
-        for part in (self, other):
-            places = codes.searchsorted(part.codes)
-            counts[places] += part.counts
-            means[places] += (part.means - means[places]) * (part.counts / counts[places])[:, None]
-        return type(self)(codes, means, counts)
+            return cls.empty()
+        entries = entries_of(batch, codes)
+        rows = batch.used.where(entries < len(codes))
+        return cls.of(batch.x, None, codes[rows.take(entries)], rows)
 
     @property
     def pairs(self) -> Array:
         """(pairs, 2): each position and token id."""
-        return np.stack(np.divmod(self.codes, MAX_VOCABULARY), axis=1)
+        return np.stack(np.divmod(self.keys, MAX_VOCABULARY), axis=1)
 
     @property
     def last_position(self) -> int:
-        return int(self.codes.max(initial=0)) // MAX_VOCABULARY
+        return int(self.keys.max(initial=0)) // MAX_VOCABULARY
 
     def others(self, batch: Batch, rows: Selection) -> Selection:
         """Those of `rows` that are in no prefix."""
-        return rows.where(entries_of(batch, self.codes) == len(self)) if self else rows
+        return rows.where(entries_of(batch, self.keys) == len(self)) if self else rows
 
     def check(self, batch: Batch, rows: Selection) -> None:
         if self:
@@ -106,7 +84,7 @@ class Prefixes(Block):
 
     def describe(self, design: Design, batch: Batch) -> None:
         if self:
-            index = Index(entries_of(batch, self.codes), np.arange(len(self), dtype=np.int64))
+            index = Index(entries_of(batch, self.keys), np.arange(len(self), dtype=np.int64))
             design.lookups.append(Lookup(index, self.means[None], replaces=True, pairs=self.pairs))
 
     def stored(self) -> Stored:
@@ -118,6 +96,6 @@ class Prefixes(Block):
     @classmethod
     def restored(cls, config: AtlasConfig, stored: Stored) -> Self:
         if (pairs := stored.arrays.get("prefix_pairs")) is None:
-            return cls.off()
+            return cls.empty()
         means = dense(stored.arrays["prefix_means"], np.float64)
         return cls(pair_codes(*pairs.T), means, stored.arrays["prefix_counts"])
