@@ -9,19 +9,29 @@ from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs.atlas import _groups
 
-# Each position below `_EXACT` has its own bin, since a wider bin would average the fast waves away.
-# Each later doubling of the position has 2^`_BITS` bins, which bounds their memory.
-_EXACT, _BITS = 4096, 10
-FREQUENCY_BINS = 16
+# Positions below this have a bin each, since a wider bin would average the fast waves away.
+EXACT_POSITIONS = 4096
 
 
-def position_bins(positions: Array) -> Array:
-    if positions.max(initial=0) < _EXACT:
+def position_bins(positions: Array, exact: int = EXACT_POSITIONS) -> Array:
+    """Gives each position below `exact`, a power of two, its own bin.
+
+    Each later doubling of the position has a quarter as many bins, which bounds their memory.
+    """
+    if positions.max(initial=0) < exact:
         return positions
-    first = _EXACT.bit_length()
-    length = np.frexp(np.maximum(positions, _EXACT))[1].astype(np.int64)
-    later = _EXACT + ((length - first - 1) << _BITS) + (positions >> (length - 1 - _BITS))
-    return np.where(positions < _EXACT, positions, later)
+    first = exact.bit_length()
+    bits = first - 3
+    length = np.frexp(np.maximum(positions, exact))[1].astype(np.int64)
+    later = exact + ((length - first - 1) << bits) + (positions >> (length - 1 - bits))
+    return np.where(positions < exact, positions, later)
+
+
+def first_positions(bins: Array, exact: int) -> Array:
+    """The lowest position in each of the bins that `position_bins` gave."""
+    per_doubling = exact // 4
+    doublings, within = np.divmod(np.maximum(bins - exact, 0), per_doubling)
+    return np.where(bins < exact, bins, (per_doubling + within) << (doublings + 2))
 
 
 def even_bins(values: Array, low: float, high: float, count: int) -> Array:
@@ -61,6 +71,12 @@ class BinMeans:
             pooled[place] += counts[i] / totals[place] * (means[i] - means[first[place]])
         return cls(distinct, totals, pooled)
 
+    def centred(self) -> Array:
+        """The bins' means, about the mean of all rows."""
+        centred: Array = self.means - self.means[0]
+        centred -= self.counts @ centred / self.counts.sum()
+        return centred
+
     def signal(self, squares: float) -> float:
         """The sum of squares between the bins, less what noise would put there.
 
@@ -73,7 +89,6 @@ class BinMeans:
             found = self._pooled(found.bins // 2, found.counts, found.means)
         if (bins := len(found.bins)) == 1:
             return 0.0
-        centred = found.means - found.means[0]
-        centred -= found.counts @ centred / rows
+        centred = found.centred()
         between = float(found.counts @ np.einsum("ij,ij->i", centred, centred))
         return max(between - (bins - 1) * max(squares - between, 0) / float(rows - bins), 0.0)
