@@ -10,11 +10,11 @@ from vortex_rs.atlas._rows import Batch
 _SAMPLE, _NEARER = 16, 4
 
 
-def refuse_single_steps(batch: Batch) -> None:
+def refuse_single_steps(batch: Batch, name: str = "x") -> None:
     if batch.positions_are_assumed and batch.real.shape[1] == 1 and len(batch.real):
         raise ValueError(
-            "x has length 1 and positions is missing, so every row would count as position 0. "
-            "Pass positions, which is [0] if these really are first tokens"
+            f"{name} has length 1 and positions is missing, so every row would count as position "
+            "0. Pass positions, which is [0] if these really are first tokens"
         )
 
 
