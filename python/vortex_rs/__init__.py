@@ -16,6 +16,7 @@ from vortex_rs._scan import selective_scan
 from vortex_rs.atlas._atlas import Atlas
 from vortex_rs.atlas._config import DEFAULT_ROPE_BASE, AtlasConfig
 from vortex_rs.atlas._design import nuisance_design
+from vortex_rs.atlas._echoes import EchoCounter, Echoes, echoes
 from vortex_rs.atlas._evaluation import Evaluation
 from vortex_rs.atlas._fitter import AtlasFitter, fit_atlas
 from vortex_rs.atlas._ols import OlsFit, fit_ols, solve_symmetric
@@ -31,9 +32,12 @@ __all__ = [
     "Atlas",
     "AtlasConfig",
     "AtlasFitter",
+    "EchoCounter",
+    "Echoes",
     "Evaluation",
     "OlsFit",
     "__version__",
+    "echoes",
     "fit_atlas",
     "fit_ols",
     "get_num_threads",
