@@ -15,6 +15,7 @@ CPU_SUITES = (
     "layer",
     "atlas",
     "effects",
+    "echoes",
     "sae",
     "shards",
     "harvest",
