@@ -68,6 +68,8 @@ def test_identity_is_not_frequency_and_a_trend_gets_its_share(rng, monkeypatch, 
     odds = 1 / np.arange(1, 3001)
     ids = rng.choice(3000, (128, 128), p=odds / odds.sum())
     x = rng.normal(size=(*ids.shape, 64)) + rng.normal(size=(3000, 64))[ids]
+    # Otherwise the commonest tokens would, by chance, have a trend of their own along (1, …, 1).
+    x -= x.mean(-1, keepdims=True)
 
     def measured(x):
         atlas = vx.fit_atlas(x[:64], ids[:64], token_counts=odds, config=TAME)
