@@ -4,8 +4,8 @@ on held-out text, also when spliced into the model. It takes about five minutes 
 
     python examples/sae.py
 
-An *echo* is a latent with over 10% of its variance in the means of position bins, or of frequency
-bins. It mostly tells where a token is or how common it is, which was known already.
+An *echo* is a latent of which position, or what tokens of one frequency share, explains over 10% of
+the variance. A *single-token latent* has over half of its squared activation on one token.
 """
 
 import time
@@ -24,7 +24,7 @@ import vortex_rs as vx
 
 MODEL, LAYER, CONTEXT, STEPS = "distilbert/distilgpt2", 3, 256, 1200
 LATENTS, ACTIVE, BATCH = 1024, 16, 1024
-ECHO, POSITION_BINS, FREQUENCY_BINS = 0.1, 32, 16
+ECHO, SINGLE_TOKEN = 0.1, 0.5
 # The first row of a window is a sink, which every atlas here leaves out and `splice` leaves alone.
 CONFIGS = {
     "raw": vx.AtlasConfig(positional_harmonics=0, token_frequency_degree=0, sink_positions=1),
@@ -70,18 +70,6 @@ def train(rows: Tensor, steps: int) -> TopKAutoencoder:
     return autoencoder.requires_grad_(False)
 
 
-def count_echoes(latents: Tensor, values: Tensor, bins: int) -> int:
-    """Counts the latents whose means over bins of `values` hold over `ECHO` of their variance.
-
-    `latents` is (rows, latents), and `values` has one number for each row.
-    """
-    edges = torch.linspace(float(values.min()), float(values.max()), bins + 1)[1:-1]
-    members = nn.functional.one_hot(torch.bucketize(values.float(), edges), bins).float()
-    centred = latents - latents.mean(0)
-    between = ((members.T @ centred).square() / members.sum(0).clamp(min=1)[:, None]).sum(0)
-    return int((between > ECHO * centred.square().sum(0)).sum())
-
-
 @torch.no_grad()
 def cross_entropy(model: nn.Module, windows: Tensor) -> float:
     total = 0.0
@@ -101,12 +89,24 @@ def activations(model: nn.Module, windows: Tensor, layer: int) -> Tensor:
 @dataclass(frozen=True)
 class Result:
     name: str
-    position_echoes: int
-    frequency_echoes: int
-    # These two are shares of the raw activations' variance.
+    echoes: vx.Echoes
+    # These three are shares of the raw activations' variance.
+    position_left: float
     frequency_left: float
     unexplained: float
     cross_entropy: float
+
+    def cells(self) -> dict[str, str]:
+        return {
+            "input": self.name,
+            "position left": f"{self.position_left:.2%}",
+            "frequency left": f"{self.frequency_left:.2%}",
+            "position echoes": str((self.echoes.position > ECHO).sum()),
+            "frequency echoes": str((self.echoes.frequency > ECHO).sum()),
+            "single-token latents": str((self.echoes.top_token_share > SINGLE_TOKEN).sum()),
+            "unexplained variance": f"{self.unexplained:.1%}",
+            "cross-entropy": f"{self.cross_entropy:.3f}",
+        }
 
 
 def ordinary(atlas: vx.Atlas, x: Tensor) -> Tensor:
@@ -121,30 +121,22 @@ def compare(
 ) -> Iterator[Result]:
     """Fits and trains on the windows of token ids in `seen`, and measures on those in `unseen`."""
     x, held_out = activations(model, seen, layer), activations(model, unseen, layer)
-    counts = torch.bincount(seen.flatten(), minlength=model.config.vocab_size)
-    log_frequency = counts[unseen].clamp(min=1).log()
-    positions = torch.arange(unseen.shape[1]).expand_as(unseen)
+    counts = torch.bincount(seen.flatten())
     for name, config in CONFIGS.items():
         atlas = vx.fit_atlas(x, seen, config=config)
         autoencoder = train(atlas.transform(x, seen)[ordinary(atlas, x)], steps)
 
-        kept = ordinary(atlas, held_out)
-        rows, variance = (
-            atlas.transform(held_out, unseen)[kept],
-            held_out[kept].var(0, correction=0).mean(),
+        clean, kept = atlas.transform(held_out, unseen), ordinary(atlas, held_out)
+        values, which = autoencoder.encode(clean)
+        found = vx.echoes(
+            values, unseen, indices=which, n_latents=LATENTS, exclude=~kept, token_counts=counts
         )
-        values, which = autoencoder.encode(rows)
-        latents = torch.zeros(len(rows), LATENTS).scatter(1, which, values)
+        left = atlas.evaluate(held_out, unseen).after
+        error = nn.functional.mse_loss(autoencoder(clean[kept]), clean[kept])
+        unexplained = float(error / held_out[kept].var(0, correction=0).mean())
         with atlas.splice(model, autoencoder, layer):
             spliced = cross_entropy(model, unseen)
-        yield Result(
-            name,
-            count_echoes(latents, positions[kept], POSITION_BINS),
-            count_echoes(latents, log_frequency[kept], FREQUENCY_BINS),
-            atlas.evaluate(held_out, unseen).after["frequency"],
-            float(nn.functional.mse_loss(autoencoder(rows), rows) / variance),
-            spliced,
-        )
+        yield Result(name, found, left["position"], left["frequency"], unexplained, spliced)
 
 
 def python_reference() -> str:
@@ -181,7 +173,14 @@ def prepare(name: str, text: str, context: int) -> tuple[nn.Module, Tensor, Tens
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A UTF-8 file, in place of the language reference that ships with Python.",
 )
-def main(name: str, layer: int, context: int, steps: int, text: Path | None) -> None:
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the raw autoencoder's worst echoes in this file, such as echoes.png.",
+)
+def main(
+    name: str, layer: int, context: int, steps: int, text: Path | None, plot: Path | None
+) -> None:
     start = time.perf_counter()
     words = python_reference() if text is None else text.read_text("utf-8-sig")
     model, seen, unseen = prepare(name, words, context)
@@ -189,17 +188,13 @@ def main(name: str, layer: int, context: int, steps: int, text: Path | None) -> 
         f"{name}, layer {layer}: {seen.numel():,} tokens to train on, {unseen.numel():,} held out"
     )
     print(f"The model's own cross-entropy is {cross_entropy(model, unseen):.3f}.\n")
-    print(
-        "| input | frequency left | position echoes | frequency echoes | unexplained variance "
-        "| cross-entropy |\n|---|---|---|---|---|---|",
-        flush=True,
-    )
-    for row in compare(model, seen, unseen, layer, steps):
-        print(
-            f"| {row.name} | {row.frequency_left:.2%} | {row.position_echoes} "
-            f"| {row.frequency_echoes} | {row.unexplained:.1%} | {row.cross_entropy:.3f} |",
-            flush=True,
-        )
+    for number, result in enumerate(compare(model, seen, unseen, layer, steps)):
+        cells = result.cells()
+        if number == 0:
+            print(f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+            if plot is not None:
+                result.echoes.plot().savefig(plot)
+        print(f"| {' | '.join(cells.values())} |", flush=True)
     print(f"\n{time.perf_counter() - start:.0f} s")
 
 

@@ -102,7 +102,6 @@ def test_the_report_leads_with_held_out_figures(tmp_path, monkeypatch):
 
     found, text = lead("--holdout=0.1")
     assert f"{found['before']['frequency']:.2%} → {found['after']['frequency']:.2%}" in text
-    assert "192 held-out rows" in text and "--token-effects 1000" in text
-    assert "--token-effects" not in lead("--holdout=0.1", "--token-effects=all")[1]
+    assert "192 held-out rows" in text and "--token-effects" not in text
     text = lead()[1]
     assert "1,920 rows of these files" in text and "--holdout" in text

@@ -12,7 +12,6 @@ import numpy as np
 from vortex_rs._core.extras import needs
 from vortex_rs._core.files import StrPath, atomic_write
 from vortex_rs._report.data import ReportData
-from vortex_rs._report.remarks import advice
 
 with needs("report"):
     import matplotlib
@@ -36,7 +35,6 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max
 h1, h2, p { margin: .2em 0 } h2 { font-size: 1.1em } section p, footer, dt { color: #555 }
 dl { display: flex; flex-wrap: wrap; gap: .5em 3em; margin: .6em 0 1.2em }
 body > section { margin: 1.2em 0 }
-aside { border-left: 4px solid #c2571a; background: #fdf3ec; padding: .5em .8em }
 dd { margin: 0; font-size: 1.6em; font-weight: 600 }
 main { display: grid; grid-template-columns: 1fr 1fr; gap: 1.2em 2.5em }
 .wide { grid-column: 1 / -1 } svg { width: 100%; height: auto } footer { margin-top: 1.5em }
@@ -94,13 +92,14 @@ def _evaluation_section(data: ReportData) -> str:
     }
     figures["variance absorbed"] = _percent(found.absorbed)
     title = f"On {found.n_rows:,} held-out rows"
-    caption = "The share of the variance that the means of bins hold, less what noise would."
+    caption = (
+        "Shares of the variance. Position is what the rows at one position have in common, and "
+        "frequency is what different tokens of one frequency have in common."
+    )
     if data.atlas.held_out is None:
         title = f"On {found.n_rows:,} rows of these files"
         caption += " Rows that the fit saw flatter it: --holdout 0.1 gives held-out figures."
-    remark = advice(data.atlas, found)
-    note = f"<aside>{html.escape(remark)}.</aside>" if remark else ""
-    return f"<section><h2>{title}</h2><p>{caption}</p>{_facts(figures)}{note}</section>"
+    return f"<section><h2>{title}</h2><p>{caption}</p>{_facts(figures)}</section>"
 
 
 def _facts(figures: dict[str, str]) -> str:
@@ -185,7 +184,10 @@ def _trend(data: ReportData, figure: Figure) -> tuple[str, str]:
     axes.plot(np.exp(logs), after, ".-", color=_AFTER, label="after")
     axes.set(xscale="log", xlabel="token frequency", ylabel="mean")
     axes.legend()
-    return title, "The mean row along the fitted trend's main axis."
+    return title, (
+        "The mean row along the fitted trend's main axis. "
+        "Points at the right hold few tokens, and show their identity too."
+    )
 
 
 def _sink(data: ReportData, figure: Figure) -> tuple[str, str]:

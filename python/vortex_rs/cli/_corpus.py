@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from vortex_rs import DEFAULT_ROPE_BASE, Atlas, AtlasConfig, shards
+from vortex_rs import DEFAULT_ROPE_BASE, AtlasConfig, shards
 from vortex_rs._core.warn import warn
 from vortex_rs._report import check_report_path
 from vortex_rs.atlas._distributed import check_replaceable
@@ -20,7 +20,7 @@ from vortex_rs.cli._common import (
     json_option,
     warnings_so_far,
 )
-from vortex_rs.cli._info import echo_atlas, echo_fields, evaluation_fields
+from vortex_rs.cli._info import echo_atlas, echo_fields
 from vortex_rs.cli._progress import progress
 from vortex_rs.shards._interface import ROLES, find_corpus
 
@@ -213,8 +213,8 @@ def score(atlas: Path, as_json: bool, **options: Any) -> None:
     """Measure how much position and frequency the files hold, before and after cleaning.
 
     ATLAS is a file that `fit` saved. Each INPUT is a file or a folder, as for `fit`. Each figure is
-    a share of the files' variance. Files that the fit has seen give optimistic figures.
+    a share of the files' variance. Frequency is what different tokens of one frequency have in
+    common. Files that the fit has seen give optimistic figures.
     """
-    loaded = Atlas.load(atlas)
-    fields = evaluation_fields(loaded, shards.score(loaded, **options, progress=progress))
+    fields = dataclasses.asdict(shards.score(atlas, **options, progress=progress))
     (echo_json if as_json else echo_fields)(fields)

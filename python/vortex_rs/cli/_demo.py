@@ -1,6 +1,5 @@
 """`vortex-rs demo`: runs the atlas and the scan on a real model's activations."""
 
-import textwrap
 import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -12,14 +11,14 @@ import numpy as np
 import vortex_rs as vx
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.extras import needs
-from vortex_rs._report import advice, check_report_path, report_on_arrays
+from vortex_rs._report import check_report_path, report_on_arrays
 from vortex_rs.atlas._distributed import Fitted
 from vortex_rs.cli._progress import progress
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WINDOWS, BATCH = 256, 128, 8
 LAYERS = {0: "embedding output", 3: "after block 3"}
-EFFECTS, STATES = 1000, 16
+STATES = 16
 
 
 @click.command()
@@ -42,10 +41,6 @@ def demo(report: str | None) -> None:
         for label in rows:
             cells = "".join(f"{column[heading][label]:>18}" for column in columns)
             click.echo(f"  {label:36}{cells}")
-    if atlases[-1].held_out and (remark := advice(atlases[-1], atlases[-1].held_out)):
-        click.echo(
-            textwrap.fill(f"After block {max(LAYERS)}, {remark}.", 74, break_on_hyphens=False)
-        )
     _show_scan(layers[-1])
     if report is not None:
         report_on_arrays(atlases[-1], layers[-1], ids, f"{MODEL}, {LAYERS[max(LAYERS)]}", report)
@@ -81,17 +76,12 @@ def _atlas_figures(x: Array, ids: Array, split: int) -> tuple[vx.Atlas, dict[str
     """
     seen, unseen = (x[:split], ids[:split]), (x[split:], ids[split:])
     seconds, atlas = _timed(lambda: vx.fit_atlas(*seen))
-    tokens = vx.fit_atlas(*seen, config=vx.AtlasConfig(token_effects=EFFECTS))
     plain = vx.AtlasConfig(sink_positions=atlas.sink_positions)
     refit = vx.fit_atlas(atlas.transform(*seen), ids[:split], config=plain)
-    found, with_tokens, held_out = atlas.evaluate(*unseen), tokens.evaluate(*unseen), {}
+    found, held_out = atlas.evaluate(*unseen), {}
     for kind, before in found.before.items():
         held_out[f"{kind}, before -> after"] = f"{before:.2%} -> {found.after[kind]:.2%}"
-    held_out |= {
-        "absorbed": f"{found.absorbed:.1%}",
-        f"with {EFFECTS:,} token effects: frequency": f"{with_tokens.after['frequency']:.2%}",
-        f"with {EFFECTS:,} token effects: absorbed": f"{with_tokens.absorbed:.1%}",
-    }
+    held_out["absorbed"] = f"{found.absorbed:.1%}"
     fit = {
         "sink (position 0), of all variance": f"{atlas.sink_share:.1%}"
         if atlas.sink_positions

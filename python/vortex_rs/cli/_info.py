@@ -8,7 +8,6 @@ import click
 
 import vortex_rs as vx
 from vortex_rs import _native
-from vortex_rs._report import advice
 from vortex_rs.atlas._distributed import Fitted
 from vortex_rs.cli._common import PATH, echo_json, json_option
 
@@ -61,16 +60,11 @@ def echo_atlas(atlas: vx.Atlas, as_json: bool, **json_only: Any) -> None:
     fields["config"] = dataclasses.asdict(atlas.config)
     fields |= Fitted(atlas).provenance.fields()
     if atlas.held_out is not None:
-        fields["held_out"] = evaluation_fields(atlas, atlas.held_out)
+        fields["held_out"] = dataclasses.asdict(atlas.held_out)
     if as_json:
         echo_json(fields | {"per_dim_absorbed": atlas.per_dim_absorbed.tolist()} | json_only)
     else:
         echo_fields(fields)
-
-
-def evaluation_fields(atlas: vx.Atlas, found: vx.Evaluation) -> dict[str, Any]:
-    remark = advice(atlas, found)
-    return dataclasses.asdict(found) | ({"advice": remark} if remark else {})
 
 
 def echo_fields(fields: dict[str, Any], indent: str = "") -> None:
