@@ -88,6 +88,15 @@ def test_atlases_of_corpora(folder, known):
     assert found.absorbed == pytest.approx(known["harvest-score"])
 
 
+def test_a_held_out_frequency_by_bin_means_is_not_shown_as_todays(folder, tmp_path):
+    atlas = vx.Atlas.load(folder / "corpus-atlas.safetensors")
+    atlas.save(tmp_path / "atlas")
+    for each in (atlas, vx.Atlas.load(tmp_path / "atlas")):
+        found = each.held_out
+        assert np.isnan([found.before["frequency"], found.after["frequency"]]).all()
+        assert (found.before["position"], found.n_rows) == (pytest.approx(0.2721683), 78)
+
+
 @torch.no_grad()
 def test_layers(folder, known):
     layer, _ = torch.load(folder / "layer-and-state.pt", weights_only=False)
