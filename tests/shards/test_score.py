@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import vortex_rs as vx
-from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
+from tests.atlas.corpus import TAME, assert_same_atlas, corpus, log_frequency_of, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
 from tests.shards.marks import slow
 from vortex_rs import shards
@@ -64,6 +64,16 @@ def test_holdout_keeps_the_same_whole_sequences_out(tmp_path, monkeypatch, layou
     assert_same_evaluation(fitted["held_out"], atlas.held_out)
     assert fitted == command("info", out) | {"warnings": []}
     assert want.held_out is None
+
+
+def test_a_token_is_one_token_in_shards_with_ids_and_with_log_frequency(tmp_path):
+    atlas, logs = vx.fit_atlas(X, IDS, config=TAME), log_frequency_of(IDS).reshape(IDS.shape)
+    save(tmp_path / "in" / "a.npz", {"x": X[:15], "token_ids": IDS[:15]})
+    save(tmp_path / "in" / "b.npz", {"x": X[15:], "log_frequency": logs[15:]})
+    want = atlas.evaluate(X, log_frequency=logs)
+    assert_same_evaluation(shards.score(atlas, tmp_path / "in"), want)
+    both = save(tmp_path / "both.npz", {"x": X, "token_ids": IDS, "log_frequency": logs})
+    assert_same_evaluation(shards.score(atlas, both), atlas.evaluate(X, IDS))
 
 
 def test_held_out_sequences_may_be_the_longest(tmp_path):

@@ -54,7 +54,9 @@ def evaluate(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Evaluation 
     """Evaluates on the held-out sequences, or on all if there is no holdout. None if no rows."""
     shards = for_measuring(shards, fitted, counting=True)
     vocabulary = _vocabulary_for(runner, fitted, shards)
-    found = functools.reduce(_merge, runner.map("Scoring", _measure, shards, fitted, vocabulary))
+    by_value = any(s.has("log_frequency") and "log_frequency" not in s.unused for s in shards)
+    parts = runner.map("Scoring", _measure, shards, fitted, vocabulary, by_value)
+    found = functools.reduce(_merge, parts)
     return None if found is None else found.evaluation()
 
 
@@ -66,13 +68,18 @@ def _vocabulary_for(runner: Runner, fitted: Fitted, shards: list[Shard]) -> Voca
     return None if counts is None else Vocabulary.from_counts(counts)
 
 
-def _measure(shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None) -> Measurement | None:
-    total = None
+def _measure(
+    shard: Shard, fitted: Fitted, vocabulary: Vocabulary | None, by_value: bool
+) -> Measurement | None:
+    """`by_value` tells tokens apart by log frequency, since some shard has that in place of ids."""
+    total, counted, limits = None, fitted.vocabulary, fitted.log_frequency_range
     for piece, held in pieces_with_holdout(shard):
         if held is not None and not held.any():
             continue
         with error_context(shard.path, piece.first_row):
             batch = piece.batch(None if held is None else ~held)
+            if by_value and counted and limits and batch.token_ids is not None:
+                batch.log_frequency = counted.look_up(batch.token_ids).clip(*limits)
             total = _merge(total, fitted.measure(batch, vocabulary))
     return total
 
