@@ -45,6 +45,14 @@ def test_a_fit_equals_that_of_arrays(device):
     assert expected.score(**tensors) == expected.score(**given)
 
 
+def test_echoes_equal_those_of_arrays(device):
+    x, ids = corpus()
+    given = {"latents": x[..., :3], "indices": x.argsort()[..., :3], "token_ids": ids}
+    got, want = (vx.echoes(**each, n_latents=19) for each in (moved(given, device), given))
+    for name in "position", "frequency", "top_token", "top_token_share":
+        np.testing.assert_array_equal(getattr(got, name), getattr(want, name))
+
+
 def test_a_result_is_on_the_device_of_x(device):
     given = arguments()
     atlas = vx.fit_atlas(**given)

@@ -39,7 +39,7 @@ _SUMS = {"_by_position": LatentSums, "_by_group": LatentSums, "_top_tokens": Top
 
 
 class EchoCounter:
-    """Finds what `echoes` does, batch by batch, in memory that is bounded however many rows it sees.
+    """Finds what `echoes` does, batch by batch, in bounded memory.
 
     Args:
         token_counts: (vocabulary,): each token's count in the corpus, which `token_ids` needs. A
