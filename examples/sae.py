@@ -109,13 +109,6 @@ class Result:
         }
 
 
-def ordinary(atlas: vx.Atlas, x: Tensor) -> Tensor:
-    """False on sinks and outliers, which the fit left out and `splice` leaves alone."""
-    return (x.norm(dim=-1) <= (atlas.outlier_threshold or torch.inf)) & (
-        torch.arange(x.shape[1]) > 0
-    )
-
-
 def compare(
     model: nn.Module, seen: Tensor, unseen: Tensor, layer: int, steps: int
 ) -> Iterator[Result]:
@@ -124,9 +117,9 @@ def compare(
     counts = torch.bincount(seen.flatten())
     for name, config in CONFIGS.items():
         atlas = vx.fit_atlas(x, seen, config=config)
-        autoencoder = train(atlas.transform(x, seen)[ordinary(atlas, x)], steps)
+        autoencoder = train(atlas.transform(x, seen)[atlas.keep_mask(x, seen)], steps)
 
-        clean, kept = atlas.transform(held_out, unseen), ordinary(atlas, held_out)
+        clean, kept = atlas.transform(held_out, unseen), atlas.keep_mask(held_out, unseen)
         values, which = autoencoder.encode(clean)
         found = vx.echoes(
             values, unseen, indices=which, n_latents=LATENTS, exclude=~kept, token_counts=counts

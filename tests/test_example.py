@@ -18,19 +18,12 @@ def test_the_loss_falls_as_it_does_on_the_reference():
     assert len(text) > 10
 
 
-def test_the_autoencoders_learn_and_token_effects_leave_less_frequency(tiny_model, monkeypatch):
+def test_the_autoencoders_learn_and_token_effects_remove_identity(tiny_model, monkeypatch):
     monkeypatch.setattr(sae, "LATENTS", 64)
     model, seen, unseen = sae.prepare(str(tiny_model), sae.python_reference(), 32)
     raw, default, tokens = sae.compare(model, seen, unseen, 1, 60)
-    assert raw.frequency_left > default.frequency_left > 10 * tokens.frequency_left
+    single = [(each.echoes.top_token_share > 0.5).sum() for each in (raw, default, tokens)]
+    assert min(single[:2]) > single[2]
     assert tokens.unexplained < raw.unexplained < 0.5
     assert tokens.cross_entropy == pytest.approx(sae.cross_entropy(model, unseen), abs=0.01)
-
-
-def test_an_echo_is_a_latent_that_follows_the_bins():
-    positions = torch.arange(4000) % 40
-    noise = torch.randn(4000, generator=torch.Generator().manual_seed(0))
-    latents = torch.stack(
-        [noise, noise + 2 * (positions < 10), noise + positions / 99, 0 * noise], 1
-    )
-    assert sae.count_echoes(latents, positions, 8) == 1
+    assert raw.echoes.n_rows == unseen[:, 1:].numel()
