@@ -91,7 +91,8 @@ class GroupsByValue:
         return self.limits or limits_of(self._values(groups))
 
     def _values(self, groups: Array) -> Array:
-        return (groups - _ZERO) / self.per_unit
+        values: Array = (groups - _ZERO) / self.per_unit
+        return values
 
 
 TokenGroups = GroupsById | GroupsByValue
