@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import vortex_rs as vx
-from tests.atlas.corpus import TAME, assert_same_atlas, corpus, positions_of
+from tests.atlas.corpus import TAME, assert_same_atlas, chat, corpus, log_frequency_of, positions_of
 from tests.shards.files import command, load, refusal, save, save_corpus
 from tests.shards.marks import slow
 from vortex_rs import shards
@@ -40,7 +40,8 @@ def test_score_is_evaluate(tmp_path, monkeypatch, piece_rows, effects, degree):
     atlas.save(tmp_path / "atlas")
     found = command("score", tmp_path / "atlas", tmp_path / "in")
     assert_same_evaluation(found, atlas.evaluate(X, IDS, mask=mask))
-    assert ("--token-effects 1000" in found.get("advice", "")) == (not effects)
+    assert found.keys() == {"absorbed", "before", "after", "n_rows"}
+    assert found["before"]["frequency"] > 0.05
     written = shards.apply(atlas, tmp_path / "in", tmp_path / "out").written
     clean = np.concatenate([load(path)["x"] for path in written])
     np.testing.assert_array_equal(clean, atlas.transform(X, IDS, mask=mask))
@@ -63,6 +64,16 @@ def test_holdout_keeps_the_same_whole_sequences_out(tmp_path, monkeypatch, layou
     assert_same_evaluation(fitted["held_out"], atlas.held_out)
     assert fitted == command("info", out) | {"warnings": []}
     assert want.held_out is None
+
+
+def test_a_token_is_one_token_in_shards_with_ids_and_with_log_frequency(tmp_path):
+    atlas, logs = vx.fit_atlas(X, IDS, config=TAME), log_frequency_of(IDS).reshape(IDS.shape)
+    save(tmp_path / "in" / "a.npz", {"x": X[:15], "token_ids": IDS[:15]})
+    save(tmp_path / "in" / "b.npz", {"x": X[15:], "log_frequency": logs[15:]})
+    want = atlas.evaluate(X, log_frequency=logs)
+    assert_same_evaluation(shards.score(atlas, tmp_path / "in"), want)
+    both = save(tmp_path / "both.npz", {"x": X, "token_ids": IDS, "log_frequency": logs})
+    assert_same_evaluation(shards.score(atlas, both), atlas.evaluate(X, IDS))
 
 
 def test_held_out_sequences_may_be_the_longest(tmp_path):
@@ -126,3 +137,20 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch, rng)
     assert "narrow.npz has a width of 7" in refusal("score", "atlas", "narrow.npz")
     np.savez("empty.npz", x=X, token_ids=IDS, mask=IDS < 0)
     assert "no rows to score" in refusal("score", "atlas", "empty.npz")
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_system_prompt_is_found_however_the_corpus_is_cut(tmp_path, is_flat):
+    x, ids, is_prefix = chat(400, 24, 3, prompts=[(8, 0.7)])
+    whole = vx.fit_atlas(x, ids)
+    arrays = {"x": x, "token_ids": ids}
+    if is_flat:
+        arrays = {"x": x.reshape(-1, 3), "token_ids": ids.ravel(), "positions": positions_of(ids)}
+    save_corpus(tmp_path / "in", count=7, **arrays)
+    atlas = shards.fit(tmp_path / "in")
+    assert len(atlas.prefix_pairs) == 8 and atlas.n_rows == (~is_prefix).sum()
+    np.testing.assert_allclose(atlas.transform(x, ids), whole.transform(x, ids), atol=1e-4)
+    assert shards.fit(tmp_path / "in", holdout=0.25).held_out.after["position"] < 0.005
+    without_ids = save(tmp_path / "b.npz", {"x": x, "log_frequency": -np.ones(ids.shape)})
+    with pytest.raises(ValueError, match="has no token ids"):
+        shards.score(atlas, without_ids)

@@ -12,7 +12,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs.atlas._atlas import Atlas, fingerprint
 from vortex_rs.atlas._bins import even_bins
 from vortex_rs.atlas._blocks.base import Setup, finds_prefixes
-from vortex_rs.atlas._blocks.prefixes import NO_PAIRS
+from vortex_rs.atlas._blocks.prefixes import Shared
 from vortex_rs.atlas._config import (
     AtlasConfig,
     check_config,
@@ -28,7 +28,7 @@ from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 from vortex_rs.atlas._outliers import NO_LIMITS, MaxNorm, checked_max_norm, norms_of
 from vortex_rs.atlas._provenance import Provenance
 from vortex_rs.atlas._rows import MAX_POSITION, Activations, Batch, Selection
-from vortex_rs.atlas._score import NO_ROWS
+from vortex_rs.atlas._score import NO_ROWS, scored_rows
 from vortex_rs.atlas._starts import Starts
 from vortex_rs.atlas._stats import combine
 from vortex_rs.atlas._tokens import Vocabulary, count_tokens
@@ -111,7 +111,7 @@ class Fitting:
         self._total = AtlasFitter(config, token_counts, max_norm=max_norm)._emptied(NO_LIMITS)
         self._setup = self._total._setup
         vocabulary = self._setup.vocabulary
-        self._total._pairs = NO_PAIRS if vocabulary is None else starts.shared_pairs(vocabulary)
+        self._total._shared = starts.shared(vocabulary, Shared()) if vocabulary else Shared()
         if self._setup.effect_tokens is not None:
             check_effects_size(len(self._setup.effect_tokens), dims)
 
@@ -194,6 +194,10 @@ class Fitted:
         `vocabulary` gives the tokens' frequencies if the atlas has no counts of its own.
         """
         return self.atlas._measure(batch, vocabulary)
+
+    def kept_rows(self, batch: Batch) -> Selection:
+        """The rows of `Atlas.keep_mask`, for a batch that excludes the excluded tokens already."""
+        return scored_rows(self.atlas._model, self.atlas._without_outliers(batch))
 
     def clean(self, batch: Batch) -> tuple[Batch, Array]:
         """The batch with its outliers and shared prefixes excluded, and its activations with the
