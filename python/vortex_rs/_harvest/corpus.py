@@ -63,7 +63,8 @@ def _iterate(given: Any) -> Iterator[Any]:
         isinstance(given, Iterable) or hasattr(given, "__getitem__")
     ):
         raise TypeError(f"{kind}; expected a path, or an iterable of paths or of records")
-    return iter(given)
+    items: Iterator[Any] = iter(given)
+    return items
 
 
 def _read_start(items: Iterator[Any]) -> tuple[list[Any], bool]:

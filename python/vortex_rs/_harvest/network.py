@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -167,10 +167,10 @@ class Network:
         names = [each for each in self._layers if isinstance(each, str)]
         indices = [each for each in self._layers if isinstance(each, int)]
         # If hooks cannot be placed for an index, the model can still be run to its end.
-        with inference(self._model, self._device), suppress(() if names else Exception):
+        with inference(self._model, self._device), nullcontext() if names else suppress(Exception):
             self._stack = stack = Stack.of(whole)
             self._blocks = {name: _block_of(stack.layer(name).site.module) for name in names}
-            self._hooked = names
+            self._hooked = [*names]
             with suppress(ValueError):
                 for index in indices:
                     stack.layer(index)
@@ -182,7 +182,7 @@ class Network:
         if not all(
             n in seen and torch.equal(seen[n].to(states[n].device), states[n]) for n in indices
         ):
-            self._hooked = names
+            self._hooked = [*names]
         self._stops = self._hooked == self._layers and _can_stop(self._model)
         found = self._gathered(seen, states, ids)
         return {layer: state.shape[-1] for layer, state in found.items()}
