@@ -100,7 +100,7 @@ def test_newer_and_foreign_files_are_refused(tmp_path):
         metadata = file.metadata()
     assert (metadata["format_version"], json.loads(metadata["atlas"])["rank"]) == ("1", 8)
     for changed, message in [
-        (metadata | {"format_version": "3"}, "version 3.*Upgrade"),
+        (metadata | {"format_version": "4"}, "version 4.*Upgrade"),
         ({}, "lacks"),
     ]:
         safetensors.numpy.save_file(arrays, path, changed)

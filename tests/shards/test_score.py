@@ -141,11 +141,11 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch, rng)
 
 @pytest.mark.parametrize("is_flat", [False, True])
 def test_a_system_prompt_is_found_however_the_corpus_is_cut(tmp_path, is_flat):
-    x, ids, is_prefix = chat(400, 24, 3, prompts=[(8, 0.7)])
+    x, ids, is_prefix = chat(400, 24, prompts=[(8, 0.7)])
     whole = vx.fit_atlas(x, ids)
     arrays = {"x": x, "token_ids": ids}
     if is_flat:
-        arrays = {"x": x.reshape(-1, 3), "token_ids": ids.ravel(), "positions": positions_of(ids)}
+        arrays = {"x": x.reshape(-1, 19), "token_ids": ids.ravel(), "positions": positions_of(ids)}
     save_corpus(tmp_path / "in", count=7, **arrays)
     atlas = shards.fit(tmp_path / "in")
     assert len(atlas.prefix_pairs) == 8 and atlas.n_rows == (~is_prefix).sum()

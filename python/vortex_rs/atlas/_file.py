@@ -55,11 +55,12 @@ def check_replaceable(path: StrPath) -> None:
 def save(stored: Stored, path: StrPath) -> None:
     check_replaceable(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in stored.arrays.items()}
+    text = json.dumps(stored.fields)
     metadata = {
         "format": FORMAT,
         "format_version": VERSION,
-        "atlas": json.dumps(stored.fields),
-        "sha256": stored.checksum(),
+        "atlas": text,
+        "sha256": _checksum(VERSION + text, arrays),
     }
     with atomic_write(path) as file:
         entries = {name: Entry(array.shape, array.dtype) for name, array in arrays.items()}
@@ -79,7 +80,9 @@ def load(path: StrPath, restore: Callable[[Stored], T]) -> T:
             name: np.fromfile(path, dtype, math.prod(shape), offset=offsets[name]).reshape(shape)
             for name, (shape, dtype) in entries.items()
         }
-        if _checksum(metadata["atlas"], arrays) != metadata["sha256"]:
+        version = metadata["format_version"]
+        covered = metadata["atlas"] if version in ("1", "2") else version + metadata["atlas"]
+        if _checksum(covered, arrays) != metadata["sha256"]:
             raise ValueError("it is damaged: its checksum does not match")
         fields = json.loads(metadata["atlas"])
         if metadata["format_version"] == "1":

@@ -9,7 +9,7 @@ came before. So this compares whole starts of sequences, in a sample of bounded 
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -107,7 +107,12 @@ class Starts:
         rows = np.count_nonzero(np.concatenate([own[1:] for own in self.tokens]) != _UNKNOWN)
         if sum(run.sequences * len(run.pairs) for run in runs) > (1 - _LEAST_LEFT) * rows:
             return known
-        following = [run.end + np.arange(_FOLLOWING) for run in runs]
+        # How many sequences leave a prefix at each position, and do not go on in a longer one.
+        leaving: Counter[int] = Counter()
+        for run in runs:
+            leaving.update({run.end: run.sequences, run.start: -run.sequences})
+        ends = [end for end, count in leaving.most_common() if count >= _fewest(self.tokens)]
+        following = [end + np.arange(_FOLLOWING) for end in ends]
         return Shared(
             _extended(known.pairs, [run.pairs for run in runs], MAX_PAIRS),
             _extended(known.following, following, _MAX_FOLLOWING),
@@ -126,13 +131,18 @@ class _Run(NamedTuple):
 
     pairs: Array
     sequences: int
-    # The position after the last row.
+    # The position of the first row, and the one after the last.
+    start: int
     end: int
+
+
+def _fewest(starts: tuple[Array, ...]) -> float:
+    return max(_FEWEST, _LEAST_SHARE * len(starts))
 
 
 def _shared_runs(starts: tuple[Array, ...], vocabulary: Vocabulary) -> Iterator[_Run]:
     """Walks the trie of the sequences, into the branches that enough of them take."""
-    fewest = max(_FEWEST, _LEAST_SHARE * len(starts))
+    fewest = _fewest(starts)
     # Some sequences, how many tokens they share, where the last run that was accepted for them
     # ends, and how many sequences had that run. Position 0 is left to the sinks.
     pending = [(list(starts), 0, 1, len(starts))]
@@ -152,7 +162,7 @@ def _shared_runs(starts: tuple[Array, ...], vocabulary: Vocabulary) -> Iterator[
                 and (count - 1) * len(ids) >= _REPEATS
                 and count * (math.log(count / _OVER_CHANCE) - log_expected) >= _EVIDENCE
             ):
-                yield _Run(pair_codes(places, ids), count, end)
+                yield _Run(pair_codes(places, ids), count, start, end)
                 pending.append((branch, end, end, count))
             else:
                 pending.append((branch, end, start, before))
