@@ -302,7 +302,7 @@ def test_a_dictionary_inside_a_checkpointed_block_gets_the_same_gradients(reentr
         found.append([edit.weight.grad, model.model.embed_tokens.weight.grad])
         edit.zero_grad()
         model.zero_grad()
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert all(gradient.any() for gradient in found[0])
     assert_close(*found)
 
