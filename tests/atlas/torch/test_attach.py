@@ -78,6 +78,18 @@ def test_the_output_is_what_transform_gives_and_0_on_other_rows(layer, name):
     assert_close(clean, atlas.transform(h, IDS) * want[..., None], rtol=1e-4, atol=1e-4)
 
 
+@torch.no_grad()
+def test_the_rows_of_a_shared_prefix_are_not_shown():
+    model, ids = build("llama"), IDS.clone()
+    ids[:, :6] = IDS[0, :6]
+    h = seen_at(model, 2, ids)
+    atlas = vx.fit_atlas(h, ids)
+    with atlas.attach(model, 2) as point:
+        clean, keep = shown_at(point, lambda: model(ids))
+    assert not keep[:, :6].any() and torch.equal(keep, atlas.keep_mask(h, ids))
+    assert_close(clean, atlas.transform(h, ids) * keep[..., None], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_hook_at_an_mlp_equals_one_written_by_hand(in_place):
     model = build("llama")
