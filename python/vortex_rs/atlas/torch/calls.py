@@ -162,7 +162,8 @@ class CallTracker:
                 "layers in training, call model.eval() or set layerdrop to 0"
             )
         if isinstance(output, Mapping):
-            cache = _cache(output)
+            # Looking up a name that a `ModelOutput` has deprecated would warn.
+            cache = _cache(dict(output.items()))
         else:
             cache = next(filter(caches.counts_rows, output), _cache(given))
         self._caches.remember(cache, call.rows, call.padding)
