@@ -17,6 +17,7 @@ CPU_SUITES = (
     "effects",
     "echoes",
     "sae",
+    "attach",
     "shards",
     "harvest",
     "cluster",
