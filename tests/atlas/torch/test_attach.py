@@ -22,6 +22,7 @@ from tests.atlas.torch.test_splice import (
     atlas_of,
     bend,
     build,
+    cache_of,
     families,
     generated,
     hooks,
@@ -215,8 +216,8 @@ def test_generation_with_a_cache_equals_splice_without_one(family):
 def test_padding_in_a_cache_is_followed_before_there_is_a_hook():
     model = build("mamba")
     point = atlas_of("mamba", 1).attach(model, 1)
-    cache = model(**PROMPTS, use_cache=True).cache
-    step, _ = shown_at(point, lambda: model(IDS[:3, 7:8], cache=cache, use_cache=True))
+    cached = cache_of(model(**PROMPTS, use_cache=True))
+    step, _ = shown_at(point, lambda: model(IDS[:3, 7:8], **cached))
     alone, _ = shown_at(point, lambda: model(IDS[1:2, 7 - LEFT[1].sum() : 8]))
     assert_close(step[1, 0], alone[0, -1], **NEAR)
 

@@ -70,6 +70,9 @@ def test_wrappers_and_settings_do_not_matter():
         assert digest(other) == digest(model)
     untrained = adapted(model, modules_to_save=["embed_tokens"])
     assert digest(untrained).items() >= digest(model).items()
+
+
+def test_accelerate_does_not_matter():
     model = build("mamba", state_size=4)
     want = digest(model)
     mamba.accelerate(model)

@@ -25,6 +25,7 @@ FAMILIES = {
     "mamba": {"state_size": 4},
     "recurrent_gemma": HEADS | {"intermediate_size": 32, "w_init_variance_scale": 1.0},
 }
+RECURRENT_CACHES_COUNT = hasattr(transformers.cache_utils.LinearAttentionLayer, "get_seq_length")
 IDS = torch.randint(3, 50, (64, 16), generator=torch.Generator().manual_seed(0))
 LEFT = torch.arange(7) >= torch.tensor([[0], [3], [6]])
 PROMPTS = {"input_ids": IDS[:3, :7] * LEFT, "attention_mask": LEFT.long()}
@@ -60,6 +61,12 @@ def bend(rows):
 
 def hooks(model):
     return [(*m._forward_hooks, *m._forward_pre_hooks) for m in model.modules()]
+
+
+def cache_of(output):
+    """The arguments that continue from an output's cache, whose name varies between releases."""
+    [name] = (name for name, value in output.items() if isinstance(value, transformers.Cache))
+    return {name: output[name], "use_cache": True}
 
 
 def generated(model, prompts=PROMPTS, **options):
@@ -132,10 +139,14 @@ def test_cached_generation_equals_uncached_and_each_prompt_alone(family, device)
 def test_a_loop_by_hand_from_a_cache_made_before(family):
     model, atlas, shown = build(family), atlas_of(family, 1), []
     clean = atlas.transform(model(IDS, output_hidden_states=True).hidden_states[1], IDS)
-    cache = model(IDS[:2, :5], use_cache=True).cache
+    cached = cache_of(model(IDS[:2, :5], use_cache=True))
     with atlas.splice(model, lambda rows: shown.append(rows) or rows, 1):
+        if family == "mamba" and not RECURRENT_CACHES_COUNT:
+            with pytest.raises(ValueError, match="cannot tell how many tokens"):
+                model(IDS[:2, 5:6], **cached)
+            return
         for step in range(5, 9):
-            model(IDS[:2, step : step + 1], cache=cache, use_cache=True)
+            model(IDS[:2, step : step + 1], **cached)
     assert_close(torch.stack(shown, 1), clean[:2, 5:9], rtol=1e-4, atol=1e-4)
 
 

@@ -11,7 +11,16 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import vortex_rs as vx
-from tests.atlas.torch.test_splice import IDS, LEFT, PROMPTS, SIZES, bend, families, generated
+from tests.atlas.torch.test_splice import (
+    IDS,
+    LEFT,
+    PROMPTS,
+    SIZES,
+    bend,
+    cache_of,
+    families,
+    generated,
+)
 from vortex_rs import mamba
 
 NEAR = {"rtol": 1e-3, "atol": 1e-3}
@@ -66,6 +75,8 @@ def _no_gradients():
 
 
 def build(family, head="ForCausalLM"):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(CONFIGS[family]))
     torch.manual_seed(0)
     return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
@@ -216,8 +227,8 @@ def test_a_copied_cache_keeps_its_padding_in_a_later_block():
     model = build("mamba")
     atlas, _ = fitted(model, 1)
     with atlas.splice(model, lambda rows: rows, 1):
-        cache = copy.deepcopy(model(**PROMPTS, use_cache=True).cache)
-    step = shown_by(atlas, model, 1, IDS[:3, 7:8], cache=cache, use_cache=True)
+        cached = copy.deepcopy(cache_of(model(**PROMPTS, use_cache=True)))
+    step = shown_by(atlas, model, 1, IDS[:3, 7:8], **cached)
     for row, ids, real in zip(step, IDS[:3], LEFT, strict=True):
         alone = ids[None, 7 - real.sum() : 8]
         assert_close(row, shown_by(atlas, model, 1, alone)[-1], **NEAR)
@@ -237,7 +248,7 @@ def test_padding_is_read_from_a_mask_of_pairs(kind):
     assert torch.equal(shown_by(atlas, model, 0, PROMPTS["input_ids"], attention_mask=mask), want)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "roberta", "mamba"])
+@pytest.mark.parametrize("family", ["gpt2", "roberta", pytest.param("mamba", id="accelerated")])
 def test_packed_documents_need_position_ids(family):
     model = build(family)
     if family == "mamba":

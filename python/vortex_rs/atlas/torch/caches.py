@@ -40,7 +40,13 @@ class CacheTracker:
             layers = getattr(cache, "self_attention_cache", cache).layers
             # In hybrids, some layers have no cache, and some keep their state elsewhere.
             counts = (each.get_seq_length() for each in layers if hasattr(each, "get_seq_length"))
-            return next(filter(None, map(int, counts)), 0)
+            count = next(filter(None, map(int, counts)), 0)
+            if count or not any(map(_has_recurrent_state, layers)):
+                return count
+            # In transformers 5.23, a recurrent layer has no length. One that records its past may
+            # have been cropped since it was noted.
+            if any(getattr(each, "record_past", False) for each in layers):
+                return None
         if hasattr(cache, "seqlen_offset"):
             return int(cache.seqlen_offset)
         note = _note_on(cache)
@@ -66,6 +72,10 @@ class CacheTracker:
             setattr(carrier, _NOTE, tuple(_Note(self._number, rows, padding)))
 
 
+def _has_recurrent_state(layer: Any) -> bool:
+    return any(getattr(layer, "has_previous_state", {}).values())
+
+
 def _note_on(cache: Any) -> _Note | None:
     note = getattr(_carrier(cache), _NOTE, None)
     return None if note is None else _Note(*note)
@@ -77,5 +87,5 @@ def _carrier(cache: Any) -> Any:
 
 
 def counts_rows(value: Any) -> bool:
-    """Whether this is a cache that knows its own length. xLSTM's is not a `Cache`."""
+    """Whether this is a cache that may know its own length. xLSTM's is not a `Cache`."""
     return isinstance(value, Cache) or hasattr(value, "seqlen_offset")

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 # With a static cache, `generate` makes one mask for each kind of layer. The masks of `_MARKING`
-# layers flag the real tokens, and those of `_COUNTING` layers hold a running count of them.
+# layers flag the real tokens, and those of `_COUNTING` layers hold a running count of them. In
+# transformers 5.23, they are ordinary masks of pairs.
 _MARKING = ("full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv")
 _COUNTING = ("indexed_attention", "compression")
 # An additive mask hides a key with a number like -1e4 or -inf. Any bias is far smaller.
@@ -36,7 +37,7 @@ def read_mask(mask: Any, batch: int, length: int, past: int) -> Padding:
                 f"attention_mask has masks for {', '.join(masks)}, which the atlas cannot read; "
                 "pass one of shape (batch, length), and do not use a static cache"
             )
-        if kind in _COUNTING:
+        if kind in _COUNTING and getattr(masks[kind], "ndim", None) == 2:
             return _from_counts(masks[kind], batch, length, past)
         mask = masks.get(kind)
     if mask is None:
