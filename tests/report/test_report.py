@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import vortex_rs as vx
-from tests.atlas.corpus import TAME, corpus
+from tests.atlas.corpus import TAME, chat, corpus
 from tests.shards.files import command, save, save_corpus, skip_plots
 from tests.shards.marks import slow
 from vortex_rs import shards
@@ -87,6 +87,15 @@ def test_the_report_says_which_rows_were_outliers(tmp_path, monkeypatch):
     assert "outliers" not in out.read_text("utf-8")
     shards.report(atlas := shards.fit(path, max_norm=10), path, out)
     assert f"norm over {atlas.outlier_threshold:.3g}" in out.read_text("utf-8")
+
+
+def test_the_report_and_fit_count_the_tokens_of_shared_prefixes(tmp_path):
+    x, ids, _ = chat()
+    path, out = save(tmp_path / "a.npz", {"x": x, "token_ids": ids}), tmp_path / "page.html"
+    printed = command("fit", path, "--out", tmp_path / "atlas", "--report", out)
+    count = len(vx.Atlas.load(tmp_path / "atlas").prefix_pairs)
+    assert count >= 12 and printed["n_prefix_pairs"] == count
+    assert f"shared prefixes</dt><dd>{count}<" in out.read_text("utf-8")
 
 
 def test_the_report_leads_with_held_out_figures(tmp_path, monkeypatch):

@@ -55,6 +55,8 @@ def echo_atlas(atlas: vx.Atlas, as_json: bool, **json_only: Any) -> None:
     fields = {"dims": len(atlas.per_dim_absorbed)} | {
         name: getattr(atlas, name) for name in _FIELDS
     }
+    if len(atlas.prefix_pairs):
+        fields["n_prefix_pairs"] = len(atlas.prefix_pairs)
     if atlas.config.token_effects:
         fields["n_token_effects"] = len(atlas.effect_token_ids)
     fields["config"] = dataclasses.asdict(atlas.config)
