@@ -107,6 +107,7 @@ def test_version_1_still_opens():
     for when in "before", "after":
         assert getattr(got, when)["position"] == pytest.approx(getattr(want, when)["position"])
     # It keeps the figure that it was given, which was by the means of bins.
+    assert (got.frequency_measure, want.frequency_measure) == ("bin means", "across tokens")
     assert got.before["frequency"] == pytest.approx(0.27785877797371855)
     np.testing.assert_allclose(stored["ols"].coefficients, fresh["ols"].coefficients, 1e-7)
     got, want = (each["nuisance"](IDS, POSITIONS, ROWS["covariates"]) for each in (stored, fresh))

@@ -1,5 +1,6 @@
 """All that the second release, commit 015629e, stored still opens, and gives what it gave."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from safetensors import safe_open
 
 import vortex_rs as vx
 from vortex_rs import shards
@@ -64,7 +66,9 @@ def test_a_setting_that_version_1_kept_apart(folder):
 def test_settings_results_errors_and_functions(folder):
     stored = pickle.loads((folder / "others.pickle").read_bytes())
     assert stored["config"] == vx.AtlasConfig(3, token_effects=7)
-    assert stored["evaluation"] == vx.Evaluation(0.5, {"position": 0.25}, {"position": 0.0}, 9)
+    assert stored["evaluation"] == vx.Evaluation(
+        0.5, {"position": 0.25}, {"position": 0.0}, 9, "bin means"
+    )
     messages = {"row error": "x has NaN in row 3; mask it", "shard error": "a.npy: no rows"}
     for name, message in messages.items():
         assert isinstance(stored[name], ValueError)
@@ -88,12 +92,15 @@ def test_atlases_of_corpora(folder, known):
     assert found.absorbed == pytest.approx(known["harvest-score"])
 
 
-def test_a_held_out_frequency_by_bin_means_is_not_shown_as_todays(folder, tmp_path):
+def test_a_held_out_frequency_by_bin_means_is_kept_and_named(folder, tmp_path):
     atlas = vx.Atlas.load(folder / "corpus-atlas.safetensors")
     atlas.save(tmp_path / "atlas")
+    with safe_open(folder / "corpus-atlas.safetensors", "numpy") as file:
+        stored = json.loads(file.metadata()["atlas"])["source"]["held_out"]
     for each in (atlas, vx.Atlas.load(tmp_path / "atlas")):
         found = each.held_out
-        assert np.isnan([found.before["frequency"], found.after["frequency"]]).all()
+        assert found.frequency_measure == "bin means"
+        assert (found.before, found.after) == (stored["before"], stored["after"])
         assert (found.before["position"], found.n_rows) == (pytest.approx(0.2721683), 78)
 
 

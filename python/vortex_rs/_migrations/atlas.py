@@ -54,15 +54,9 @@ def fields_from_version_1(fields: State) -> State:
     return found
 
 
-def held_out_fields(fields: State) -> State:
-    """An atlas's held-out figures, without a frequency that is not measured across tokens.
-
-    The second release stored the variance between the means of frequency bins, which is mostly
-    token identity. Today's figure cannot be computed from that, so it becomes unknown.
-    """
-    if "frequency_measure" in fields:
-        return fields
-    return fields | {when: fields[when] | {"frequency": None} for when in ("before", "after")}
+def evaluation_fields(fields: State) -> State:
+    """An `Evaluation` that does not name its measure of frequency took it between bins' means."""
+    return {"frequency_measure": "bin means"} | fields
 
 
 def fields_to_fingerprint(fields: State) -> State:

@@ -67,6 +67,8 @@ def write(data: ReportData, source: str, path: StrPath) -> None:
     }
     if atlas.outlier_threshold is not None:
         headline["outliers left out"] = f"norm over {atlas.outlier_threshold:.3g}"
+    if len(atlas.prefix_pairs):
+        headline["tokens in shared prefixes"] = f"{len(atlas.prefix_pairs):,}"
     if atlas.config.token_effects:
         headline["token effects"] = f"{len(atlas.effect_token_ids):,}"
     sections = "".join(_section(data, draw) for draw in (_sources, _dims, _helix, _trend, _sink))
@@ -92,10 +94,11 @@ def _evaluation_section(data: ReportData) -> str:
     }
     figures["variance absorbed"] = _percent(found.absorbed)
     title = f"On {found.n_rows:,} held-out rows"
-    caption = (
-        "Shares of the variance. Position is what the rows at one position have in common, and "
-        "frequency is what different tokens of one frequency have in common."
-    )
+    caption = "Shares of the variance. Position is what the rows at one position have in common. "
+    if found.frequency_measure == "across tokens":
+        caption += "Frequency is what different tokens of one frequency have in common."
+    else:
+        caption += "An older release measured the frequency, and counted token identity in it."
     if data.atlas.held_out is None:
         title = f"On {found.n_rows:,} rows of these files"
         caption += " Rows that the fit saw flatter it: --holdout 0.1 gives held-out figures."

@@ -9,6 +9,7 @@ import numpy as np
 from vortex_rs import _native
 from vortex_rs._core.arrays import Array
 from vortex_rs._core.pickles import State, current_state, with_version
+from vortex_rs._migrations.atlas import evaluation_fields
 from vortex_rs.atlas._across_tokens import (
     GroupsById,
     GroupsByValue,
@@ -40,18 +41,21 @@ class Evaluation:
             token's identity does not count.
         after: The same for the residual, still as a share of the variance of x.
         n_rows: The number of rows measured, which leaves out the sinks.
+        frequency_measure: "across tokens", which is described above. Figures that an older release
+            stored have "bin means". They count token identity as frequency, so they are higher.
     """
 
     absorbed: float
     before: dict[str, float]
     after: dict[str, float]
     n_rows: int
+    frequency_measure: str = "across tokens"
 
     def __getstate__(self) -> State:
         return with_version(vars(self))
 
     def __setstate__(self, state: State) -> None:
-        vars(self).update(current_state(self, state))
+        vars(self).update(evaluation_fields(current_state(self, state)))
 
 
 @dataclass(frozen=True)

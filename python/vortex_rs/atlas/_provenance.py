@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from vortex_rs._migrations.atlas import held_out_fields
+from vortex_rs._migrations.atlas import evaluation_fields
 from vortex_rs.atlas._evaluation import Evaluation
 from vortex_rs.atlas._identity import Digest, ModelIdentity, public_name
 
@@ -52,8 +52,6 @@ class Provenance:
         found = {name: value for name, value in asdict(self).items() if value is not None}
         for shares in _shares(found):
             shares.update({kind: None for kind, share in shares.items() if math.isnan(share)})
-        if self.held_out is not None:
-            found["held_out"]["frequency_measure"] = "across tokens"
         return found
 
     @classmethod
@@ -63,12 +61,14 @@ class Provenance:
         known["model"] = known["model"] and public_name(known["model"])
         known["excluded_tokens"] = tuple(known["excluded_tokens"] or ()) or None
         if known["held_out"] is not None:
-            found = known["held_out"] = held_out_fields(known["held_out"])
+            found = evaluation_fields(known["held_out"])
             before, after = (
                 {kind: math.nan if share is None else share for kind, share in shares.items()}
                 for shares in _shares(known)
             )
-            known["held_out"] = Evaluation(found["absorbed"], before, after, found["n_rows"])
+            known["held_out"] = Evaluation(
+                found["absorbed"], before, after, found["n_rows"], found["frequency_measure"]
+            )
         return cls(**known)
 
 
