@@ -1,4 +1,4 @@
-"""SAELens needs an older transformers than the `hf` extra, so `make test` installs it apart."""
+"""SAELens needs an older transformers than `accelerate`, so `make test` installs it apart."""
 
 import dataclasses
 import os
