@@ -15,6 +15,7 @@ from tests.atlas.torch.test_splice import (
     IDS,
     LEFT,
     PROMPTS,
+    RECURRENT_CACHES_COUNT,
     SIZES,
     bend,
     cache_of,
@@ -223,6 +224,7 @@ def test_rwkv_generates_with_its_state():
             model(IDS[:1, 7:8], state=state)
 
 
+@pytest.mark.skipif(not RECURRENT_CACHES_COUNT, reason="a later block refuses a cache of no length")
 def test_a_copied_cache_keeps_its_padding_in_a_later_block():
     model = build("mamba")
     atlas, _ = fitted(model, 1)
