@@ -13,6 +13,8 @@ from benches.harness import Result, race, times
 MODEL, LAYER, CONTEXT = "distilbert/distilgpt2", 3, 256
 # Each contender takes a turn in each round, so this many rounds resolve a few percent.
 ROUNDS = 15
+# Long enough for several short calls after a point is attached or removed.
+BURST = 0.5
 
 
 def compare(model: Any, atlas: vx.Atlas, ids: torch.Tensor, what: str) -> Iterator[Result]:
@@ -31,7 +33,7 @@ def compare(model: Any, atlas: vx.Atlas, ids: torch.Tensor, what: str) -> Iterat
                 points[0].register_forward_hook(lambda module, args, clean: clean.clone())
 
     before = {"plain": detach, "no hook": lambda: attach(0), "one hook": lambda: attach(1)}
-    took = race(dict.fromkeys(before, lambda: model(ids)), ROUNDS, before=before)
+    took = race(dict.fromkeys(before, lambda: model(ids)), ROUNDS, BURST, before)
     detach()
     for case in ("no hook", "one hook"):
         work = f"distilgpt2 on {what}, `attach` with {case} / no point"
