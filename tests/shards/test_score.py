@@ -40,7 +40,7 @@ def test_score_is_evaluate(tmp_path, monkeypatch, piece_rows, effects, degree):
     atlas.save(tmp_path / "atlas")
     found = command("score", tmp_path / "atlas", tmp_path / "in")
     assert_same_evaluation(found, atlas.evaluate(X, IDS, mask=mask))
-    assert found.keys() == {"absorbed", "before", "after", "n_rows"}
+    assert found.keys() == {"absorbed", "before", "after", "n_rows", "frequency_measure"}
     assert found["before"]["frequency"] > 0.05
     written = shards.apply(atlas, tmp_path / "in", tmp_path / "out").written
     clean = np.concatenate([load(path)["x"] for path in written])
