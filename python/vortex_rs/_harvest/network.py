@@ -19,8 +19,7 @@ with needs("hf"):
     from torch import Tensor
 
     from vortex_rs._harvest import checkpoint, weights
-    from vortex_rs._harvest.inference import inference
-    from vortex_rs.atlas.torch.interface import Stack
+    from vortex_rs.atlas.torch.interface import Stack, inference
 
 # How many tokens' rows are compared to see if padding changes them. It is prime so that it is not a
 # multiple of any block size that a model may use.
