@@ -85,8 +85,8 @@ def apply(
     with locked(folder, "apply"):
         check_outputs(folder, list(outputs), fingerprint)
         # A finished folder is left alone. In any other, all files end up with the same arrays.
-        if pending := list(filter(is_pending, shards)):
-            pending = [shard for shard in shards if is_pending(shard) or is_unmarked(shard)]
+        unfinished = {shard.path for shard in shards if is_pending(shard)}
+        pending = [s for s in shards if s.path in unfinished or (unfinished and is_unmarked(s))]
         marked = shards[0] if pending or not is_unmarked(shards[0]) else None
         dataset_metadata = _dataset_metadata(dataset, fingerprint, marked) if dataset else {}
         check_dataset_metadata(folder, dataset_metadata)
