@@ -126,7 +126,7 @@ class Network:
         ids = torch.as_tensor(ids).long().to(self._device)
         mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(ids)
         try:
-            with inference(self._model, self._device):
+            with self._inference():
                 return self._model(input_ids=ids, attention_mask=mask, **self._options, **options)
         except (RuntimeError, IndexError, AttributeError, TypeError, ValueError) as error:
             # If there is a stack, the model has already run on token ids alone.
@@ -139,6 +139,12 @@ class Network:
                 f"{self._name} failed on {ids.shape[1]} token ids alone ({error}). harvest cannot "
                 f"run a model that also needs images or sound; {checkpoint.BY_HAND}"
             ) from error
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """The caller's autocast would give shards in another precision than the model's."""
+        with inference(self._model, self._device), torch.autocast(self._device.type, enabled=False):
+            yield
 
     @contextmanager
     def _capturing(self, *, stop: bool) -> Iterator[dict[Layer, Tensor]]:
@@ -166,7 +172,7 @@ class Network:
         names = [each for each in self._layers if isinstance(each, str)]
         indices = [each for each in self._layers if isinstance(each, int)]
         # If hooks cannot be placed for an index, the model can still be run to its end.
-        with inference(self._model, self._device), nullcontext() if names else suppress(Exception):
+        with self._inference(), nullcontext() if names else suppress(Exception):
             self._stack = stack = Stack.of(whole)
             self._blocks = {name: _block_of(stack.layer(name).site.module) for name in names}
             self._hooked = [*names]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from vortex_rs.atlas.torch.eager import FORCE_EAGER
+
 # Attributes that a forward pass may set: transformers' mark that it has added its hooks, and
 # RecurrentGemma's cache.
 _ATTRIBUTES = ("_output_capturing_hooks_installed", "conv1d_state", "recurrent_states")
@@ -13,15 +15,14 @@ _ATTRIBUTES = ("_output_capturing_hooks_installed", "conv1d_state", "recurrent_s
 
 @contextmanager
 def inference(model: Any, device: torch.device) -> Iterator[None]:
-    """Turns off dropout, gradients, autocast and compiled code, which would skip new hooks.
+    """Turns off dropout, layer dropping, gradients and compiled code, which would skip new hooks.
 
     `model.eval()` would do more than set a flag in some modules. `inference_mode` would leave
     tensors in a model's caches that later break training.
     """
     with (
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.compiler.set_stance("force_eager"),
+        FORCE_EAGER,
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         _restoring(model),
     ):
@@ -49,12 +50,15 @@ def _restoring(model: Any) -> Iterator[None]:
         for module, hooks, attributes in before:
             # The hooks that record `hidden_states` would stay, and make the model unpicklable.
             for key in module._forward_hooks.keys() - hooks:
-                if getattr(module._forward_hooks[key], "__module__", "").startswith(
-                    "transformers."
-                ):
+                if package_of(module._forward_hooks[key]) == "transformers":
                     del module._forward_hooks[key]
             vars(module).pop(_ATTRIBUTES[0], None)
             vars(module).update(attributes)
         # RWKV halves some of its weights for inference, and this doubles them again for training.
         if model.training and hasattr(model, "_rescale_layers"):
             model._rescale_layers()
+
+
+def package_of(hook: Any) -> str:
+    function = getattr(hook, "func", hook)
+    return (getattr(function, "__module__", None) or "").partition(".")[0]

@@ -11,16 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vortex_rs.atlas.torch.eager import FORCE_EAGER
 from vortex_rs.atlas.torch.hooks import Change, Side, Site, register
+from vortex_rs.atlas.torch.inference import inference, package_of
 
 LENGTH = 5
 # A model may not run without the hooks of these packages, which move, gather or record tensors.
 _NEEDED_HOOKS = ("torch", "transformers", "accelerate", "peft", "deepspeed")
-# transformers sets this attribute on a model once it has added its hooks.
-_RECORDING = "_output_capturing_hooks_installed"
-# RecurrentGemma keeps its cache in these attributes of its modules.
-_STATES = ("conv1d_state", "recurrent_states")
 
 
 class Observation(NamedTuple):
@@ -119,61 +115,8 @@ def _token_ids(model: Any, shape: tuple[int, int]) -> Tensor:
 @contextmanager
 def _undisturbed(model: Any) -> Iterator[ExitStack]:
     """A scope in which a call of the model leaves no trace. Hooks go on the stack that it gives."""
-    device = _device(model)
-    with (
-        FORCE_EAGER,
-        torch.no_grad(),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        _temporary_eval_mode(model),
-        _without_new_recorders(model),
-        _without_user_hooks(model),
-        ExitStack() as hooks,
-    ):
+    with inference(model, _device(model)), _without_user_hooks(model), ExitStack() as hooks:
         yield hooks
-
-
-@contextmanager
-def _temporary_eval_mode(model: Any) -> Iterator[None]:
-    """Turns off dropout and layer dropping, and afterwards restores what a call has changed."""
-    kept = [
-        (module, name, vars(module)[name])
-        for module in model.modules()
-        for name in ("training", *_STATES)
-        if name in vars(module)
-    ]
-    attention = getattr(model, "attention_type", None)
-    for module in model.modules():
-        module.training = False
-    try:
-        yield
-    finally:
-        # BigBird gives up sparse attention for good once it has seen a short input.
-        if getattr(model, "attention_type", None) != attention:
-            model.set_attention_type(attention)
-            for module in model.modules():
-                module.training = model.training
-        for module, name, value in kept:
-            setattr(module, name, value)
-
-
-@contextmanager
-def _without_new_recorders(model: nn.Module) -> Iterator[None]:
-    """Removes the hooks with which transformers records `hidden_states`, if this call adds them.
-
-    They would stay for good, and a model that has them cannot be pickled.
-    """
-    before = [
-        (each, set(each._forward_hooks), _RECORDING in vars(each)) for each in model.modules()
-    ]
-    try:
-        yield
-    finally:
-        for module, keys, was_recording in before:
-            for key, hook in list(module._forward_hooks.items()):
-                if key not in keys and _package(hook) == "transformers":
-                    del module._forward_hooks[key]
-            if not was_recording:
-                vars(module).pop(_RECORDING, None)
 
 
 @contextmanager
@@ -189,7 +132,7 @@ def _without_user_hooks(model: nn.Module) -> Iterator[None]:
         for module in model.modules()
         for hooks in (module._forward_pre_hooks, module._forward_hooks)
         for key, hook in hooks.items()
-        if _package(hook) not in _NEEDED_HOOKS
+        if package_of(hook) not in _NEEDED_HOOKS
     ]
     for hooks, key, hook in hidden:
         hooks[key] = elsewhere(hook)
@@ -199,8 +142,3 @@ def _without_user_hooks(model: nn.Module) -> Iterator[None]:
         for hooks, key, hook in hidden:
             if key in hooks:
                 hooks[key] = hook
-
-
-def _package(hook: Any) -> str:
-    function = getattr(hook, "func", hook)
-    return (getattr(function, "__module__", None) or "").partition(".")[0]
