@@ -6,10 +6,10 @@ use std::ops::Range;
 use super::backward_span::{BackwardPass, sum_lanes};
 use super::forward::FLUSH_EVERY;
 use super::head::{Head, load_states};
-use super::span::{Group, Span, Window};
+use super::span::Group;
 use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Output, Prefetcher, View, pieces};
-use crate::ops::common::{Checkpoints, GradientSums};
+use crate::ops::common::{Checkpoints, GradientSums, Span, Window};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
@@ -189,7 +189,7 @@ impl Task<'_> {
         for (index, steps) in pieces(whole.start..(whole.end - 1) / SPAN * SPAN, SPAN).enumerate() {
             cancellation.check()?;
             let (before, after) = starts.split_at_mut(index + 1);
-            window.seek(ssd, block, steps.clone());
+            block.seek(ssd, window, steps.clone());
             // Every span after a window's first starts with a reset, so only the last span affects
             // the final state.
             let span = window.spans().next_back();
@@ -199,7 +199,7 @@ impl Task<'_> {
             for (i, h) in block.heads.clone().enumerate() {
                 after[0][i].all().copy_from_slice(before[index][i].all());
                 if let Some(span) = &span {
-                    span.aim(prefetcher, &[Some(ssd.x)], block, h, steps.end);
+                    block.aim(prefetcher, &[Some(ssd.x)], span, h, steps.end);
                     head.load(ssd, block, span, h);
                     head.advance(group, span, &mut after[0][i], prefetcher);
                 }
@@ -223,15 +223,15 @@ impl Task<'_> {
         let written =
             [Some(arrays.grad.x), arrays.grad.z].map(|array| array.map(|array| array.view()));
         let series = [written[0], written[1], ssd.z, Some(ssd.x), Some(arrays.grad_y)];
-        window.seek(ssd, block, steps.clone());
+        block.seek(ssd, window, steps.clone());
         for array in [arrays.grad.x, arrays.grad.dt].into_iter().chain(arrays.grad.z) {
-            window.clear_masked(block, array);
+            block.clear_masked(window, array);
         }
         for span in window.spans().rev() {
             group.load(ssd, block, &span);
             pass.start(group, &span);
             for (i, h) in block.heads.clone().enumerate() {
-                span.aim(prefetcher, &series, block, h, steps.start.saturating_sub(SPAN));
+                block.aim(prefetcher, &series, &span, h, steps.start.saturating_sub(SPAN));
                 head.load(ssd, block, &span, h);
                 head.decay_scores(group, &span);
                 span.load(arrays.grad_y.at(2, h).at(0, block.sequence), &mut pass.grad_y);

@@ -1,9 +1,10 @@
 //! The gradients of one span, head by head.
 
 use super::head::{Head, PerStep, scale_rows, steps_at};
-use super::span::{Group, Span};
+use super::span::Group;
 use super::{SPAN, Ssd};
 use crate::array::{Accumulate, Matrix, Prefetcher, ProductShape, Structure};
+use crate::ops::common::Span;
 use crate::simd::{Real, Vector};
 
 /// The gradient of B or of C, summed over the heads of a block.

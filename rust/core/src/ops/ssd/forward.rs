@@ -1,10 +1,10 @@
 //! The forward pass of Mamba-2's scan.
 
 use super::head::{Head, load_states};
-use super::span::{Group, Window};
+use super::span::Group;
 use super::{Block, SPAN, Ssd};
 use crate::array::{Matrix, Output, Prefetcher, pieces};
-use crate::ops::common::Checkpoints;
+use crate::ops::common::{Checkpoints, Window};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
@@ -58,12 +58,12 @@ impl VectorKernel for Task<'_> {
 
         for steps in pieces(0..length, SPAN) {
             cancellation.check()?;
-            window.seek(ssd, block, steps.clone());
-            window.clear_masked(block, arrays.y);
+            block.seek(ssd, &mut window, steps.clone());
+            block.clear_masked(&window, arrays.y);
             for span in window.spans() {
                 group.load(ssd, block, &span);
                 for (state, h) in states.iter_mut().zip(block.heads.clone()) {
-                    span.aim(&mut prefetcher, &series, block, h, steps.end);
+                    block.aim(&mut prefetcher, &series, &span, h, steps.end);
                     head.load(ssd, block, &span, h);
                     head.decay_scores(&group, &span);
                     head.output(ssd, &group, &span, state, &mut y, &mut prefetcher);

@@ -5,9 +5,10 @@
 
 use std::f64::consts::LOG2_E;
 
-use super::span::{Group, Span};
+use super::span::Group;
 use super::{Block, SPAN, Ssd};
 use crate::array::{Accumulate, Matrix, Prefetcher, ProductShape, Structure, View};
+use crate::ops::common::Span;
 use crate::simd::{DType, Real, Vector, math};
 
 /// One value for each step of a span.

@@ -4,82 +4,18 @@ use std::ops::Range;
 
 use super::{Block, SPAN, Ssd};
 use crate::array::{Accumulate, Matrix, Output, Prefetcher, ProductShape, Structure, View};
-use crate::ops::common::Run;
+use crate::ops::common::{Span, Window};
 use crate::simd::Vector;
 
-/// Up to [`SPAN`] consecutive steps of a sequence, which resets divide into spans.
-#[derive(Default)]
-pub struct Window {
-    steps: Range<usize>,
-    runs: Vec<Run>,
-    has_state: bool,
-}
-
-/// The unmasked steps of a window from one reset to the next. They are loaded as adjacent rows of a
-/// matrix.
-#[derive(Clone, Copy)]
-pub struct Span<'a> {
-    origin: usize,
-    runs: &'a [Run],
-    pub count: usize,
-    /// False if the span starts from a zero state.
-    pub has_state: bool,
-}
-
-impl Window {
-    pub fn seek(&mut self, ssd: &Ssd, block: &Block, steps: Range<usize>) {
-        ssd.masks.runs(block.sequence * ssd.length() + steps.start, steps.len(), &mut self.runs);
-        self.has_state = steps.start > 0 || ssd.initial_state.is_some();
-        self.steps = steps;
-    }
-
-    pub fn spans(&self) -> impl DoubleEndedIterator<Item = Span<'_>> {
-        self.runs.chunk_by(|_, next| !next.reset).map(|runs| Span {
-            origin: self.steps.start,
-            runs,
-            count: runs.iter().map(|run| run.steps.len()).sum(),
-            has_state: self.has_state && !runs[0].reset,
-        })
+impl Block {
+    pub fn seek(&self, ssd: &Ssd, window: &mut Window, steps: Range<usize>) {
+        window.seek(&ssd.masks, self.sequence * ssd.length(), steps, ssd.initial_state.is_some());
     }
 
     /// Writes zeros to the block's part of a `(batch, length, heads, ..)` array on masked steps.
-    pub fn clear_masked(&self, block: &Block, array: Output) {
-        let (mut next, count) = (0, self.steps.len());
-        for run in
-            self.runs.iter().map(|run| run.steps.clone()).chain(std::iter::once(count..count))
-        {
-            for step in next..run.start {
-                let heads = array.at(0, block.sequence).at(0, self.steps.start + step);
-                let zeros = vec![0f32; heads.view().shape()[1]];
-                block.heads.clone().for_each(|head| heads.set_row(head, &zeros));
-            }
-            next = run.end;
-        }
-    }
-}
-
-impl Span<'_> {
-    /// Each row's step in the sequence.
-    pub fn steps(&self) -> impl Iterator<Item = usize> {
-        self.runs.iter().flat_map(|run| run.steps.clone()).map(|step| self.origin + step)
-    }
-
-    /// Loads the span's steps of a `(length, columns)` array.
-    #[inline(always)]
-    pub fn load<V: Vector>(&self, from: View, to: &mut Matrix<V>) {
-        let mut row = 0;
-        for Run { steps, .. } in self.runs {
-            from.load_rows(self.origin + steps.start, to, row..row + steps.len());
-            row += steps.len();
-        }
-    }
-
-    #[inline(always)]
-    pub fn store<V: Vector>(&self, from: &Matrix<V>, to: Output) {
-        let mut row = 0;
-        for Run { steps, .. } in self.runs {
-            to.store_rows(self.origin + steps.start, from, row..row + steps.len());
-            row += steps.len();
+    pub fn clear_masked(&self, window: &Window, array: Output) {
+        for head in self.heads.clone() {
+            window.clear_masked(array.at(2, head).at(0, self.sequence));
         }
     }
 
@@ -89,17 +25,17 @@ impl Span<'_> {
         &self,
         prefetcher: &mut Prefetcher,
         arrays: &[Option<View>],
-        block: &Block,
+        span: &Span,
         head: usize,
         next: usize,
     ) {
-        let (head, step) = match head + 1 < block.heads.end {
-            true => (head + 1, self.origin),
-            false => (block.heads.start, next),
+        let (head, step) = match head + 1 < self.heads.end {
+            true => (head + 1, span.origin),
+            false => (self.heads.start, next),
         };
         prefetcher.clear();
         for array in arrays.iter().flatten() {
-            prefetcher.add(array.at(2, head).at(0, block.sequence), step..step + SPAN);
+            prefetcher.add(array.at(2, head).at(0, self.sequence), step..step + SPAN);
         }
     }
 }
