@@ -21,6 +21,8 @@ mod _native {
     #[pymodule_export]
     use super::ops::conv::{conv_backward, conv_forward, conv_step};
     #[pymodule_export]
+    use super::ops::delta::{delta_backward, delta_forward, delta_step};
+    #[pymodule_export]
     use super::ops::fused_decode::token_step;
     #[pymodule_export]
     use super::ops::norm::{norm_backward, norm_forward};
@@ -37,6 +39,8 @@ mod _native {
 
     #[pymodule_export]
     const CHUNK: usize = vortex_core::runtime::CHUNK;
+    #[pymodule_export]
+    const MAX_GROWTH: f64 = vortex_core::ops::delta::MAX_GROWTH;
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");

@@ -50,12 +50,14 @@ pub enum Structure {
 
 /// How a product is combined with the values that the destination already holds.
 #[derive(Clone, Copy)]
-pub enum Accumulate<V> {
+pub enum Accumulate<'a, V: Vector> {
     Overwrite,
     Add,
     /// The old values are first multiplied by `high + low`, where `low` is the rounding error of
     /// `high`. The pair keeps a decay near 1 more precisely than one float could.
     ScaleAndAdd(V, V),
+    /// The same, with a `high` and a `low` for each row. Both slices are padded as the rows are.
+    ScaleRowsAndAdd(&'a [V::Scalar], &'a [V::Scalar]),
 }
 
 impl<V: Vector> Matrix<V> {
@@ -235,6 +237,13 @@ impl<V: Vector> Microkernel<'_, V> {
             }
         }
         for i in 0..ROWS {
+            let (high, low) = match accumulate {
+                Accumulate::ScaleAndAdd(high, low) => (high, low),
+                Accumulate::ScaleRowsAndAdd(high, low) => {
+                    (V::splat(high[row + i]), V::splat(low[row + i]))
+                }
+                _ => (V::zero(), V::zero()),
+            };
             for j in 0..W {
                 // SAFETY: the caller's promise.
                 let to =
@@ -242,9 +251,7 @@ impl<V: Vector> Microkernel<'_, V> {
                 *to = match accumulate {
                     Accumulate::Overwrite => sums[i][j],
                     Accumulate::Add => *to + sums[i][j],
-                    Accumulate::ScaleAndAdd(high, low) => {
-                        to.mul_add(high, to.mul_add(low, sums[i][j]))
-                    }
+                    _ => to.mul_add(high, to.mul_add(low, sums[i][j])),
                 };
             }
         }

@@ -2,6 +2,7 @@
 
 pub mod common;
 pub mod conv;
+pub mod delta;
 pub mod fused_decode;
 pub mod norm;
 pub mod scan;

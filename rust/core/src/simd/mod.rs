@@ -131,7 +131,7 @@ pub trait Real: Arithmetic + Default + Send + Sync + 'static {
 }
 
 /// `LANES` values of one [`Real`] type, laid out like an array of them.
-pub trait Vector: Arithmetic {
+pub trait Vector: Arithmetic + 'static {
     type Scalar: Real;
     const LANES: usize;
     /// The factor that [`Vector::scale`] divides by. The factor is 2 for types that build a power

@@ -219,7 +219,7 @@ impl<V: Vector> Head<V> {
     /// Makes a product first scale its destination, a state or a state's gradient, by the overall
     /// decay.
     #[inline(always)]
-    pub fn decayed(&self) -> Accumulate<V> {
+    pub fn decayed(&self) -> Accumulate<'static, V> {
         let high = V::Scalar::from_f64(self.overall);
         let error = self.overall - high.to_f64();
         Accumulate::ScaleAndAdd(
