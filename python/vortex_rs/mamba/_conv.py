@@ -8,7 +8,6 @@ from torch import Tensor
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import document_bounds, sequence_masks
-from vortex_rs.mamba._value_checks import refuse_repeats
 from vortex_rs.torch._ops import (
     CONV,
     CONV_STEP,
@@ -16,6 +15,7 @@ from vortex_rs.torch._ops import (
     ConvStepInputs,
     check_integers,
     check_tensors,
+    refuse_repeats,
     without_gradient,
 )
 

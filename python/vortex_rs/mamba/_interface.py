@@ -16,7 +16,7 @@ from vortex_rs.mamba._mixer_ops import (
     step_ssd,
 )
 from vortex_rs.mamba._originals import STAND_IN_MARK, is_original_imported
-from vortex_rs.mamba._value_checks import is_symbolic, may_be_true, require
+from vortex_rs.torch._ops import is_symbolic, may_be_true, require
 
 __all__ = [
     "SILU",

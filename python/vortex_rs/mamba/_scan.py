@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._core.shapes import check_groups, check_n, expect_axes, expect_shape
-from vortex_rs.mamba._value_checks import refuse_repeats
 from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (
     SCAN,
@@ -21,6 +20,7 @@ from vortex_rs.torch._ops import (
     check_integers,
     check_tensors,
     in_mamba_layout,
+    refuse_repeats,
     state_dtype,
     without_gradient,
 )

@@ -13,7 +13,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs.mamba._nn import files
 from vortex_rs.mamba._nn.backbone import MixerModel, init_weights
 from vortex_rs.mamba._nn.generation import GenerationMixin
-from vortex_rs.mamba._value_checks import require
+from vortex_rs.torch._ops import require
 
 _HEAD, _EMBEDDING = "lm_head.weight", "backbone.embedding.weight"
 

@@ -21,6 +21,7 @@ from vortex_rs.torch._ops.framework.modes import (
 )
 from vortex_rs.torch._ops.framework.no_gradient import without_gradient
 from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.values import is_symbolic, may_be_true, refuse_repeats, require
 from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
 from vortex_rs.torch._ops.scan.inputs import in_mamba_layout
@@ -52,8 +53,12 @@ __all__ = [
     "has_hooks",
     "in_mamba_layout",
     "is_hooked",
+    "is_symbolic",
     "is_transformed",
+    "may_be_true",
     "real_resets",
+    "refuse_repeats",
+    "require",
     "state_dtype",
     "unmasked",
     "without_gradient",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vortex_rs.torch._ops import is_transformed
+from vortex_rs.torch._ops.framework.modes import is_transformed
 
 
 def is_symbolic(tensor: Tensor) -> bool:
