@@ -13,6 +13,7 @@ from vortex_rs.atlas._groups import Groups
 # PyO3 lists every name that the extension adds, and stubtest compares that list with this one.
 __all__ = [
     "CHUNK",
+    "MAX_GROWTH",
     "GroupSums",
     "Histogram",
     "JointFit",
@@ -26,6 +27,9 @@ __all__ = [
     "conv_backward",
     "conv_forward",
     "conv_step",
+    "delta_backward",
+    "delta_forward",
+    "delta_step",
     "design_matrix",
     "distinct",
     "explain_bus_errors",
@@ -52,6 +56,7 @@ _Array = Any
 
 __version__: str
 CHUNK: int
+MAX_GROWTH: float
 
 def explain_bus_errors(line: bytes | None) -> None: ...
 def isa() -> str: ...
@@ -182,6 +187,24 @@ def ssd_backward(
     threads: Threads,
 ) -> None: ...
 def ssd_step(inputs: object, y: _Array, threads: Threads) -> None: ...
+def delta_forward(
+    inputs: object,
+    y: _Array,
+    final_state: _Array,
+    checkpoints: _Array | None,
+    interval: int,
+    threads: Threads,
+) -> None: ...
+def delta_backward(
+    inputs: object,
+    checkpoints: _Array,
+    interval: int,
+    grad_y: _Array,
+    grad_final_state: _Array | None,
+    gradients: object,
+    threads: Threads,
+) -> None: ...
+def delta_step(inputs: object, y: _Array, threads: Threads) -> None: ...
 def norm_forward(inputs: object, y: _Array, scale: _Array, threads: Threads) -> None: ...
 def norm_backward(
     inputs: object, grad_y: _Array, grad_scale: _Array | None, gradients: object, threads: Threads

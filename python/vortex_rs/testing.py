@@ -20,8 +20,8 @@ class ParityReport:
 
     Attributes:
         errors: `errors[case][tensor]` is max|error| / max|reference| in the worst channel, or for
-            `ssd_scan` the worst head. A tensor that lacks a batch axis or a channel axis, such as
-            the gradient of A or B, is measured as a whole.
+            `ssd_scan` and `delta_rule` the worst head. A tensor that lacks a batch axis or a
+            channel axis, such as the gradient of A or B, is measured as a whole.
         limits: The largest errors that pass, arranged like `errors`.
         exceptions: The message for each case that raised, or broke a rule such as a result's dtype.
     """
@@ -72,7 +72,8 @@ def check_parity(
     Args:
         scan: A backend's name, or a callable with the operator's arguments and results. It is
             not passed `backend`.
-        operator: The name of a function in `vortex_rs.torch`: "selective_scan" or "ssd_scan".
+        operator: The name of a function in `vortex_rs.torch`: "selective_scan", "ssd_scan" or
+            "delta_rule".
         device: Where to put the inputs: by default a backend's own device, else the CPU.
         gradients: False for a scan with no backward pass.
 

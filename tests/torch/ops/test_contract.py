@@ -311,7 +311,8 @@ class Problem:
     Attributes:
         x: The float inputs, by name.
         first: The name of the first of them.
-        parameters: The names of those without a batch axis.
+        parameters: The names of those without a batch axis. If there is none, the last of the
+            required inputs and the one after it stand in.
     """
 
     def __init__(self, spec, backend, name, length=None):
@@ -319,6 +320,8 @@ class Problem:
         self.x = {field.name: self.rest.pop(field.name) for field in floats}
         self.first, self.function = floats[0].name, on(spec, name)
         self.parameters = [field.name for field in floats if spec.batch_axis not in field.axes]
+        required = sum(not field.is_optional for field in floats)
+        self.parameters = self.parameters or list(self.x)[required - 1 : required + 1]
         self.weight = self.x[self.parameters[0]]
         self.two_inputs = torch.stack([self.x[self.first], self.x[self.first].roll(1, -1)])
 

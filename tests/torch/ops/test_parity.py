@@ -208,9 +208,11 @@ def test_the_command(monkeypatch):
         "conv_step",
         "ssd_scan",
         "ssd_step",
+        "delta_rule",
+        "delta_step",
         "norm",
     ]
-    assert list(backends["chunked"]["operators"]) == ["ssd_scan"]
+    assert list(backends["chunked"]["operators"]) == ["ssd_scan", "delta_rule"]
     assert all(operator["passed"] and operator["errors"] for operator in operators.values())
     assert all(each["available"] or each["reason"] for each in backends.values())
 

@@ -7,6 +7,8 @@ Callers check their users' arguments first, so that errors use the users' own na
 
 from vortex_rs._migrations.operators import define_backward_operators
 from vortex_rs.torch._ops.conv import CONV, CONV_STEP, ConvInputs, ConvResults, ConvStepInputs
+from vortex_rs.torch._ops.delta import DELTA, DELTA_STEP, DeltaInputs, DeltaStepInputs
+from vortex_rs.torch._ops.delta.inputs import check as check_delta_sizes
 from vortex_rs.torch._ops.framework.checks import (
     check_integers,
     check_tensors,
@@ -31,6 +33,8 @@ from vortex_rs.torch._ops.ssd.inputs import check as check_ssd_sizes
 __all__ = [
     "CONV",
     "CONV_STEP",
+    "DELTA",
+    "DELTA_STEP",
     "NORM",
     "SCAN",
     "SCAN_AS_MAMBA",
@@ -40,12 +44,15 @@ __all__ = [
     "ConvInputs",
     "ConvResults",
     "ConvStepInputs",
+    "DeltaInputs",
+    "DeltaStepInputs",
     "NormInputs",
     "ScanInputs",
     "ScanStepInputs",
     "SsdInputs",
     "SsdStepInputs",
     "can_bypass_dispatcher",
+    "check_delta_sizes",
     "check_integers",
     "check_ssd_sizes",
     "check_tensors",
@@ -65,6 +72,6 @@ __all__ = [
 ]
 
 # The index, which `vortex-rs parity` and the contract tests go through.
-OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, SSD_STEP, NORM)
+OPERATORS = (SCAN, SCAN_STEP, CONV, CONV_STEP, SSD, SSD_STEP, DELTA, DELTA_STEP, NORM)
 
 define_backward_operators()
