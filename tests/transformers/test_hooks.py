@@ -10,7 +10,7 @@ from transformers.models.mamba2 import modeling_mamba2
 
 from tests.checks import assert_near
 from tests.transformers.families import build
-from vortex_rs._transformers import hooks, mamba2
+from vortex_rs._transformers import conv, hooks, mamba2
 from vortex_rs.mamba import accelerate
 
 IDS = torch.arange(1, 12)[None]
@@ -92,8 +92,8 @@ def test_where_mamba_ssm_can_run_transformers_own_functions_do(monkeypatch, comp
     stock = build("mamba2", num_hidden_layers=1).train()
     model = accelerate(copy.deepcopy(stock))
     monkeypatch.setattr(hooks, "_has_kernels", lambda *arguments: True)
-    for name in ("ssd_scan", "continue_conv"):
-        monkeypatch.delattr(mamba2, name)
+    monkeypatch.delattr(mamba2, "ssd_scan")
+    monkeypatch.delattr(conv, "continue_conv")
     model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
     assert_near(model(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits, 1e-4)
 

@@ -7,19 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
+from vortex_rs._transformers import conv
+from vortex_rs._transformers.cache import can_step, continue_scan
 from vortex_rs._transformers.hooks import Replacement
 from vortex_rs._transformers.packing import MASKS_KWARG, masks_for_mixer
-from vortex_rs.mamba._interface import SILU, limits_dt, step_ssd
+from vortex_rs.mamba._interface import limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
-from vortex_rs.torch._submodules import is_plain_conv, is_plain_silu
-
-# The keyword under which `call_mixer` passes an activation that the kernel cannot apply itself.
-_ACTIVATION_KWARG = "vortex_rs_act"
+from vortex_rs.torch._submodules import is_plain_silu
 
 
 def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
@@ -31,30 +28,8 @@ def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) 
     kwargs["seq_idx"] = None if masks.reset is None else masks.reset.cumsum(1, dtype=torch.int32)
     if not is_plain_silu(mixer.act):
         # Not the module itself, which a device map would move if it found it among the arguments.
-        kwargs[_ACTIVATION_KWARG] = mixer.act.__call__
+        kwargs[conv.ACTIVATION_KWARG] = mixer.act.__call__
     return forward(mixer, **kwargs)
-
-
-def convolution(
-    conv1d: nn.Conv1d,
-    hidden_states: Tensor,
-    cache: Any,
-    layer_idx: int,
-    activation: str | None = None,
-    state_idx: int = 0,
-    **kwargs: Any,
-) -> Tensor:
-    if state_idx:
-        raise ValueError(f"state_idx is {state_idx}, but a Mamba-2 mixer has one convolution")
-    x, act = hidden_states.mT, kwargs.get(_ACTIVATION_KWARG)
-    masks, silu = masks_for_mixer(kwargs, x), act is None and activation in SILU
-    in_place = can_step(x, masks, cache, layer_idx)
-    u = continue_conv(conv1d, x, silu, masks, cache, layer_idx, in_place)
-    if act is not None:
-        u = act(u)
-    elif not silu and activation is not None:
-        u = ACT2FN[activation](u)
-    return u.mT
 
 
 def decline_fused_layer(*args: Any, **kwargs: Any) -> None:
@@ -101,33 +76,14 @@ def _step(
     return step_ssd(mixer, state, x, dt, A, B, C, mixer.time_step_limit)
 
 
-def _convolution_needs_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    conv1d, hidden_states, cache = args[:3]
-    if _would_drop_masks(hidden_states.mT, cache, kwargs):
-        return True
-    return _ACTIVATION_KWARG in kwargs or not is_plain_conv(conv1d)
-
-
 def _scan_needs_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     mixer, hidden_states, cache = args[0], args[1], args[5]
-    if _would_drop_masks(hidden_states, cache, kwargs):
+    if conv.would_drop_masks(hidden_states, cache, kwargs):
         return True
     return cache is not None and limits_dt(mixer.time_step_limit)
 
 
-def _would_drop_masks(series: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
-    """With other libraries' kernels, transformers ignores padding, and documents given a cache."""
-    masks = masks_for_mixer(kwargs, series)
-    return masks.mask is not None or (masks.reset is not None and cache is not None)
-
-
-HOOKS = {
-    "causal_conv1d_forward": Replacement(
-        convolution,
-        _convolution_needs_ours,
-        package="causal_conv1d",
-        inner_hooks=("causal_conv1d_fn", "causal_conv1d_update"),
-    ),
+HOOKS = conv.HOOKS | {
     "mamba2_scan_forward": Replacement(
         scan,
         _scan_needs_ours,
