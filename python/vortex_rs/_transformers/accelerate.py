@@ -12,7 +12,7 @@ Model = TypeVar("Model", bound="nn.Module")
 
 
 def accelerate(model: Model) -> Model:
-    """Makes a transformers model run its scans and convolutions on vortex-rs's kernels.
+    """Makes a transformers model run its recurrences and convolutions on vortex-rs's kernels.
 
     This applies to prefill, cached generation and training. The model then also keeps packed
     documents apart, and skips padding wherever it is. No other model changes. The manual's page

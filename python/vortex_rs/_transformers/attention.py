@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.masking_utils import create_causal_mask, find_first_full_attention_index
+from transformers.masking_utils import (
+    create_causal_mask,
+    create_sliding_window_causal_mask,
+    find_first_full_attention_index,
+)
 
-from vortex_rs._transformers.boundaries import positions_in
+from vortex_rs._transformers import attention_kinds as kinds
+from vortex_rs._transformers.boundaries import document_bounds, positions_in
 from vortex_rs.mamba._interface import (
     SequenceMasks,
     is_symbolic,
@@ -55,7 +60,7 @@ def read_mask(mask: Any, tokens: Tensor, cache: Any, notes: dict[str, Tensor]) -
             "pass an attention_mask that covers the cached tokens and the new ones",
         )
     if isinstance(mask, dict):
-        full, linear = mask.get("full_attention"), mask.get("linear_attention")
+        full, linear = mask.get("full_attention"), mask.get("linear_attention", mask.get("conv"))
         mask = full if isinstance(full, Tensor) else None
         if mask is None and linear is not None:
             return AttentionKeys(
@@ -103,6 +108,7 @@ def _read_pairs(allowed: Tensor, steps: Tensor) -> AttentionKeys:
 
 def separate_documents(
     model: Any,
+    kind: kinds.AttentionKind,
     kwargs: dict[str, Any],
     tokens: Tensor,
     cache: Any,
@@ -114,9 +120,11 @@ def separate_documents(
     changes: dict[str, Any] = {}
     left = {} if masks.mask is None else {"has_padding": _has_padding(masks.mask, notes)}
     positions = positions_in(kwargs, tokens)
+    config = model.config
+    _check_kind(kind, config, keys, masks, notes)
     if masks.reset is None and "start" not in notes:
         if positions is None:
-            changes["position_ids"] = _count_positions(keys, masks)
+            changes["position_ids"] = _count_positions(config, keys, masks)
         return changes, left
 
     # For each token, the step at which its document starts, or −1 if it began in an earlier call.
@@ -124,7 +132,7 @@ def separate_documents(
     local = keys.steps.new_full(shape, -1) if masks.reset is None else last_real(masks.reset)
     start, offset = _last_document(keys, notes, needs_offset=positions is None)
     starts = torch.where(local < 0, start, local + keys.steps[0])
-    counted = _count_positions(keys, masks).expand(shape)
+    counted = _count_positions(config, keys, masks).expand(shape)
     if positions is None:
         at_start = counted.gather(1, local.clamp(min=0))
         positions = torch.where(local < 0, counted + offset, counted - at_start)
@@ -143,11 +151,44 @@ def _has_padding(real: Tensor, notes: dict[str, Tensor]) -> Tensor:
     return (~real).any() | notes.get("has_padding", False)
 
 
-def _count_positions(keys: AttentionKeys, masks: SequenceMasks) -> Tensor:
-    """Positions that pause at padding, except on the left, which counts as in transformers."""
+def _check_kind(
+    kind: kinds.AttentionKind,
+    config: Any,
+    keys: AttentionKeys,
+    masks: SequenceMasks,
+    notes: dict[str, Tensor],
+) -> None:
+    """Refuses the padding and packing that this kind of attention would get wrong."""
+    if kind.skips_gaps(config):
+        return
+    visible, steps = keys.visible, keys.steps
+    if visible is not None:
+        visible = visible if masks.mask is None else visible.index_copy(1, steps, masks.mask)
+        kinds.refuse_gaps(visible, steps, masks.reset)
+    elif masks.mask is not None:
+        kinds.refuse_gaps(masks.mask, steps - steps[0], masks.reset)
+    if kind.scales_by_index:
+        is_shifted = torch.zeros_like(steps, dtype=torch.bool) | ("start" in notes)
+        if masks.reset is not None:
+            is_shifted = is_shifted | ((masks.reset & (steps > 0)).cumsum(1) > 0)
+        if visible is not None:
+            is_shifted = is_shifted | (visible.cumsum(1)[:, steps] <= steps)
+        elif masks.mask is not None:
+            is_shifted = is_shifted | ((~masks.mask).cumsum(1) > 0)
+        kinds.refuse_shifted(
+            config, steps, is_shifted & (True if masks.mask is None else masks.mask)
+        )
+
+
+def _count_positions(config: Any, keys: AttentionKeys, masks: SequenceMasks) -> Tensor:
+    """Positions that pause at padding. Padding on the left counts, as in transformers, unless that
+    would change the results.
+    """
     visible = _visible(keys, masks)
     if visible is None:
         return keys.steps[None]
+    if kinds.has_absolute_positions(config):
+        return (visible.cumsum(1)[:, keys.steps] - 1).clamp(min=0)
     skipped = (~visible & (visible.cumsum(1) > 0)).cumsum(1)
     return keys.steps - skipped[:, keys.steps]
 
@@ -192,29 +233,55 @@ def _attention_arguments(
     starts: Tensor,
 ) -> dict[str, Any]:
     """The arguments that hide from each token the keys before its entry in `starts`."""
-    given, kind = kwargs.get("attention_mask"), model.config._attn_implementation
-    full = given.get("full_attention") if isinstance(given, dict) else given
-    if full is None or (isinstance(full, Tensor) and full.ndim == 2):
+    config, given = model.config, kwargs.get("attention_mask")
+    if kinds.is_indexed(config):
+        if masks.reset is not None and may_be_true(starts > 0):
+            return kinds.indexed_arguments(config, tokens, keys.steps, masks, masks.reset)
+        require(starts <= 0, "indexed attention cannot continue a cache of packed documents")
+        return {"attention_mask": _visible(keys, masks), "cu_seq_lens_q": None}
+    found = {"linear_attention": masks.mask, "conv": masks.mask}
+    for name in ("full_attention", "sliding_attention")[: 1 + kinds.is_sliding(config)]:
+        own = given.get(name) if isinstance(given, dict) else given
+        if (mask := _document_mask(model, name, own, tokens, cache, keys, masks, starts)) is None:
+            return _flash_attention_arguments(config._attn_implementation, keys, masks, starts)
+        found[name] = mask
+    return {"attention_mask": found}
+
+
+def _document_mask(
+    model: Any,
+    name: str,
+    given: Any,
+    tokens: Tensor,
+    cache: Any,
+    keys: AttentionKeys,
+    masks: SequenceMasks,
+    starts: Tensor,
+) -> Any:
+    """The mask of one kind of attention layer, or None if its implementation takes no such mask."""
+    mask, kind, is_sliding = given, model.config._attn_implementation, name != "full_attention"
+    if given is None or (isinstance(given, Tensor) and given.ndim == 2):
+        create = create_sliding_window_causal_mask if is_sliding else create_causal_mask
         dtype = tokens.dtype if tokens.is_floating_point() else model.dtype
         embeds = tokens.new_empty((*tokens.shape[:2], 0), dtype=dtype)
         common = (model.config, embeds, _visible(keys, masks), cache)
         if kind == "flex_attention":
             first = keys.steps[0]
-            full = create_causal_mask(
-                *common, and_mask_function=lambda b, h, q, k: k >= starts[b, q - first]
-            )
-            return {"attention_mask": {"full_attention": full, "linear_attention": masks.mask}}
+            return create(*common, and_mask_function=lambda b, h, q, k: k >= starts[b, q - first])
         if kind in ("sdpa", "eager"):
-            full = create_causal_mask(*common, allow_is_causal_skip=False)
-    if not isinstance(full, Tensor) or full.ndim != 4:
-        return _flash_attention_arguments(kind, keys, masks, starts)
-    hidden = torch.arange(full.shape[3], device=starts.device) < starts[:, None, :, None]
+            mask = create(*common, allow_is_causal_skip=False)
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return None
+    indices = torch.arange(mask.shape[3], device=starts.device)
+    if is_sliding and cache is not None and True in cache.is_sliding:
+        # The cache has dropped the keys before the window.
+        indices = indices + cache.get_mask_sizes(tokens.shape[1], cache.is_sliding.index(True))[1]
+    hidden = indices < starts[:, None, :, None]
     if masks.mask is not None:
-        unseen = hidden.new_zeros((starts.shape[0], full.shape[3]))
-        hidden = hidden | unseen.index_copy(1, keys.steps, ~masks.mask)[:, None, None]
-    lowest = torch.finfo(full.dtype).min if full.is_floating_point() else False
-    full = torch.where(hidden, lowest, full)
-    return {"attention_mask": {"full_attention": full, "linear_attention": masks.mask}}
+        own = (indices - keys.steps[0]).clamp(-1, tokens.shape[1]) + 1
+        hidden = hidden | functional.pad(~masks.mask, (1, 1))[:, None, None, own]
+    lowest = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
+    return torch.where(hidden, lowest, mask)
 
 
 def _flash_attention_arguments(
@@ -233,8 +300,7 @@ def _flash_attention_arguments(
             f"attn_implementation={kind!r} cannot keep these packed documents apart; "
             "use 'sdpa', or FlashAttention with no padding and an empty cache"
         )
-    firsts = (starts == keys.steps).flatten().nonzero()[:, 0]
-    bounds = functional.pad(firsts, (0, 1), value=starts.numel()).int()
+    bounds = document_bounds(starts == keys.steps)
     longest = int(bounds.diff().max())
     return {
         "attention_mask": None,

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import Cache
 
 from vortex_rs._transformers import attention
+from vortex_rs._transformers.attention_kinds import AttentionKind
 from vortex_rs._transformers.boundaries import (
     first_real,
     positions_in,
@@ -39,10 +40,13 @@ def run(
     model: Any,
     kwargs: dict[str, Any],
     *,
-    is_hybrid: bool = False,
+    attention_kind: AttentionKind | None = None,
     drops_kwargs: bool = False,
 ) -> Any:
-    """Calls transformers' `forward` so that each document gives what it would give alone."""
+    """Calls transformers' `forward` so that each document gives what it would give alone.
+
+    `attention_kind` is None for a model with no attention layers.
+    """
     mask, kwargs = unpack(kwargs.get("attention_mask"), kwargs)
     kwargs = kwargs | {"attention_mask": mask}
     tokens = kwargs.get("input_ids")
@@ -50,7 +54,7 @@ def run(
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.shape[1]:
         return forward(model, **kwargs)
     cache = _cache_among([kwargs.get(name) for name in _CACHE_NAMES])
-    kwargs, masks, notes = _prepare(model, kwargs, tokens, cache, is_hybrid)
+    kwargs, masks, notes = _prepare(model, kwargs, tokens, cache, attention_kind)
     output = forward(model, **pack(kwargs) if drops_kwargs else kwargs)
 
     values = output if isinstance(output, tuple) else output.to_tuple()
@@ -67,13 +71,13 @@ def run(
 
 
 def _prepare(
-    model: Any, kwargs: dict[str, Any], tokens: Tensor, cache: Any, is_hybrid: bool
+    model: Any, kwargs: dict[str, Any], tokens: Tensor, cache: Any, kind: AttentionKind | None
 ) -> tuple[dict[str, Any], SequenceMasks, dict[str, Tensor]]:
     """The arguments for transformers' `forward`, the call's masks, and the notes to leave."""
     is_continued = cache is not None and _holds_tokens(cache)
     notes = getattr(cache, _NOTES, {}) if is_continued else {}
     mask, seq_idx, keys = kwargs["attention_mask"], kwargs.get("seq_idx"), None
-    if is_hybrid:
+    if kind is not None:
         keys = attention.read_mask(mask, tokens, cache if is_continued else None, notes)
     of_mask = SequenceMasks(None, real_tokens(mask, tokens)) if keys is None else keys.masks
     reset, real = read_masks(kwargs, tokens, of_mask.mask)
@@ -85,12 +89,12 @@ def _prepare(
     # before, so none of them can be kept as a note.
     is_replayed = cache is not None and is_symbolic(tokens) and seq_idx is None
     if is_replayed:
-        masks = _simplify_for_compiler(masks, tokens, is_hybrid)
+        masks = _simplify_for_compiler(masks, tokens, kind is not None)
 
     changes, new_notes = {"attention_mask": masks.mask}, _seq_idx_note(seq_idx, masks, notes)
-    if keys is not None:
+    if kind is not None and keys is not None:
         changes, more = attention.separate_documents(
-            model, kwargs, tokens, cache, keys, masks, notes
+            model, kind, kwargs, tokens, cache, keys, masks, notes
         )
         new_notes |= more
         if is_continued and not is_replayed:

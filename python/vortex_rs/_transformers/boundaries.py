@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vortex_rs._core.shapes import expect_shape
 from vortex_rs.mamba._interface import (
@@ -25,6 +26,10 @@ from vortex_rs.torch._ops import check_integers
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seqlens")
 # The arguments that can mark documents.
 MARKERS = ("seq_idx", "position_ids", *_CU_SEQLENS)
+# Qwen's `position_ids` may have a first axis, of an image's time, height and width. These do not
+# rise steadily, but all three are 0 only where a document starts. With any other size, the first
+# entry is the position in the text.
+_IMAGE_AXES = 3
 
 
 def real_tokens(attention_mask: Tensor | None, series: Tensor) -> Tensor | None:
@@ -55,8 +60,12 @@ def read_masks(arguments: Mapping[str, Any], series: Tensor, real: Tensor | None
             starts.append(_starts_at_bounds(name, arguments[name], series, real))
     positions = positions_in(arguments, series)
     if positions is not None and series.shape[1] > 1:
-        # torch 2.11 cannot compile `bool(starts)`.
-        restarts = _restarts(positions, real, allow_jumps=len(starts) > 0)
+        if arguments["position_ids"].shape[:-2] == (_IMAGE_AXES,):
+            restarts = (positions == 0) & ~first_real(series, real)
+            restarts = restarts if real is None else restarts & real
+        else:
+            # torch 2.11 cannot compile `bool(starts)`.
+            restarts = _restarts(positions, real, allow_jumps=len(starts) > 0)
         starts += [restarts] if may_be_true(restarts) else []
     reset = None
     for each in starts:
@@ -76,6 +85,8 @@ def positions_in(arguments: Mapping[str, Any], series: Tensor) -> Tensor | None:
     positions: Tensor | None = arguments.get("position_ids")
     if positions is None:
         return None
+    if positions.ndim == 3:
+        positions = positions.amax(0) if len(positions) == _IMAGE_AXES else positions[0]
     if positions.shape[:-1] in ((), (1,)):
         positions = positions.expand(series.shape[0], -1)
     expect_shape("position_ids", positions, "batch length", *series.shape[:2])
@@ -87,6 +98,13 @@ def first_real(series: Tensor, real: Tensor | None) -> Tensor:
     if real is None:
         return (torch.arange(series.shape[1], device=series.device) == 0).expand(series.shape[:2])
     return real & (real.cumsum(1) == 1)
+
+
+def document_bounds(starts: Tensor) -> Tensor:
+    """The index at which each document starts, counted across rows, and then the total length."""
+    is_first = starts.flatten()[1:]
+    inner = functional.pad(is_first.nonzero()[:, 0] + 1, (1, 0))
+    return functional.pad(inner, (0, 1), value=starts.numel()).int()
 
 
 def _restarts(positions: Tensor, real: Tensor | None, allow_jumps: bool) -> Tensor:

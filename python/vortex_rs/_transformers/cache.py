@@ -13,49 +13,69 @@ from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 
 
-def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
-    """Whether the step operators can take this call, and update the cache's states in place.
+def can_step_conv(x: Tensor, masks: SequenceMasks, cache: Any, layer: int, which: int = 0) -> bool:
+    """Whether the convolution's step operator can take this call, and update its state in place.
 
-    That needs one token, no gradient, and a cache that does not record its past states.
+    That needs one token, no gradient, and a cache that does not record its past states. `which`
+    picks one of the layer's convolutions, here and below.
     """
     if cache is None or x.shape[1] != 1 or torch.is_grad_enabled():
         return False
     if not masks.are_absent() or cache.is_recording_past(layer):
         return False
-    history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
-    if history is None or state is None:
+    history = cache.get_conv_state(layer, which)
+    return history is not None and history.shape[0] == x.shape[0] and history.device == x.device
+
+
+def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
+    """The same for a layer's convolution and its scan."""
+    if not can_step_conv(x, masks, cache, layer):
         return False
-    return bool(history.shape[0] == x.shape[0] and history.device == state.device == x.device)
+    state = cache.get_recurrent_state(layer)
+    return state is not None and state.device == x.device
 
 
 def continue_conv(
-    conv1d: Any, x: Tensor, silu: bool, masks: SequenceMasks, cache: Any, layer: int, in_place: bool
+    conv1d: Any,
+    x: Tensor,
+    silu: bool,
+    masks: SequenceMasks,
+    cache: Any,
+    layer: int,
+    in_place: bool,
+    which: int = 0,
 ) -> Tensor:
-    """Convolves `x`, (batch, length, dim). `in_place` is the result of `can_step`."""
+    """Convolves `x`, (batch, length, dim). `in_place` is the result of `can_step_conv`."""
     width = conv1d.weight.shape[-1]
-    state = cache.get_conv_state(layer) if in_place else None
+    state = cache.get_conv_state(layer, which) if in_place else None
     if state is not None and state.shape[1] == x.shape[2] and state.shape[2] >= width - 1:
         u = step_conv(conv1d, x, state, silu)
-        cache.increase_count(layer, state_idx=0)
+        cache.increase_count(layer, state_idx=which)
         return u
-    history = None if cache is None else _exchange_history(x, masks, width, cache, layer)
+    history = exchange_history(x, masks, width, cache, layer, which)
     return convolve(conv1d, x, history, *masks, silu=silu).y
 
 
-def _exchange_history(
-    x: Tensor, masks: SequenceMasks, width: int, cache: Any, layer: int
+def exchange_history(
+    x: Tensor, masks: SequenceMasks, width: int, cache: Any, layer: int, which: int, kept: int = 0
 ) -> Tensor | None:
-    """Puts `x` in the cache, and returns the cached inputs that came before it."""
+    """Puts `x` in the cache, if there is one, and returns the `width - 1` inputs before it.
+
+    `kept` is the number of inputs that the cache holds, if that is not `width`.
+    """
+    if cache is None:
+        return None
     is_plain = masks.are_absent()
     # A cache that records its past stores the tensor itself, which is overwritten below.
     is_kept = not is_plain and cache.is_recording_past(layer)
-    seen = cache.update_conv_state((x.clone() if is_kept else x).mT, layer, conv_kernel_size=width)
+    given = (x.clone() if is_kept else x).mT
+    seen = cache.update_conv_state(given, layer, which, conv_kernel_size=kept or width)
     before, history = seen.shape[2] - x.shape[1], None
     if before:
         history = seen[..., max(0, before - width + 1) : before]
         history = functional.pad(history, (max(0, width - 1 - before), 0))
     if not is_plain:
-        state = cache.get_conv_state(layer)
+        state = cache.get_conv_state(layer, which)
         state.copy_(_last_inputs(seen.clone() if is_kept else seen, masks, state.shape[2]))
     return history
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from vortex_rs._transformers import mamba1, mamba2
+from vortex_rs._transformers import conv, delta, dynamic_conv, mamba1, mamba2, ngrams
+from vortex_rs._transformers.attention_kinds import AttentionKind
 from vortex_rs._transformers.hooks import Replacement
 
 # Takes transformers' `forward`, the module, and every argument by name. Returns the call's result.
@@ -25,11 +26,13 @@ class MixerKind:
             something else, and so is left alone.
         wrapper: Prepares the arguments of transformers' `forward`, also in a user's subclass.
         hooks: What replaces each of the mixer's kernel hooks, by the hook's name.
+        methods: Further methods of the mixer to replace.
     """
 
     forward: Callable[..., Any] | None = None
     wrapper: Wrapper | None = None
     hooks: Mapping[str, Replacement] = field(default_factory=dict)
+    methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,73 +40,98 @@ class Family:
     """One of transformers' architectures.
 
     Attributes:
-        name: The prefix of its class names.
+        name: The prefix of its class names. The other fields give class names without it.
         model_type: Its folder in `transformers.models`.
-        mixer, mixer_kind: The name of its mixer's class, and how to switch that class.
-        has_attention: Whether it is a hybrid, whose attention must keep documents apart too.
-        drops_kwargs: The names of its classes whose `forward` does not pass keyword arguments on.
+        mixers: Its classes that mix tokens other than by attention, and how to switch each.
+        backbone: The class that holds its layers and makes their masks, if it takes any masks.
+        attention: None unless it is a hybrid, whose attention must keep documents apart too.
+        drops_kwargs: Its classes whose `forward` does not pass keyword arguments on.
+        has_zero_centred_norm: Whether its norm with no gate multiplies by 1 + weight.
     """
 
     name: str
     model_type: str
-    mixer: str
-    mixer_kind: MixerKind
-    has_attention: bool = True
+    mixers: Mapping[str, MixerKind]
+    backbone: str | None = "Model"
+    attention: AttentionKind | None = field(default_factory=AttentionKind)
     drops_kwargs: tuple[str, ...] = ()
+    has_zero_centred_norm: bool = False
 
     @property
     def module(self) -> str:
         return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
 
     @property
-    def roles(self) -> dict[str, Role]:
-        """The classes that `accelerate` changes, by name. A family need not have the gated norm."""
-        layers: dict[str, Role] = dict.fromkeys(self.drops_kwargs, "layer")
-        return layers | {
-            self.mixer: "mixer",
-            f"{self.name}RMSNorm": "norm",
-            f"{self.name}RMSNormGated": "norm",
-            f"{self.name}Model": "backbone",
-            f"{self.name}ForCausalLM": "head",
-        }
+    def hooks(self) -> dict[str, Replacement]:
+        return {name: each for kind in self.mixers.values() for name, each in kind.hooks.items()}
 
+    @property
+    def roles(self) -> dict[str, Role]:
+        """The classes that `accelerate` changes, by name. A family has only some of them."""
+        found: dict[str, Role] = dict.fromkeys(self.drops_kwargs, "layer")
+        found |= dict.fromkeys(self.mixers, "mixer") | dict.fromkeys(_NORMS, "norm")
+        if self.backbone is not None:
+            found |= {self.backbone: "backbone"} | dict.fromkeys(_HEADS, "head")
+        return {self.name + suffix: role for suffix, role in found.items()}
+
+
+_NORMS = ("RMSNorm", "RMSNormGated", "TextRMSNorm", "TextRMSNormGated")
+_HEADS = ("ForCausalLM", "ForConditionalGeneration")
 
 _MAMBA1 = MixerKind(forward=mamba1.make_forward())
 _MAMBA1_WITH_NORMS = MixerKind(forward=mamba1.make_forward(has_norms=True))
 _MAMBA1_WITH_HEADS = MixerKind(forward=mamba1.make_forward(has_heads=True))
 _MAMBA2 = MixerKind(wrapper=mamba2.call_mixer, hooks=mamba2.HOOKS)
+_DELTA_NET = MixerKind(wrapper=delta.call_mixer, hooks=delta.GATED_DELTA_NET_HOOKS)
+_KDA = MixerKind(wrapper=delta.call_mixer, hooks=delta.KDA_HOOKS)
+_CONV = MixerKind(wrapper=conv.call_mixer, hooks=conv.HOOKS)
+_DYNAMIC_CONV = MixerKind(wrapper=conv.call_mixer, hooks=dynamic_conv.HOOKS)
+_NGRAMS = MixerKind(wrapper=ngrams.call_layer, methods={"_short_conv": ngrams.short_conv})
+
+_PURE_MAMBA: dict[str, Any] = {"attention": None, "drops_kwargs": ("ForCausalLM", "Model")}
+_QWEN: dict[str, Any] = {"backbone": "TextModel", "has_zero_centred_norm": True}
+_QWEN4_MOE = {"TextGatedDeltaNet": _DELTA_NET, "TextPLELayer": _NGRAMS}
+_INKLING2 = {"ShortConvolution": _CONV, "DynamicShortConvolution": _DYNAMIC_CONV}
+_BIASED = AttentionKind(has_distance_bias=True)
 
 FAMILIES = (
+    Family("Mamba", "mamba", {"Mixer": _MAMBA1}, **_PURE_MAMBA),
+    Family("FalconMamba", "falcon_mamba", {"Mixer": _MAMBA1_WITH_NORMS}, **_PURE_MAMBA),
     Family(
-        "Mamba",
-        "mamba",
-        "MambaMixer",
-        _MAMBA1,
-        has_attention=False,
-        drops_kwargs=("MambaForCausalLM", "MambaModel"),
+        "Jamba", "jamba", {"MambaMixer": _MAMBA1_WITH_NORMS}, drops_kwargs=("MambaDecoderLayer",)
     ),
+    Family("Zamba", "zamba", {"MambaMixer": _MAMBA1_WITH_HEADS}),
+    Family("Mamba2", "mamba2", {"Mixer": _MAMBA2}, attention=None),
+    Family("Bamba", "bamba", {"Mixer": _MAMBA2}),
+    Family("FalconH1", "falcon_h1", {"Mixer": _MAMBA2}),
+    Family("GraniteMoeHybrid", "granitemoehybrid", {"MambaLayer": _MAMBA2}),
+    Family("NemotronH", "nemotron_h", {"Mamba2Mixer": _MAMBA2}),
+    Family("Zamba2", "zamba2", {"MambaMixer": _MAMBA2}),
+    Family("Qwen3Next", "qwen3_next", {"GatedDeltaNet": _DELTA_NET}, has_zero_centred_norm=True),
+    Family("Qwen3_5", "qwen3_5", {"GatedDeltaNet": _DELTA_NET}, **_QWEN),
+    Family("Qwen3_5Moe", "qwen3_5_moe", {"GatedDeltaNet": _DELTA_NET}, **_QWEN),
+    Family("Qwen4", "qwen4", {"TextGatedDeltaNet": _DELTA_NET}, **_QWEN),
+    Family("Qwen4Moe", "qwen4_moe", _QWEN4_MOE, **_QWEN),
+    Family("Qwen4Exp", "qwen4_exp", _QWEN4_MOE, **_QWEN),
+    Family("OlmoHybrid", "olmo_hybrid", {"GatedDeltaNet": _DELTA_NET}),
+    Family("LaraMini", "lara_mini", {"GatedDeltaNet": _DELTA_NET}),
+    Family("KimiLinear", "kimi_linear", {"DeltaAttention": _KDA}),
+    Family("Glm5Next", "glm5_next", {"TextLinearAttention": _KDA}, "TextModel"),
+    Family("BailingHybrid", "bailing_hybrid", {"DeltaAttention": _KDA}),
+    Family("Lfm2", "lfm2", {"ShortConv": _CONV}),
+    Family("Lfm2Moe", "lfm2_moe", {"ShortConv": _CONV}),
+    Family("Lfm3", "lfm3", {"ShortConv": _CONV}),
+    Family("LiquidCodec", "liquid_codec", {"ShortConv": _CONV}, backbone=None),
     Family(
-        "FalconMamba",
-        "falcon_mamba",
-        "FalconMambaMixer",
-        _MAMBA1_WITH_NORMS,
-        has_attention=False,
-        drops_kwargs=("FalconMambaForCausalLM", "FalconMambaModel"),
+        "Inkling",
+        "inkling",
+        {"ShortConvolution": _CONV},
+        "TextModel",
+        AttentionKind(has_distance_bias=True, scales_by_index=True),
+        drops_kwargs=("DecoderLayer",),
     ),
-    Family(
-        "Jamba",
-        "jamba",
-        "JambaMambaMixer",
-        _MAMBA1_WITH_NORMS,
-        drops_kwargs=("JambaMambaDecoderLayer",),
-    ),
-    Family("Zamba", "zamba", "ZambaMambaMixer", _MAMBA1_WITH_HEADS),
-    Family("Mamba2", "mamba2", "Mamba2Mixer", _MAMBA2, has_attention=False),
-    Family("Bamba", "bamba", "BambaMixer", _MAMBA2),
-    Family("FalconH1", "falcon_h1", "FalconH1Mixer", _MAMBA2),
-    Family("GraniteMoeHybrid", "granitemoehybrid", "GraniteMoeHybridMambaLayer", _MAMBA2),
-    Family("NemotronH", "nemotron_h", "NemotronHMamba2Mixer", _MAMBA2),
-    Family("Zamba2", "zamba2", "Zamba2MambaMixer", _MAMBA2),
+    Family("Inkling2", "inkling2", _INKLING2, "TextModel", _BIASED),
+    Family("Inkling2Loop", "inkling2_loop", _INKLING2, "TextModel", _BIASED),
 )
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
 _BY_CLASS = {
@@ -121,14 +149,18 @@ class Match(NamedTuple):
     role: Role
 
     @property
+    def mixer_kind(self) -> MixerKind:
+        return self.family.mixers[self.base.__name__.removeprefix(self.family.name)]
+
+    @property
     def replaces_forward(self) -> bool:
         """Whether our `forward` computes the result itself, and so suits no user's subclass."""
-        is_replaced_mixer = self.role == "mixer" and self.family.mixer_kind.forward is not None
+        is_replaced_mixer = self.role == "mixer" and self.mixer_kind.forward is not None
         return is_replaced_mixer or self.role == "norm"
 
     @property
     def drops_kwargs(self) -> bool:
-        return self.base.__name__ in self.family.drops_kwargs
+        return self.base.__name__.removeprefix(self.family.name) in self.family.drops_kwargs
 
 
 def find(cls: type[Any]) -> Match | None:

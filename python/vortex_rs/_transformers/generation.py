@@ -4,8 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from vortex_rs._transformers.attention_kinds import GAPS, AttentionKind
+from vortex_rs.mamba._interface import last_real
 
-def make_methods(base: Any) -> dict[str, Any]:
+
+def make_methods(base: Any, kind: AttentionKind | None) -> dict[str, Any]:
     """The methods that override those of `base`, a class that can `generate`."""
 
     def positions(model: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Any:
@@ -13,10 +16,11 @@ def make_methods(base: Any) -> dict[str, Any]:
 
         transformers gives padding position 0, and numbers new tokens on from the last position.
         """
+        found = base._prepare_position_ids_for_generation(model, inputs_tensor, model_kwargs)
         mask = model_kwargs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            return (mask.long().cumsum(1) - 1).clamp(min=0)
-        return base._prepare_position_ids_for_generation(model, inputs_tensor, model_kwargs)
+        if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape[1] != found.shape[-1]:
+            return found
+        return found.gather(-1, last_real(mask != 0).clamp(min=0).to(found.device).expand_as(found))
 
     def prefill(
         model: Any,
@@ -27,7 +31,10 @@ def make_methods(base: Any) -> dict[str, Any]:
         **kwargs: Any,
     ) -> Any:
         mask = model_kwargs.get("attention_mask")
-        if generation_config.prefill_chunk_size and mask is not None and not mask[:, -1].all():
+        ends_in_padding = isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, -1].all()
+        if ends_in_padding and kind and not kind.skips_gaps(model.config.get_text_config()):
+            raise ValueError(GAPS)
+        if ends_in_padding and generation_config.prefill_chunk_size:
             raise ValueError(
                 "with prefill_chunk_size, a prompt that is padded on the right may end before the "
                 "chunk from which its next token is drawn; pad on the left"

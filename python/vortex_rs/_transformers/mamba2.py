@@ -13,7 +13,7 @@ from vortex_rs._core.shapes import expect_shape
 from vortex_rs._transformers import conv
 from vortex_rs._transformers.cache import can_step, continue_scan
 from vortex_rs._transformers.hooks import Replacement
-from vortex_rs._transformers.packing import MASKS_KWARG, masks_for_mixer
+from vortex_rs._transformers.packing import masks_for_mixer
 from vortex_rs.mamba._interface import limits_dt, step_ssd
 from vortex_rs.torch import ssd_scan
 from vortex_rs.torch._submodules import is_plain_silu
@@ -21,11 +21,7 @@ from vortex_rs.torch._submodules import is_plain_silu
 
 def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
     """Calls transformers' `forward`, adding the masks and `mixer.act` for its hooks."""
-    masks = kwargs[MASKS_KWARG] = masks_for_mixer(
-        kwargs, kwargs["hidden_states"], kwargs.get("attention_mask")
-    )
-    # Other libraries' kernels know documents only by this argument.
-    kwargs["seq_idx"] = None if masks.reset is None else masks.reset.cumsum(1, dtype=torch.int32)
+    conv.add_masks(kwargs, kwargs["hidden_states"], kwargs.get("attention_mask"))
     if not is_plain_silu(mixer.act):
         # Not the module itself, which a device map would move if it found it among the arguments.
         kwargs[conv.ACTIVATION_KWARG] = mixer.act.__call__

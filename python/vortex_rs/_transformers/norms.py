@@ -1,4 +1,4 @@
-"""Runs the RMS norms of transformers' state-space families on our kernel, on a CPU.
+"""Runs the RMS norms of transformers' recurrent families on our kernel, on a CPU.
 
 The gated norms have no kernel hook, so each norm gets a subclass with another `forward`.
 """
@@ -9,16 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
+from vortex_rs.mamba._interface import SILU
 from vortex_rs.torch._ops import NORM, NormInputs
 
 
-def make_forward(base: Any) -> Callable[..., Any]:
-    """The `forward` for our subclass of the norm class `base`."""
+def make_forward(base: Any, is_zero_centred: bool) -> Callable[..., Any]:
+    """The `forward` for our subclass of the norm class `base`.
+
+    A zero-centred norm multiplies by 1 + weight.
+    """
 
     def forward(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
         if _kernel_applies(norm, hidden_states, gate):
-            return _normalise(norm, hidden_states, gate)
+            weight = 1 + norm.weight.float() if is_zero_centred else norm.weight
+            return _normalise(norm, hidden_states, weight, gate)
         return base.forward(norm, hidden_states, *([] if gate is None else [gate]))
 
     return forward
@@ -50,14 +56,19 @@ def _kernel_applies(norm: Any, x: Tensor, gate: Tensor | None) -> bool:
     return bool(weight.shape == x.shape[-1:] and x.dtype in (weight.dtype, torch.float32))
 
 
-def _normalise(norm: Any, x: Tensor, gate: Tensor | None) -> Tensor:
+def _normalise(norm: Any, x: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
     dim = x.shape[-1]
     options = vars(norm)
+    # The delta rule's norms name their gate's activation, and apply it last.
+    activation = options.get("activation")
+    if gate is not None and activation not in (None, *SILU):
+        return (_normalise(norm, x, weight, None) * ACT2FN[activation](gate.float())).to(x.dtype)
     size = options.get("group_size") or dim // options.get("n_groups", 1)
     shape, given = (dim // size, size), x.shape
     # Each view slows decoding, and one token in one group has the right shape already.
     if is_reshaped := given[1:] != shape:
         x, gate = x.reshape(-1, *shape), None if gate is None else gate.reshape(-1, *shape)
-    gates_last = options.get("norm_before_gate", False)
-    y = NORM(NormInputs(x, norm.weight.view(shape), gate, norm.variance_epsilon, gates_last)).y
+    gates_last = options.get("norm_before_gate", activation is not None)
+    eps = norm.variance_epsilon if "variance_epsilon" in options else norm.eps
+    y = NORM(NormInputs(x, weight.view(shape), gate, eps, gates_last)).y
     return y.view(given) if is_reshaped else y

@@ -16,16 +16,21 @@ def for_module(match: Match) -> dict[str, Any]:
     """The methods of our subclass of `match.base`."""
     base, family, role = match
     if role == "norm":
-        return {"forward": norms.make_forward(base)}
+        return {
+            "forward": norms.make_forward(
+                base, family.has_zero_centred_norm and "Gated" not in base.__name__
+            )
+        }
     if role == "mixer":
-        kind = family.mixer_kind
-        return {"forward": kind.forward if kind.wrapper is None else _wrap(base, kind.wrapper)}
+        kind = match.mixer_kind
+        forward = kind.forward if kind.wrapper is None else _wrap(base, kind.wrapper)
+        return {"forward": forward, **kind.methods}
     if role == "backbone":
         run = functools.partial(
-            backbone.run, is_hybrid=family.has_attention, drops_kwargs=match.drops_kwargs
+            backbone.run, attention_kind=family.attention, drops_kwargs=match.drops_kwargs
         )
         return {"forward": _wrap(base, run)}
-    methods = generation.make_methods(base)
+    methods = generation.make_methods(base, family.attention)
     if match.drops_kwargs:
         methods["forward"] = _wrap(base, _call_with_packed_kwargs)
     return methods
@@ -33,8 +38,8 @@ def for_module(match: Match) -> dict[str, Any]:
 
 def for_hook(base: Any, model_type: str) -> dict[str, Any]:
     """The methods of our subclass of a kernel hook's class."""
-    replacement = BY_MODEL_TYPE[model_type].mixer_kind.hooks[base.kernel_layer_name]
-    return {"forward": hooks.make_forward(base, replacement)}
+    replacement = BY_MODEL_TYPE[model_type].hooks[base.kernel_layer_name]
+    return hooks.make_methods(base, replacement)
 
 
 def _call_with_packed_kwargs(

@@ -44,7 +44,9 @@ def pack(kwargs: dict[str, Any]) -> dict[str, Any]:
     if not (carried := _to_carry(kwargs)):
         return kwargs
     others = {name: value for name, value in kwargs.items() if name not in carried}
-    return others | {"attention_mask": _Packed(kwargs.get("attention_mask"), carried)}
+    # Inkling's layers have a mask of their own for the convolutions.
+    name = "conv_mask" if "conv_mask" in kwargs else "attention_mask"
+    return others | {name: _Packed(kwargs.get(name), carried)}
 
 
 def unpack(attention_mask: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

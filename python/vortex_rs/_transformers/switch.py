@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from vortex_rs._transformers import backbone, families, hooks, norms
-from vortex_rs._transformers.families import Family, Match
+from vortex_rs._transformers.families import Match
 from vortex_rs._transformers.subclasses import (
     PACKING_PRE_HOOK,
     is_switched,
@@ -21,18 +21,18 @@ def switch_model(model: nn.Module) -> None:
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     found = _listed_modules(model)
     mixers = [
-        (module, match.family)
+        (module, match)
         for module, match in found
         if match.role == "mixer" and not _is_left_alone(module, match)
     ]
     if not mixers:
         names = ", ".join(family.name for family in families.FAMILIES)
         raise ValueError(f"model is a {type(model).__name__} with no layer to speed up ({names})")
-    for mixer, family in mixers:
-        hooks.check(mixer, family.mixer_kind.hooks)
+    for mixer, match in mixers:
+        hooks.check(mixer, match.mixer_kind.hooks)
 
-    for mixer, family in mixers:
-        _switch_hooks(mixer, family)
+    for mixer, match in mixers:
+        _switch_hooks(mixer, match)
     for module, match in found:
         if not is_switched(module) and (cls := _new_class(module, match)):
             _set_class(module, cls)
@@ -53,12 +53,12 @@ def _is_left_alone(module: nn.Module, match: Match) -> bool:
     return _unsharded_class(module) not in (match.base, subclass_of(match.base))
 
 
-def _switch_hooks(mixer: nn.Module, family: Family) -> None:
-    for name, replacement in family.mixer_kind.hooks.items():
+def _switch_hooks(mixer: nn.Module, match: Match) -> None:
+    for name, replacement in match.mixer_kind.hooks.items():
         own = vars(mixer)["_kernel_funcs"]
         if not is_switched(own[name]):
             inner_hooks = {inner: own[inner] for inner in replacement.inner_hooks}
-            switch_hook(family.model_type, own[name], inner_hooks)
+            switch_hook(match.family.model_type, own[name], inner_hooks)
 
 
 def _new_class(module: nn.Module, match: Match) -> type[Any] | None:

@@ -5,6 +5,7 @@ would skip an adapter, a pruning mask or a hook, so a submodule that has one is 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -89,26 +90,57 @@ def _call_module(
     reset: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    """Calls `conv1d` itself, which knows nothing of states, padding or documents. So each sequence
-    is given its history in front, no padding, and enough zeros between documents to separate them.
+    """Calls `conv1d` itself, so that its adapters and hooks run."""
+    _check_dilation_and_stride(conv1d)
+
+    def convolve(series: Tensor) -> Tensor:
+        length = series.shape[1]
+        y: Tensor = conv1d(series.mT.to(conv1d.weight.dtype))
+        if y.shape[2] not in (length, length + width - 1):
+            raise ValueError(
+                f"conv1d gave {y.shape[2]} steps for {length}, so it is not causal; "
+                f"expected a convolution with padding={width - 1}"
+            )
+        return y.mT[:, :length]
+
+    return call_causal(convolve, (x,), width - 1, history, reset, mask)
+
+
+def call_causal(
+    function: Callable[..., Tensor],
+    series: tuple[Tensor, ...],
+    reach: int,
+    history: Tensor | None,
+    reset: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    """Calls a causal function that knows nothing of states, padding or documents.
+
+    So each sequence is given its history in front, no padding, and enough zeros between documents
+    to separate them.
+
+    Args:
+        function: Takes the series, and gives a result for each step.
+        series: Each is (batch, length, channels). The function looks `reach` steps back in the
+            first, whose earlier steps are in `history`, and at the current step of the others.
     """
+    x, places = series[0], None
     if not x.numel():
         return x
-    _check_dilation_and_stride(conv1d)
-    series, places = x, None
     if reset is not None or mask is not None:
-        series, places = _separate_documents(x, width - 1, reset, mask)
-    if history is not None:
-        series = torch.cat([history[..., history.shape[2] + 1 - width :].mT.to(x.dtype), series], 1)
-    length = series.shape[1]
-    y: Tensor = conv1d(series.mT)
-    if y.shape[2] not in (length, length + width - 1):
-        raise ValueError(
-            f"conv1d gave {y.shape[2]} steps for {length}, so it is not causal; "
-            f"expected a convolution with padding={width - 1}"
+        places, length = _separate_documents(x, reach, reset, mask)
+        series = tuple(
+            each.new_zeros(len(x), length, each.shape[2]).scatter_add(
+                1, places.expand_as(each), unmasked(each, mask)
+            )
+            for each in series
         )
-    y = y.mT[:, 0 if history is None else width - 1 : length].to(x.dtype)
-    return y.contiguous() if places is None else unmasked(y.gather(1, places), mask)
+    if history is not None:
+        earlier = history[..., history.shape[2] - reach :].mT.to(x.dtype)
+        others = (functional.pad(each, (0, 0, reach, 0)) for each in series[1:])
+        series = (torch.cat([earlier, series[0]], 1), *others)
+    y = function(*series)[:, 0 if history is None else reach :].to(x.dtype)
+    return y.contiguous() if places is None else unmasked(y.gather(1, places.expand_as(x)), mask)
 
 
 def _check_dilation_and_stride(conv1d: nn.Module) -> None:
@@ -122,14 +154,15 @@ def _check_dilation_and_stride(conv1d: nn.Module) -> None:
 
 def _separate_documents(
     x: Tensor, gap: int, reset: Tensor | None, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The real steps, with `gap` zeros before each reset, and the index at which each step lies."""
-    (batch, length, dim), resets = x.shape, real_resets(reset, mask)
+) -> tuple[Tensor, int]:
+    """The index of each step, as (batch, length, 1), in a series that has no padding and `gap`
+    zeros before each reset, and the length of that series.
+    """
+    (batch, length, _), resets = x.shape, real_resets(reset, mask)
     steps = x.new_ones((batch, length), dtype=torch.int64) if mask is None else mask.long()
     if resets is not None:
         steps = steps + gap * resets
         # A compiled program cannot count the documents, and so leaves room for the most.
         length += gap * (length if torch.compiler.is_compiling() else int(resets.sum(1).max()))
     # A padded step shares the place of a real one, to which it adds 0.
-    places = (steps.cumsum(1) - 1).clamp(min=0)[..., None].expand(-1, -1, dim)
-    return x.new_zeros(batch, length, dim).scatter_add(1, places, unmasked(x, mask)), places
+    return (steps.cumsum(1) - 1).clamp(min=0)[..., None], length
