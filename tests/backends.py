@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from vortex_rs import _native
-from vortex_rs.torch import VortexSSM, _backends, selective_scan, ssd_scan, use_backend
+from vortex_rs.torch import VortexSSM, _backends, delta_rule, selective_scan, ssd_scan, use_backend
 from vortex_rs.torch._ops import SCAN
 
 # Each variant is a backend, and the environment that selects one of its code paths.
@@ -78,6 +78,9 @@ class Backend:
 
     def ssd(self, *args, **kwargs):
         return ssd_scan(*map(self.put, args), **self.put(kwargs), backend=self.name)
+
+    def delta(self, *args, **kwargs):
+        return delta_rule(*map(self.put, args), **self.put(kwargs), backend=self.name)
 
     def layer(self, *args, stable=False, **kwargs):
         """With weights large enough that the scan matters."""

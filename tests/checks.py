@@ -26,6 +26,10 @@ def assert_ssd_parity(backend, arguments, scan=None, **options):
     _assert_within_limits("ssd_scan", scan or backend.ssd, arguments, backend.device, **options)
 
 
+def assert_delta_parity(backend, arguments, **options):
+    _assert_within_limits("delta_rule", backend.delta, arguments, backend.device, **options)
+
+
 def _assert_within_limits(operator, *args, **options):
     errors = compare(specs()[operator], *args, **options)
     assert {name: pair for name, pair in errors.items() if pair[0] > pair[1]} == {}

@@ -23,6 +23,14 @@ SSD = (
     "Tensor? initial_state, Tensor? reset, Tensor? mask, bool dt_softplus, float dt_min, "
     "float dt_max"
 )
+DELTA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? beta, Tensor? initial_state, "
+    "Tensor? reset, Tensor? mask, float scale, bool normalize_qk"
+)
+DELTA_STEP = (
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) state, Tensor? g, Tensor? beta, float scale, "
+    "bool normalize_qk"
+)
 NORM = "Tensor x, Tensor weight, Tensor? z, float eps, bool norm_before_gate"
 SCAN_STEP = (
     "Tensor x, Tensor(a!) state, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
@@ -55,6 +63,9 @@ SCHEMAS = {
     "ssd": (f"bool keep, {SSD}", tensors(3)),
     "ssd_grad": (f"Tensor checkpoints, {GRADS}, {SSD}", tensors(9)),
     "ssd_step": (SCAN_STEP, "Tensor"),
+    "delta_rule": (f"bool keep, {DELTA}", tensors(3)),
+    "delta_rule_grad": (f"Tensor checkpoints, {GRADS}, {DELTA}", tensors(6)),
+    "delta_step": (DELTA_STEP, "Tensor"),
     "norm": (NORM, tensors(2)),
     "norm_grad": (f"Tensor grad_y, Tensor? grad_scale, {NORM}", tensors(3)),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -10,9 +11,20 @@ from peft import LoraConfig, get_peft_model
 
 import vortex_rs._transformers.cache
 from tests.checks import assert_near
-from tests.transformers.families import EACH_FAMILY, FAMILIES, SECOND_GENERATION, build
-from vortex_rs._transformers import families, mamba1, mamba2
+from tests.transformers.families import (
+    CONVOLUTION,
+    DELTA_RULE,
+    EACH_FAMILY,
+    FAMILIES,
+    FIRST_GENERATION,
+    SECOND_GENERATION,
+    STATE_SPACE,
+    build,
+    each_of,
+)
+from vortex_rs._transformers import delta, families, mamba1, mamba2
 from vortex_rs.mamba import accelerate
+from vortex_rs.torch import delta_rule
 
 IDS = torch.randint(1, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
@@ -24,7 +36,9 @@ def stock(request):
 
 
 def only(*names):
-    return pytest.mark.parametrize("stock", names, indirect=True)
+    return pytest.mark.parametrize(
+        "stock", each_of(names) if len(names) > 9 else names, indirect=True
+    )
 
 
 @pytest.fixture
@@ -44,10 +58,14 @@ def faster(stock):
 
 
 def logits_and_gradients(model, ids=IDS, **options):
-    out = model.train()(ids, labels=ids, use_cache=False, **options)
+    """Outputs at padding mean nothing, so they are neither compared nor trained on."""
+    mask = options.get("attention_mask")
+    real = ids >= 0 if mask is None else mask > 0
+    labels = ids.where(real & real.roll(1, 1), -100)
+    out = model.train()(ids, labels=labels, use_cache=False, **options)
     model.zero_grad()
     out.loss.backward()
-    return [out.logits, *(each.grad for each in model.parameters() if each.grad is not None)]
+    return [out.logits[real], *(each.grad for each in model.parameters() if each.grad is not None)]
 
 
 def assert_all_near(got, want):
@@ -127,6 +145,10 @@ def test_lora(stock, accelerate_first):
         # peft itself refuses `out_proj` in some families.
         is_allowed = stock.config.model_type in ("bamba", "granitemoehybrid", "zamba2", "jamba")
         targets = ["in_proj", "out_proj"][: 1 + is_allowed]
+        if model.config.model_type not in {kind for kind, _ in STATE_SPACE.values()}:
+            targets = r".*layers\.\d\.(linear_attn|self_attn|conv)\.\w*proj\w*(\.linear)?"
+            found = [name for name, each in model.named_modules() if type(each) is torch.nn.Linear]
+            targets = [name for name in found if re.fullmatch(targets, name)]
         config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
         return get_peft_model(model, config)
 
@@ -134,15 +156,19 @@ def test_lora(stock, accelerate_first):
     model = adapted(accelerate(original)) if accelerate_first else accelerate(adapted(original))
     want = logits_and_gradients(adapted(copy.deepcopy(stock)))
     assert_all_near(logits_and_gradients(model), want)
-    assert not torch.allclose(want[0], stock(IDS).logits, atol=0.01)
+    assert not torch.allclose(want[0], stock(IDS).logits.flatten(0, 1), atol=0.01)
     alone = model(IDS[:1, 5:], use_cache=False).logits
     assert_near(model(IDS[:1], use_cache=False, **packed([5, 8])).logits[:, 5:], alone, 1e-4)
 
 
+@only(*STATE_SPACE, *DELTA_RULE)
 def test_the_scan_matters_and_only_this_model_is_switched(stock, monkeypatch):
     model, want, scan, ssd = faster(stock), stock(IDS).logits, mamba1.SCAN, mamba2.ssd_scan
     monkeypatch.setattr(mamba1, "SCAN", lambda x: scan(x._replace(A=x.A * 2)))
     monkeypatch.setattr(mamba2, "ssd_scan", lambda x, dt, A, *r, **k: ssd(x, dt, A * 2, *r, **k))
+    monkeypatch.setattr(
+        delta, "delta_rule", lambda *x, **k: delta_rule(*x[:3], x[3] * 3, x[4], **k)
+    )
     assert (model(IDS).logits - want).abs().max() > 0.01 * want.abs().max()
     assert torch.equal(stock(IDS).logits, want)
 
@@ -194,7 +220,7 @@ def test_saving_copying_and_accelerating_again(stock, tmp_path):
     model = faster(stock)
     assert accelerate(model) is model
     model.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path)
     assert torch.equal(loaded(IDS).logits, stock(IDS).logits)
     want = model(IDS[:1], use_cache=False, **packed([5, 8])).logits
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(faster(stock)))):
@@ -204,7 +230,7 @@ def test_saving_copying_and_accelerating_again(stock, tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_a_loaded_model_stays_accelerated_through_train_and_eval(stock, tmp_path):
     stock.save_pretrained(tmp_path)
-    model = accelerate(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    model = accelerate(type(stock).from_pretrained(tmp_path))
     # transformers' own functions refuse or ignore `seq_idx`.
     for each in (model, copy.deepcopy(model)):
         for is_training in (True, False):
@@ -213,7 +239,9 @@ def test_a_loaded_model_stays_accelerated_through_train_and_eval(stock, tmp_path
 
 
 def test_every_family_in_the_table_is_tested():
-    assert {model_type for model_type, _ in FAMILIES.values()} == set(families.BY_MODEL_TYPE)
+    tested = {model_type.removesuffix("_text") for model_type, _ in FAMILIES.values()}
+    # The codec is no language model, and has a test of its own.
+    assert tested | {"liquid_codec"} == set(families.BY_MODEL_TYPE)
 
 
 def test_a_model_with_nothing_to_speed_up():
@@ -257,7 +285,7 @@ def test_a_first_generation_mixer_applies_its_own_activation(stock):
     assert_near(model(IDS).logits, stock(IDS).logits, 1e-4)
 
 
-def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
+def test_a_cached_token_takes_the_step_operators(stock, monkeypatch, request):
     model = faster(stock)
     with torch.no_grad():
         out = model(IDS[:, :-1], use_cache=True)
@@ -267,6 +295,7 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
     for module, name in (
         (mamba1, "SCAN"),
         (mamba2, "ssd_scan"),
+        (delta, "delta_rule"),
         (vortex_rs._transformers.cache, "convolve"),
     ):
         monkeypatch.delattr(module, name)
@@ -275,16 +304,16 @@ def test_a_cached_token_takes_the_step_operators(stock, monkeypatch):
     with torch.no_grad():
         got = model(IDS[:, -1:], use_cache=True, **{key: caches[1]}).logits
     # The first generation's step has the very bits of its scan.
-    is_exact = not hasattr(mixers(model)[0], "dt_bias")
+    is_exact = request.node.callspec.params["stock"] in FIRST_GENERATION
     old, new = (vars(cache.layers[0]) for cache in caches)
     states = [(new[name][0], old[name][0]) for name in ("conv_states", "recurrent_states")]
-    for pair in [(got, want), *states]:
+    for pair in [(got, want), *(each for each in states if each[1] is not None)]:
         assert torch.equal(*pair) or not is_exact
         assert_near(*pair)
     assert old["cumulative_length_linear"] == new["cumulative_length_linear"] == 13
 
 
-@only("mamba", "falcon", "jamba", "zamba", "mamba2")
+@only("mamba", "falcon", "jamba", "zamba", "mamba2", "qwen3_5")
 def test_per_sample_gradients(stock):
     model = faster(stock)
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
@@ -299,7 +328,7 @@ def test_per_sample_gradients(stock):
         assert_near(got[name][1], parameter.grad, 1e-3)
 
 
-@only("mamba", "jamba", "mamba2")
+@only("mamba", "jamba", "mamba2", "qwen3_5", "kimi", "lfm3", "inkling2")
 @pytest.mark.slow
 def test_it_compiles_whole(stock):
     torch.compiler.reset()
@@ -308,7 +337,8 @@ def test_it_compiles_whole(stock):
     assert_near(got[:, 5:], stock(IDS[:1, 5:]).logits, 1e-4)
 
 
-@only(*SECOND_GENERATION)
+@only(*SECOND_GENERATION, *DELTA_RULE, *CONVOLUTION)
 def test_every_norm_is_switched(stock):
-    norms = [type(each) for each in faster(stock).modules() if "RMSNorm" in type(each).__name__]
+    weighted = [type(each) for each in faster(stock).modules() if hasattr(each, "weight")]
+    norms = [kind for kind in weighted if "RMSNorm" in kind.__name__]
     assert {kind.__module__ for kind in norms} == {"vortex_rs._transformers.subclasses"}

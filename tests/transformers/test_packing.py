@@ -11,7 +11,14 @@ import transformers
 from transformers.masking_utils import flash_attention_mask
 
 from tests.checks import assert_near
-from tests.transformers.families import EACH_FAMILY, FAMILIES, build
+from tests.transformers.families import (
+    COUNTS_PADDING,
+    EACH_FAMILY,
+    FAMILIES,
+    HAS_INDEXER,
+    build,
+    each_of,
+)
 from vortex_rs.mamba import accelerate
 
 IDS = torch.randint(1, 50, (2, 14), generator=torch.Generator().manual_seed(1))
@@ -22,7 +29,14 @@ ROTARY = {"granite": {"position_embedding_type": "rope"}, "zamba2": {"use_mem_ro
 HYBRIDS = [name for name in FAMILIES if name not in ("mamba", "falcon", "mamba2")]
 
 each_family = pytest.mark.parametrize("family", EACH_FAMILY)
-each_kind = pytest.mark.parametrize("family", ["mamba", "mamba2", "jamba", "falcon_h1"])
+each_kind = pytest.mark.parametrize(
+    "family", ["mamba", "mamba2", "jamba", "falcon_h1", "qwen3_5", "lfm2"]
+)
+
+
+def all_but(names):
+    """`test_delta.py` tests that the others refuse such calls."""
+    return pytest.mark.parametrize("family", each_of(x for x in FAMILIES if x not in names))
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +93,7 @@ def test_the_loss_and_gradients_of_a_packed_batch(family):
     assert_same(got, want)
 
 
-@each_family
+@all_but(HAS_INDEXER)
 @pytest.mark.parametrize("marker", ["position_ids", "seq_idx"])
 def test_a_packed_row_in_chunks_and_then_more_tokens(family, marker):
     (model, alone), batch = models(family), collate(return_seq_idx=True)
@@ -92,7 +106,7 @@ def test_a_packed_row_in_chunks_and_then_more_tokens(family, marker):
     assert_same(torch.cat(logits, 1), alone(*DOCUMENTS))
 
 
-@pytest.mark.parametrize("family", ["jamba", "falcon_h1"])
+@pytest.mark.parametrize("family", ["jamba", "falcon_h1", "qwen3_5", "lfm3"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}])
 def test_generation_continues_the_last_document(family, options):
     model, options = models(family)[0], options | {"max_new_tokens": 6}
@@ -128,7 +142,7 @@ PADDINGS = torch.tensor(
 )
 
 
-@each_family
+@all_but(COUNTS_PADDING)
 @pytest.mark.parametrize("sizes", [[14], [8, 1, 1, 1, 3], [2] * 7])
 def test_padding_anywhere_is_skipped(family, sizes):
     (model, alone), real = models(family), PADDINGS.bool()
@@ -140,7 +154,7 @@ def test_padding_anywhere_is_skipped(family, sizes):
     assert_same(torch.cat(logits, 1)[real], want)
 
 
-@each_family
+@all_but(COUNTS_PADDING)
 def test_generation_from_prompts_that_are_padded_on_the_right(family):
     model, mask = models(family)[0], PADDINGS[:, :8]
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -165,12 +179,12 @@ def test_a_cache_that_records_its_past_skips_padding_too(family):
 
 @each_kind
 def test_a_mixer_that_is_called_alone_skips_padding(family):
-    mixer = next(each for each in models(family)[0].modules() if hasattr(each, "conv1d"))
+    mixer = next(each for each in models(family)[0].modules() if hasattr(each, "out_proj"))
     x, real = torch.randn(1, 14, 16, generator=torch.Generator().manual_seed(0)), PADDINGS[:1] > 0
     assert_same(mixer(x, attention_mask=real)[real], mixer(x[real][None]))
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", each_of(HYBRIDS))
 def test_cached_tokens_need_no_position_ids(family):
     model, alone = models(family)
     got = model(IDS[:, 9:], cache=model(IDS[:, :9], use_cache=True).cache).logits

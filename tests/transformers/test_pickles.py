@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tests.mamba.pickles import assert_public, round_trip
-from tests.transformers.families import EACH_FAMILY, build
+from tests.transformers.families import EACH_FAMILY, HAS_INDEXER, STATE_SPACE, build, each_of
 from vortex_rs._transformers.subclasses import PACKING_PRE_HOOK
 from vortex_rs.mamba import accelerate, restore_accelerated
 
@@ -30,7 +30,8 @@ def outline(model):
 @torch.no_grad()
 def test_a_model_and_its_cache_stay_as_they_were(family):
     model = accelerate(build(family))
-    first = model(IDS, use_cache=True, **PACKED)
+    marks = {} if family in HAS_INDEXER else PACKED
+    first = model(IDS, use_cache=True, **marks)
     cache, names = round_trip(first.cache)
     assert not names
     want = model(IDS[:, :1], cache=first.cache).logits
@@ -40,7 +41,7 @@ def test_a_model_and_its_cache_stay_as_they_were(family):
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (assert_public(model), saved, copy.deepcopy(model)):
         assert outline(twin) == outline(model)
-        assert torch.equal(twin(IDS, use_cache=True, **PACKED).logits, first.logits)
+        assert torch.equal(twin(IDS, use_cache=True, **marks).logits, first.logits)
         assert torch.equal(twin(IDS[:, :1], cache=copy.deepcopy(cache)).logits, want)
 
 
@@ -69,7 +70,7 @@ def old_name(module, name):
     return pickle.loads(f"cvortex_rs.mamba.{module}\n{name}\n.".encode())
 
 
-@pytest.mark.parametrize("family", EACH_FAMILY)
+@pytest.mark.parametrize("family", each_of(STATE_SPACE))
 def test_the_last_releases_names_give_todays_parts(family):
     stock, model = build(family), accelerate(build(family))
     for before, after in zip(stock.modules(), model.modules(), strict=True):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.checks import assert_parity, leaves
-from vortex_rs.torch import _ops, ssd_scan
+from vortex_rs.torch import _ops, delta_rule, ssd_scan
+from vortex_rs.torch._ops.delta import cases as delta_cases
 from vortex_rs.torch._ops.framework.cases import with_padding
 from vortex_rs.torch._ops.scan.cases import draw
 from vortex_rs.torch._ops.ssd import cases as ssd_cases
@@ -28,6 +29,12 @@ def test_the_selective_scan_keeps_no_more_than_u(kernel, n, length):
 def test_mamba_2s_scan_keeps_no_more_than_x(n, length):
     arguments = ssd_cases.draw((1, length, 2, 8), n)
     assert extra_bytes_saved(ssd_scan, arguments) <= arguments["x"].nbytes
+
+
+@pytest.mark.parametrize(("key_dim", "length"), [(16, 130), (128, 129), (130, 400)])
+def test_the_delta_rule_keeps_no_more_than_twice_a_16_bit_v(key_dim, length):
+    arguments = delta_cases.draw((1, length, 2, 8), key_dim, dtype=torch.bfloat16)
+    assert 0 < extra_bytes_saved(delta_rule, arguments) <= 2 * arguments["v"].nbytes
 
 
 @pytest.mark.parametrize(("length", "count"), [(65, 1), (128, 1), (129, 2)])
