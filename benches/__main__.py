@@ -24,6 +24,8 @@ CPU_SUITES = (
     "mamba",
     "ssd",
     "mamba2",
+    "delta",
+    "qwen",
     "stand_ins",
 )
 GPU_SUITES = ("gpu", "gpu_peers")

@@ -63,20 +63,24 @@ def train_products(layers: Layers) -> None:
         layer.zero_grad()
 
 
-def against_products(name: str, model: Any, targets: dict[str, float]) -> Iterator[Result]:
+def against_products(
+    name: str, model: Any, targets: dict[str, float], rounds: int = 7
+) -> Iterator[Result]:
     ids, dtype = tokens(), str(model.dtype).removeprefix("torch.")
     # Without instructions for bfloat16, torch's products take a minute for one training step.
     is_slow = model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
+    def target(work: str) -> dict[str, float]:
+        return {"at_most": targets[work]} if work in targets else {}
+
     def row(work: str, top: float, bottom: float) -> Result:
-        target = {"at_most": targets[work]} if work in targets else {}
-        return times(f"{name} {work} / products, {dtype}", top, bottom, **target)
+        return times(f"{name} {work} / products, {dtype}", top, bottom, **target(work))
 
     def timed(work: Call, rounds: int, burst: float) -> list[float]:
         calls = {"model": work, "products": partial(products, linear_layers(model, work))}
         return list(race(calls, rounds, burst).values())
 
-    yield row("prefill", *timed(partial(prefill, model, ids), 3 if is_slow else 7, 0.01))
+    yield row("prefill", *timed(partial(prefill, model, ids), 3 if is_slow else rounds, 0.01))
     with torch.no_grad():
         cache = model.eval()(ids[:, :8], use_cache=True).cache
         took = timed(partial(model, ids[:, :1], cache=cache, use_cache=True), 15, 0.3)
@@ -87,6 +91,7 @@ def against_products(name: str, model: Any, targets: dict[str, float]) -> Iterat
         "forward": partial(products, layers),
         "both": partial(train_products, layers),
     }
-    whole, forward, both = race(calls, 1 if is_slow else 7, burst=0.01).values()
+    whole, forward, both = race(calls, 1 if is_slow else rounds, burst=0.01).values()
     yield row("training", whole, 3 * forward)
-    yield times("the same / training the linear layers alone", whole, both)
+    work = "the same / training the linear layers alone"
+    yield times(work, whole, both, **target("training the layers"))

@@ -13,6 +13,7 @@ from vortex_rs.atlas._groups import Groups
 # PyO3 lists every name that the extension adds, and stubtest compares that list with this one.
 __all__ = [
     "CHUNK",
+    "GENTLE_GROWTH",
     "MAX_GROWTH",
     "GroupSums",
     "Histogram",
@@ -56,6 +57,7 @@ _Array = Any
 
 __version__: str
 CHUNK: int
+GENTLE_GROWTH: float
 MAX_GROWTH: float
 
 def explain_bus_errors(line: bytes | None) -> None: ...

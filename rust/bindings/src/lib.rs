@@ -40,6 +40,8 @@ mod _native {
     #[pymodule_export]
     const CHUNK: usize = vortex_core::runtime::CHUNK;
     #[pymodule_export]
+    const GENTLE_GROWTH: f64 = vortex_core::ops::delta::GENTLE_GROWTH;
+    #[pymodule_export]
     const MAX_GROWTH: f64 = vortex_core::ops::delta::MAX_GROWTH;
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

@@ -161,6 +161,17 @@ def test_growth_is_right_or_refused(backend, decay):
         assert_delta_parity(backend, growing((slice(None), 0.4)) | masks, gradients=False)
 
 
+@each_variant
+@pytest.mark.parametrize("g", [0.045, 0.12, 1.0])
+def test_growth_that_each_update_cancels_costs_no_digits(variant, g):
+    v = torch.randn(1, 44, 1, 1, generator=torch.Generator().manual_seed(0))
+    steps = torch.arange(44)[None, :, None]
+    arguments = ones(44, v=v, g=each_step(44, g) * (steps < 16 if g == 0.12 else 1))
+    y, _, _, _, grad_v, _ = results_and_gradients(variant.delta, arguments)
+    assert_near(y, v)
+    assert_near(grad_v[:, :-1], v.cos()[:, :-1])
+
+
 def test_the_reference_and_the_step_overflow():
     arguments = ones(3, g=each_step(3, 50), beta=each_step(3, 0.5))
     assert not delta_rule(**arguments, backend="reference")[0][0, 2].isfinite()

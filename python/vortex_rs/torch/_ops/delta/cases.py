@@ -64,7 +64,8 @@ def cases() -> Iterator[tuple[str, Arguments]]:
     sudden = full | {"g": g - 1e5 * reset[..., None, None]}
     yield "sudden decays", sudden
     yield "sudden decays by head", by_head(sudden)
-    yield "growth", full | {"g": g + 0.05}
+    yield "growth", full | {"g": g + 0.01}
+    yield "steep growth", full | {"g": g + 0.1}
     # Each step reflects the state, in nearly the same direction.
     yield "beta of 2", full | {"k": k[:, :1] + k / 4, "beta": torch.full_like(beta, 2)}
     yield "reset", by_head(full) | {"reset": reset}

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vortex_rs._native import MAX_GROWTH
+from vortex_rs._native import GENTLE_GROWTH, MAX_GROWTH
 from vortex_rs.torch._ops.delta import reference
 from vortex_rs.torch._ops.delta.inputs import DeltaInputs, DeltaResults
 from vortex_rs.torch._ops.framework.padding import real_resets
-from vortex_rs.torch._ops.framework.values import may_be_true, require
+from vortex_rs.torch._ops.framework.values import is_symbolic, may_be_true, require
 
 # A power of 2.
 CHUNK = 64
@@ -40,7 +40,8 @@ def _scan(given: DeltaInputs) -> DeltaResults:
     g = g.masked_fill(g.isnan(), 0)
     if resets is not None:
         g = torch.where(resets[..., None, None], -torch.inf, g)
-    _check_growth(g.detach())
+    if not _grows_gently(g.detach()):
+        return reference.scan(given)
 
     q, k, v, g, beta = map(_in_chunks, (q, k, v, g, beta[..., None]))
     of_queries, of_keys = _scores(torch.stack([q, k]), k, g)
@@ -76,16 +77,23 @@ def _reached_by_nan(
     return latest >= torch.where(resets[..., None, None], steps, -1).cummax(1).values
 
 
-def _check_growth(g: Tensor) -> None:
+def _grows_gently(g: Tensor) -> bool:
+    """Whether a chunk's steps can be taken together. Within a chunk, the growth from a positive g
+    would magnify rounding errors, even where the updates keep the state itself small.
+    """
     if not may_be_true(g > 0):
-        return
+        return True
     # Any smaller g ends a run of growth just as well, and would only cost the sums digits.
     sums = g.clamp(-2 * MAX_GROWTH, 2 * MAX_GROWTH).cumsum(1)
+    growth = sums - sums.cummin(1).values.clamp(max=0)
+    # Compiled code cannot turn to the reference.
+    limit = GENTLE_GROWTH if is_symbolic(g) else MAX_GROWTH
     require(
-        sums - sums.cummin(1).values.clamp(max=0) <= MAX_GROWTH,
-        f"g adds up to more than {MAX_GROWTH:g} over some consecutive steps, so the state could "
-        "overflow; g is the log of the decay, and is expected to be at most 0",
+        growth <= limit,
+        f"g adds up to more than {limit:g} over some consecutive steps; "
+        "g is the log of the decay, and is expected to be at most 0",
     )
+    return is_symbolic(g) or not may_be_true(growth > GENTLE_GROWTH)
 
 
 def _in_chunks(series: Tensor) -> Tensor:

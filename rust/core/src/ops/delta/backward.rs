@@ -7,11 +7,13 @@
 use std::ops::Range;
 
 use super::backward_span::BackwardPass;
+use super::decays::Growth;
 use super::span::{HeadSpan, Scratch};
-use super::{DeltaRule, FLUSH_EVERY, Head, SPAN, sum_lanes};
+use super::{DeltaRule, FLUSH_EVERY, Head, SPAN, WINDOW_SIZES, sum_lanes};
 use crate::array::{Matrix, Output, View, pieces};
 use crate::ops::common::{Checkpoints, GradientSums, Span, Window};
 use crate::runtime::error::Result;
+use crate::runtime::memory;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel, math};
@@ -57,6 +59,7 @@ struct Task<'a> {
 /// A task's working memory.
 struct Memory<V: Vector> {
     window: Window,
+    window_size: usize,
     scratch: Scratch<V>,
     pass: BackwardPass<V>,
     /// For each window of an interval: the state before it, and its last span, solved.
@@ -83,12 +86,28 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
+        for size in WINDOW_SIZES {
+            if self.in_windows::<V>(size)?.was_gentle() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn in_windows<V: Vector>(&self, size: usize) -> Result<Growth<V>> {
         let Task { rule, arrays, sequence, key_head, .. } = *self;
         let (length, key_dim, value_dim) = (rule.length(), rule.key_dim(), rule.v.shape()[3]);
         let (grad, group) = (arrays.grad, rule.group_size());
-        let windows = arrays.checkpoints.interval.min(length).div_ceil(SPAN);
+        let windows = arrays.checkpoints.interval.min(length).div_ceil(size);
+        if size == 1 {
+            memory::require(windows * (key_dim + 8 * SPAN) * (value_dim + 8 * SPAN))?;
+        }
         let mut memory = Memory::<V> {
             window: Window::default(),
+            window_size: size,
             scratch: Scratch::new(key_dim, value_dim),
             pass: BackwardPass::new(key_dim, value_dim),
             states: vec![Matrix::zeros(key_dim, value_dim); windows],
@@ -119,11 +138,9 @@ impl VectorKernel for Task<'_> {
             };
             self.backward_head(h, &targets, &mut memory)?;
         }
-        Ok(())
+        Ok(memory.scratch.growth)
     }
-}
 
-impl Task<'_> {
     fn series<'a>(&self, array: Output<'a>, head: usize) -> Output<'a> {
         array.at(2, head).at(0, self.sequence)
     }
@@ -147,7 +164,7 @@ impl Task<'_> {
             };
             head.load_state(first, &mut memory.states[0]);
             self.recompute(&head, whole.clone(), memory)?;
-            for (index, steps) in pieces(whole.clone(), SPAN).enumerate().rev() {
+            for (index, steps) in pieces(whole.clone(), memory.window_size).enumerate().rev() {
                 let prefetcher = &mut memory.scratch.prefetcher;
                 prefetcher.clear();
                 if index == 0 {
@@ -178,8 +195,8 @@ impl Task<'_> {
         whole: Range<usize>,
         memory: &mut Memory<V>,
     ) -> Result<()> {
-        let Memory { window, scratch, states, spans, .. } = memory;
-        for (index, steps) in pieces(whole.clone(), SPAN).enumerate() {
+        let Memory { window, window_size, scratch, states, spans, .. } = memory;
+        for (index, steps) in pieces(whole.clone(), *window_size).enumerate() {
             self.cancellation.check_before(3 * SPAN * head.key_dim() * head.value_dim())?;
             head.seek(window, steps.clone());
             scratch.prefetcher.clear();
@@ -212,7 +229,7 @@ fn find_errors<V: Vector>(
     state: &Matrix<V>,
     scratch: &mut Scratch<V>,
 ) -> Result<()> {
-    // The spans do not come in order, and the forward pass has checked the growth.
+    // The spans do not come in order, and the forward pass has checked the longer runs.
     scratch.growth.clear();
     current.load(head, span, scratch)?;
     current.solve::<false>(head, span, state, scratch);
@@ -228,7 +245,7 @@ fn backward_window<V: Vector>(
     targets: &Targets,
     memory: &mut Memory<V>,
 ) -> Result<()> {
-    let Memory { window, scratch, pass, states, spans, grad_state, earlier } = memory;
+    let Memory { window, scratch, pass, states, spans, grad_state, earlier, .. } = memory;
     let (current, state) = (&mut spans[index], &states[index]);
     head.seek(window, steps);
     for array in targets.written() {

@@ -14,6 +14,9 @@ use crate::simd::{DType, MAX_LANES, Real, Vector, math, outlined};
 /// The most that the g of any consecutive steps may add up to. Within it no product of decays
 /// overflows, and no decay that counts as 0 would have left a visible part of the state.
 pub const MAX_GROWTH: f64 = 50.0;
+/// The most for which steps are taken together. The updates can cancel the growth of a state at
+/// each step. Over a span, they would cancel it only after it had magnified the rounding errors.
+pub const GENTLE_GROWTH: f64 = 2.0;
 
 /// `value * decay`, rounded to a multiple of about 1e-31 so that it is never denormal. Adding and
 /// subtracting a tiny number does that in one more operation, where a comparison would take three.
@@ -33,18 +36,26 @@ pub struct Decays<V: Vector> {
     low: Vec<V::Scalar>,
 }
 
-/// For each channel, the largest sum of g over steps that end with the latest one.
-pub struct Growth<V>(Vec<V>);
+pub struct Growth<V> {
+    /// For each channel, the largest sum of g over steps that end with the latest one.
+    latest: Vec<V>,
+    /// The largest so far.
+    peak: f64,
+}
 
 impl<V: Vector> Growth<V> {
     #[inline(always)]
     pub fn new(key_dim: usize) -> Self {
-        Growth(vec![V::zero(); key_dim.div_ceil(V::LANES)])
+        Growth { latest: vec![V::zero(); key_dim.div_ceil(V::LANES)], peak: 0.0 }
     }
 
     #[inline(always)]
     pub fn clear(&mut self) {
-        self.0.fill(V::zero());
+        self.latest.fill(V::zero());
+    }
+
+    pub fn was_gentle(&self) -> bool {
+        self.peak <= GENTLE_GROWTH
     }
 }
 
@@ -70,13 +81,14 @@ impl<V: Vector> Decays<V> {
                 for (log, step) in logs.iter_mut().zip(span.steps()) {
                     *log = Real::from_f64(g.get(step, 0));
                 }
-                self.set_for_all_channels(logs, span.count, &mut growth.0[0])
+                self.set_for_all_channels(logs, span.count, &mut growth.latest[0])
             } else {
                 span.load(g, &mut self.each);
                 self.exponentiate(span.count, growth)
             }
         });
-        if most.lanes().iter().any(|lane| lane.to_f64() > MAX_GROWTH) {
+        growth.peak = most.lanes().iter().fold(growth.peak, |peak, lane| peak.max(lane.to_f64()));
+        if growth.peak > MAX_GROWTH {
             return Err(Error::Invalid(format!(
                 "g adds up to more than {MAX_GROWTH} over some consecutive steps, so the state \
                  could overflow; g is the log of the decay, and is expected to be at most 0"
@@ -113,7 +125,9 @@ impl<V: Vector> Decays<V> {
         self.total.fill(V::zero());
         for t in 0..count {
             let (row, mut largest) = (&mut self.each[t], V::zero());
-            for ((log, total), growth) in row.iter_mut().zip(&mut self.total).zip(&mut growth.0) {
+            for ((log, total), growth) in
+                row.iter_mut().zip(&mut self.total).zip(&mut growth.latest)
+            {
                 *total = *total + *log;
                 grow(growth, &mut largest, *log);
                 *log = *log * V::constant(LOG2_E);

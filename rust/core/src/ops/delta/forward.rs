@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::decays::Growth;
 use super::span::{HeadSpan, Scratch};
-use super::{DeltaRule, FLUSH_EVERY, SPAN};
+use super::{DeltaRule, FLUSH_EVERY, WINDOW_SIZES};
 use crate::array::{Matrix, Output, pieces};
 use crate::ops::common::{Checkpoints, Window};
 use crate::runtime::error::Result;
@@ -23,7 +24,7 @@ pub struct Forward<'a> {
     /// `(batch, heads, key_dim, value_dim)`.
     pub final_state: Output<'a>,
     /// `(batch · intervals, heads, key_dim, value_dim)`, with an interval that is a multiple of
-    /// [`SPAN`]. The last interval has no checkpoint.
+    /// [`super::SPAN`]. The last interval has no checkpoint.
     pub checkpoints: Option<Checkpoints<Output<'a>>>,
 }
 
@@ -65,6 +66,18 @@ impl VectorKernel for Task<'_> {
 
     #[inline(always)]
     fn run<V: Vector>(&self) -> Result<()> {
+        for size in WINDOW_SIZES {
+            if self.in_windows::<V>(size)?.was_gentle() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn in_windows<V: Vector>(&self, size: usize) -> Result<Growth<V>> {
         let Task { rule, arrays, sequence, columns, cancellation, .. } = *self;
         let head = rule.head(sequence, self.head, columns.clone());
         let y = arrays.y.at(2, self.head).at(0, sequence).part(1, columns.clone());
@@ -74,8 +87,8 @@ impl VectorKernel for Task<'_> {
         let (mut current, mut window) = (HeadSpan::new(key_dim, value_dim), Window::default());
         let mut scratch = Scratch::new(key_dim, value_dim);
 
-        for steps in pieces(0..length, SPAN) {
-            cancellation.check_before(SPAN * key_dim * value_dim)?;
+        for steps in pieces(0..length, size) {
+            cancellation.check_before(size * key_dim * value_dim)?;
             head.seek(&mut window, steps.clone());
             window.clear_masked(y);
             scratch.prefetcher.clear();
@@ -99,6 +112,6 @@ impl VectorKernel for Task<'_> {
             }
         }
         self.state_in(arrays.final_state, sequence).store_rows(0, &state, 0..key_dim);
-        Ok(())
+        Ok(scratch.growth)
     }
 }

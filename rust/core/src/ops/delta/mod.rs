@@ -19,7 +19,7 @@ mod step;
 use std::ops::Range;
 
 pub use backward::{Backward, Gradients, backward};
-pub use decays::MAX_GROWTH;
+pub use decays::{GENTLE_GROWTH, MAX_GROWTH};
 pub use forward::{Forward, forward};
 pub use step::{Step, step};
 
@@ -29,6 +29,8 @@ use crate::simd::Vector;
 
 /// The most steps in a span. The work within a span grows with the square of its length.
 pub const SPAN: usize = 16;
+/// A task takes windows of the first size. If it met more than [`GENTLE_GROWTH`], it starts again.
+const WINDOW_SIZES: [usize; 2] = [SPAN, 1];
 /// Steps between two flushes of nearly denormal states.
 const FLUSH_EVERY: usize = 16 * SPAN;
 /// What is added to a sum of squares before q or k is divided by its root.
