@@ -85,15 +85,16 @@ DELTA_RULE = {
     ),
     "kimi": ("kimi_linear", KIMI | {"qk_rope_head_dim": 4}),
     "glm": ("glm5_next_text", GLM),
-    "bailing": ("bailing_hybrid", LATENT | {"qk_rope_head_dim": 4, "head_dim": 6}),
+    "bailing": ("bailing_hybrid", LATENT | {"qk_rope_head_dim": 4, "head_dim": 7}),
 }
 LFM = ATTENTION | {"layer_types": ["conv", "full_attention"]}
 INKLING = ATTENTION | EXPERTS | {"layer_types": ["hybrid_sliding", "hybrid"], "n_routed_experts": 2}
 INKLING |= {"head_dim": 8, "swa_head_dim": 8, "swa_num_attention_heads": 2, "d_rel": 4}
 INKLING |= {"swa_num_key_value_heads": 2, "sliding_window_size": 4, "rel_extent": 6}
 INKLING2 = INKLING | {"log_scaling_n_floor": 3, "n_layers_per_attn_res_block": 1}
+INKLING2 |= {"unpadded_vocab_size": 50}
 CONVOLUTION = {
-    "lfm2": ("lfm2", LFM | {"block_multiple_of": 4, "conv_bias": True}),
+    "lfm2": ("lfm2", LFM | {"block_multiple_of": 4}),
     "lfm2_moe": ("lfm2_moe", LFM | EXPERTS | {"num_experts": 2, "num_dense_layers": 1}),
     "lfm3": (
         "lfm3",

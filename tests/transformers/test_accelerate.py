@@ -57,6 +57,10 @@ def faster(stock):
     return accelerate(copy.deepcopy(stock))
 
 
+def gradients(model):
+    return [each.grad for each in model.parameters() if each.grad is not None]
+
+
 def logits_and_gradients(model, ids=IDS, **options):
     """Outputs at padding mean nothing, so they are neither compared nor trained on."""
     mask = options.get("attention_mask")
@@ -65,7 +69,7 @@ def logits_and_gradients(model, ids=IDS, **options):
     out = model.train()(ids, labels=labels, use_cache=False, **options)
     model.zero_grad()
     out.loss.backward()
-    return [out.logits[real], *(each.grad for each in model.parameters() if each.grad is not None)]
+    return [out.logits[real], *gradients(model)]
 
 
 def assert_all_near(got, want):
@@ -77,6 +81,9 @@ def assert_all_near(got, want):
 def test_logits_and_gradients(auto, stock, mask):
     models = (model.to(auto.device) for model in (faster(stock), stock))
     given = auto.put({"ids": IDS, "attention_mask": mask})
+    if mask is not None and stock.config.model_type.startswith("inkling2"):
+        # Its positions are absolute, and transformers' default ones count the padding.
+        given["position_ids"] = auto.put((mask.cumsum(1) - 1).clamp(min=0))
     assert_all_near(*(logits_and_gradients(model, **given) for model in models))
 
 
@@ -125,7 +132,7 @@ def test_packed_documents_give_what_each_gives_alone(stock, checkpointing):
     model(ids, use_cache=False)
     (got.sin().sum() + want.sin().sum()).backward()
     assert_near(got, want, 1e-4)
-    assert_all_near(*([p.grad for p in each.parameters()] for each in (model, stock)))
+    assert_all_near(gradients(model), gradients(stock))
 
 
 @only("mamba", "mamba2")
@@ -192,8 +199,11 @@ def test_assisted_generation(stock, helper):
         options = {"assistant_model": faster(stock)}
         options["assistant_model"].get_output_embeddings().weight.data[::3] *= 0.5
         options["assistant_model"].generation_config.assistant_confidence_threshold = 0
-    got = faster(stock).generate(ids, max_new_tokens=24, **options)
-    assert torch.equal(got, stock.generate(ids, max_new_tokens=24))
+    # An assistant would take a generated 0 for padding.
+    common = {"max_new_tokens": 24, "suppress_tokens": [0]}
+    assert torch.equal(
+        faster(stock).generate(ids, **common, **options), stock.generate(ids, **common)
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
@@ -206,10 +216,13 @@ def test_a_prefill_in_chunks_is_the_whole_pass(stock, mode):
     assert_near(torch.cat(logits, 1), stock(IDS).logits, 1e-4)
 
 
-def test_bfloat16_is_about_as_near_to_float32(auto, stock):
+def test_bfloat16_is_about_as_near_to_float32(auto, stock, tmp_path):
     if auto.interpreted:
         pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds")
-    stock, ids = stock.to(auto.device, torch.bfloat16), auto.put(IDS)
+    # Loading keeps some weights in float32, and Inkling2 runs in no other way.
+    stock.save_pretrained(tmp_path)
+    stock = type(stock).from_pretrained(tmp_path, dtype=torch.bfloat16).to(auto.device)
+    ids = auto.put(IDS)
     got, theirs = faster(stock)(ids).logits, stock(ids).logits
     want = stock.float()(ids).logits
     assert got.dtype == theirs.dtype

@@ -65,6 +65,12 @@ def test_padding_on_both_sides_and_between_packed_documents(family):
     assert_near(model(IDS, attention_mask=mask).logits[mask > 0], want)
 
 
+def test_a_bias_adds_nothing_at_padding():
+    model, stock = pair("lfm2", conv_bias=True)
+    got = model(IDS[:1], attention_mask=torch.arange(14)[None] >= 3).logits[0, 3:]
+    assert_near(got, alone(stock, IDS[0, 3:]))
+
+
 @each_family
 def test_padding_on_the_left_one_token_at_a_time(family):
     (model, stock), mask = pair(family), (torch.arange(14) >= torch.tensor([[0], [3]])).long()
@@ -181,13 +187,14 @@ def test_the_codec_encodes_trains_and_streams():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "quantization_dim": 8}
     sizes |= {"layer_types": ["conv", "sliding_attention"], "sliding_window": 4, "n_fft": 32}
+    sizes |= {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 1e2}}}
     config = transformers.LiquidCodecConfig(
         encoder_config=sizes | {"subsampling_conv_channels": 4},
         decoder_config=sizes | {"hop_length": 8},
     )
     torch.manual_seed(0)
     stock = randomised(transformers.LiquidCodecModel(config))
-    model, features, found = accelerate(copy.deepcopy(stock)), torch.randn(2, 48, 17), []
+    model, features, found = accelerate(copy.deepcopy(stock)), torch.randn(2, 51, 48), []
     for each in (model, stock):
         with torch.enable_grad():
             latents = each.encoder(features).latents

@@ -73,7 +73,9 @@ def test_every_batch_of_the_flattening_collator(family):
     marked = [each for each in itertools.product([False, True], repeat=3) if any(each)]
     options = [dict(zip(names, each, strict=True)) for each in marked]
     extras = [{}, {"use_cache": False}, {"attention_mask": torch.ones_like(IDS[:1])}]
-    for option, extra in itertools.product([*options, {"position_ids_start": 2}], extras):
+    # Inkling2's positions are absolute.
+    options += [] if family.startswith("inkling2") else [{"position_ids_start": 2}]
+    for option, extra in itertools.product(options, extras):
         assert_same(model(**collate(**option), **extra).logits, want)
     assert_same(model.forward(**collate()).logits, want)
     hidden = model.base_model.forward(IDS[:1], cu_seqlens=torch.tensor([0, 5, 6, 14]))[0]

@@ -46,6 +46,8 @@ def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) 
     """Calls transformers' `forward`, adding what its hooks need."""
     x, cache = kwargs["hidden_states"], kwargs.get("cache", kwargs.get("cache_params"))
     masks = conv.add_masks(kwargs, x, kwargs.get("attention_mask"))
+    # The masks say what it said, and Gated DeltaNet passes its hooks an argument of this name.
+    kwargs.pop("cu_seqlens", None)
     if torch.compiler.is_compiling() and is_kernelized(mixer, _RULE_HOOKS):
         _refuse_masks(masks)
     kwargs[_CALL_KWARG] = _MixerCall(masks, can_step(x, masks, cache, mixer.layer_idx))
