@@ -89,7 +89,7 @@ def indexed_arguments(
     )
     if masks.mask is not None:
         refuse_gaps(masks.mask, steps, reset)
-    bounds = document_bounds(reset | first_real(tokens, masks.mask))
+    bounds: Any = document_bounds(reset | first_real(tokens, masks.mask))
     embeds = tokens.new_empty((*tokens.shape[:2], 0), dtype=torch.float32)
     counts = create_compression_mask(config, embeds, None, cu_seq_lens_q=bounds)
     return {"attention_mask": {"indexed_attention": counts, "linear_attention": masks.mask}}

@@ -3,7 +3,7 @@
 Classes are identified by name, so that transformers imports no family but the model's own.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -68,11 +68,14 @@ class Family:
     @property
     def roles(self) -> dict[str, Role]:
         """The classes that `accelerate` changes, by name. A family has only some of them."""
-        found: dict[str, Role] = dict.fromkeys(self.drops_kwargs, "layer")
-        found |= dict.fromkeys(self.mixers, "mixer") | dict.fromkeys(_NORMS, "norm")
+        classes: dict[Role, Iterable[str]] = {
+            "layer": self.drops_kwargs,
+            "mixer": self.mixers,
+            "norm": _NORMS,
+        }
         if self.backbone is not None:
-            found |= {self.backbone: "backbone"} | dict.fromkeys(_HEADS, "head")
-        return {self.name + suffix: role for suffix, role in found.items()}
+            classes |= {"backbone": [self.backbone], "head": _HEADS}
+        return {self.name + each: role for role, names in classes.items() for each in names}
 
 
 _NORMS = ("RMSNorm", "RMSNormGated", "TextRMSNorm", "TextRMSNormGated")

@@ -62,7 +62,8 @@ def _normalise(norm: Any, x: Tensor, weight: Tensor, gate: Tensor | None) -> Ten
     # The delta rule's norms name their gate's activation, and apply it last.
     activation = options.get("activation")
     if gate is not None and activation not in (None, *SILU):
-        return (_normalise(norm, x, weight, None) * ACT2FN[activation](gate.float())).to(x.dtype)
+        gate = ACT2FN[activation](gate.float())
+        return torch.mul(_normalise(norm, x, weight, None), gate).to(x.dtype)
     size = options.get("group_size") or dim // options.get("n_groups", 1)
     shape, given = (dim // size, size), x.shape
     # Each view slows decoding, and one token in one group has the right shape already.
