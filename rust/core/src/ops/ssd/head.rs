@@ -5,9 +5,10 @@
 
 use std::f64::consts::LOG2_E;
 
-use super::span::{Group, Span};
+use super::span::Group;
 use super::{Block, SPAN, Ssd};
 use crate::array::{Accumulate, Matrix, Prefetcher, ProductShape, Structure, View};
+use crate::ops::common::Span;
 use crate::simd::{DType, Real, Vector, math};
 
 /// One value for each step of a span.
@@ -218,7 +219,7 @@ impl<V: Vector> Head<V> {
     /// Makes a product first scale its destination, a state or a state's gradient, by the overall
     /// decay.
     #[inline(always)]
-    pub fn decayed(&self) -> Accumulate<V> {
+    pub fn decayed(&self) -> Accumulate<'static, V> {
         let high = V::Scalar::from_f64(self.overall);
         let error = self.overall - high.to_f64();
         Accumulate::ScaleAndAdd(
