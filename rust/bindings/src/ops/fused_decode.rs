@@ -1,7 +1,8 @@
 //! Decodes one token through a whole Mamba-1 layer.
 
 use pyo3::prelude::*;
-use vortex_core::ops::fused_decode::{self, Layer, Linear, State};
+use vortex_core::ops::fused_decode::{self, Layer, State};
+use vortex_core::ops::linear::Linear;
 
 use super::arguments::{Lend, by_name};
 use crate::array::Array;

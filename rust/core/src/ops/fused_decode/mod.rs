@@ -4,11 +4,8 @@
 //! stage, Python and torch would run from a cold cache, and take about as long as the products
 //! themselves.
 
-mod linear;
-
-pub use linear::Linear;
-
 use crate::array::{Output, View};
+use crate::ops::linear::Linear;
 use crate::ops::{conv, scan};
 use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;

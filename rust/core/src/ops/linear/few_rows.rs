@@ -24,7 +24,7 @@ pub struct Linear<'a> {
 
 impl Linear<'_> {
     /// Whether the layer has these sizes and this dtype, and the weight's rows are contiguous.
-    pub(super) fn maps(&self, inputs: usize, outputs: usize, dtype: DType) -> bool {
+    pub(crate) fn maps(&self, inputs: usize, outputs: usize, dtype: DType) -> bool {
         (self.weight.shape(), self.weight.dtype()) == ([outputs, inputs, 1, 1], dtype)
             && (inputs == 1 || self.weight.is_dense_along(1))
             && self
@@ -33,7 +33,7 @@ impl Linear<'_> {
     }
 
     /// Computes `y`, which is `(batch, outputs)`, from `x`, which is `(batch, inputs)`.
-    pub(super) fn apply(&self, workers: &Workers, x: View, y: Output) -> Result<()> {
+    pub(crate) fn apply(&self, workers: &Workers, x: View, y: Output) -> Result<()> {
         let [outputs, inputs, ..] = self.weight.shape();
         let size = PER_TASK.div_ceil(inputs).next_multiple_of(MAX_LANES);
         workers.for_each(outputs.div_ceil(size), outputs * inputs * COST, |index, _| {
