@@ -48,7 +48,7 @@ def _detail(top: float, bottom: float, unit: str) -> str:
     return f"{' / '.join(figures)} {unit}"
 
 
-def times(work: str, top: float, bottom: float, **target: float) -> Result:
+def times(work: str, top: float, bottom: float, **target: float | None) -> Result:
     return Result(work, top / bottom, _detail(top * 1e3, bottom * 1e3, "ms"), **target)
 
 

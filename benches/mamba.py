@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from benches.harness import Result, kept_for_backward, race, sizes, times
-from benches.models import against_products, generate, loss, prefill, tokens, train
+from benches.models import TARGETS, against_products, generate, loss, prefill, tokens, train
 from vortex_rs.mamba import accelerate
 
 
@@ -32,6 +32,6 @@ def run() -> Iterator[Result]:
     stock = transformers.MambaForCausalLM(transformers.MambaConfig(num_hidden_layers=24))
     ours = accelerate(copy.deepcopy(stock))
     yield from against_transformers({"stock": stock, "ours": ours})
-    yield from against_products("Mamba", ours, {})
+    yield from against_products("Mamba", ours, TARGETS)
     targets = {"prefill": 1.3, "training": 1.8, "decoding": 1.6}
     yield from against_products("Mamba", ours.to(torch.bfloat16), targets)

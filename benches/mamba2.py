@@ -18,7 +18,7 @@ CONFIG = transformers.Mamba2Config(
     tie_word_embeddings=True,
 )
 TARGETS = {
-    torch.float32: {"prefill": 1.25, "training": 1.4, "decoding": 1.5},
+    torch.float32: models.TARGETS,
     torch.bfloat16: {"prefill": 1.8, "training": 2.4},
 }
 

@@ -1,5 +1,6 @@
 """What users do with a transformers model, and the same work's linear layers alone."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from benches.harness import Call, Result, race, times
 
 Layers = list[tuple[torch.nn.Module, torch.Tensor]]
+# The most that a float32 model may take, as a multiple of the fastest products.
+TARGETS = {"prefill": 1.3, "training": 1.4, "decoding": 1.4}
 
 
 def tokens() -> torch.Tensor:
@@ -54,6 +57,26 @@ def products(layers: Layers) -> None:
         layer(x)
 
 
+def numpy_products(layers: Layers) -> Call:
+    """NumPy has no bfloat16."""
+    pairs = [
+        (x.detach().flatten(0, -2).numpy(), each.weight.detach().numpy().T) for each, x in layers
+    ]
+
+    def multiply() -> None:
+        for x, weight in pairs:
+            x @ weight
+
+    return multiply
+
+
+def floors(layers: Layers) -> dict[str, Call]:
+    """The layers' forward products by torch and, in float32, by NumPy."""
+    calls: dict[str, Call] = {"torch": partial(products, layers)}
+    is_single = layers[0][1].dtype == torch.float32
+    return calls | ({"NumPy": numpy_products(layers)} if is_single else {})
+
+
 def train_products(layers: Layers) -> None:
     for layer, x in layers:
         y = layer(x)
@@ -64,34 +87,34 @@ def train_products(layers: Layers) -> None:
 
 
 def against_products(
-    name: str, model: Any, targets: dict[str, float], rounds: int = 7
+    name: str,
+    model: Any,
+    targets: dict[str, float],
+    rounds: int = 7,
+    against_torch: float | None = None,
 ) -> Iterator[Result]:
+    """`targets` are against the fastest products, by kind of work."""
     ids, dtype = tokens(), str(model.dtype).removeprefix("torch.")
     # Without instructions for bfloat16, torch's products take a minute for one training step.
     is_slow = model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
-    def target(work: str) -> dict[str, float]:
-        return {"at_most": targets[work]} if work in targets else {}
+    def rows(work: str, took: dict[str, float], count: int = 1) -> Iterator[Result]:
+        floor = count * min(took["torch"], took.get("NumPy", math.inf))
+        title = f"{name} {work} / fastest products, {dtype}"
+        yield times(title, took["model"], floor, at_most=targets.get(work))
+        by_torch = took.get("both passes", took["torch"])
+        yield times(
+            "the same / torch's linear layers", took["model"], by_torch, at_most=against_torch
+        )
 
-    def row(work: str, top: float, bottom: float) -> Result:
-        return times(f"{name} {work} / products, {dtype}", top, bottom, **target(work))
+    def timed(work: Call, rounds: int, burst: float) -> dict[str, float]:
+        return race({"model": work, **floors(linear_layers(model, work))}, rounds, burst)
 
-    def timed(work: Call, rounds: int, burst: float) -> list[float]:
-        calls = {"model": work, "products": partial(products, linear_layers(model, work))}
-        return list(race(calls, rounds, burst).values())
-
-    yield row("prefill", *timed(partial(prefill, model, ids), 3 if is_slow else rounds, 0.01))
+    yield from rows("prefill", timed(partial(prefill, model, ids), 1 if is_slow else rounds, 0.01))
     with torch.no_grad():
         cache = model.eval()(ids[:, :8], use_cache=True).cache
         took = timed(partial(model, ids[:, :1], cache=cache, use_cache=True), 15, 0.3)
-    yield row("decoding", *took)
+    yield from rows("decoding", took)
     layers = linear_layers(model, partial(loss, model, ids))
-    calls: dict[str, Call] = {
-        "model": partial(train, model, ids),
-        "forward": partial(products, layers),
-        "both": partial(train_products, layers),
-    }
-    whole, forward, both = race(calls, 1 if is_slow else rounds, burst=0.01).values()
-    yield row("training", whole, 3 * forward)
-    work = "the same / training the linear layers alone"
-    yield times(work, whole, both, **target("training the layers"))
+    calls = {"model": partial(train, model, ids), "both passes": partial(train_products, layers)}
+    yield from rows("training", race(calls | floors(layers), 1 if is_slow else rounds, 0.01), 3)

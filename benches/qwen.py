@@ -24,5 +24,4 @@ CONFIG = transformers.Qwen3_5TextConfig(
 def run() -> Iterator[Result]:
     torch.manual_seed(0)
     model = accelerate(transformers.Qwen3_5ForCausalLM(CONFIG))
-    targets = {"prefill": 1.2, "decoding": 1.2, "training the layers": 1.2}
-    yield from models.against_products("Qwen3.5", model, targets, rounds=3)
+    yield from models.against_products("Qwen3.5", model, models.TARGETS, 3, against_torch=1.2)

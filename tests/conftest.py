@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from vortex_rs import _native
 from vortex_rs._core import threads
+from vortex_rs.torch import _linear
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -50,6 +51,14 @@ def isa(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _thread_count_is_restored(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", None)
+
+
+@pytest.fixture(autouse=True)
+def _own_products(monkeypatch):
+    """On every processor, and in the tests' small layers too."""
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    monkeypatch.setattr(_linear, "DTYPES", dict.fromkeys(_native.available_isas(), dtypes))
+    monkeypatch.setattr(_linear, "FEWEST_WEIGHTS", 1)
 
 
 @pytest.fixture

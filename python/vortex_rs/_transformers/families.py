@@ -14,7 +14,8 @@ from vortex_rs._transformers.hooks import Replacement
 # Takes transformers' `forward`, the module, and every argument by name. Returns the call's result.
 Wrapper = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 # What a class is to its family. A head is a backbone with an output layer, which can `generate`.
-Role = Literal["mixer", "norm", "layer", "backbone", "head"]
+# Of a dense module, such as an MLP, only the linear layers change.
+Role = Literal["mixer", "norm", "dense", "layer", "backbone", "head"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Family:
     def roles(self) -> dict[str, Role]:
         """The classes that `accelerate` changes, by name. A family has only some of them."""
         classes: dict[Role, Iterable[str]] = {
+            "dense": _DENSE,
             "layer": self.drops_kwargs,
             "mixer": self.mixers,
             "norm": _NORMS,
@@ -79,6 +81,7 @@ class Family:
 
 
 _NORMS = ("RMSNorm", "RMSNormGated", "TextRMSNorm", "TextRMSNormGated")
+_DENSE = ("MLP", "TextMLP", "Attention", "TextAttention")
 _HEADS = ("ForCausalLM", "ForConditionalGeneration")
 
 _MAMBA1 = MixerKind(forward=mamba1.make_forward())

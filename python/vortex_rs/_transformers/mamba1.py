@@ -17,6 +17,7 @@ from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
 from vortex_rs._transformers.packing import masks_for_mixer, unpack
 from vortex_rs.mamba._interface import SequenceMasks, project_delta, step_scan
 from vortex_rs.torch import _fused_decode
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import SCAN, ScanInputs, unmasked
 from vortex_rs.torch._submodules import is_plain_silu
 
@@ -43,7 +44,7 @@ def make_forward(*, has_norms: bool = False, has_heads: bool = False) -> Callabl
         masks = masks_for_mixer(kwargs, hidden_states, attention_mask)
         if can_fuse and (y := _fused_step(mixer, hidden_states, masks, cache)) is not None:
             return y
-        xz = mixer.in_proj(unmasked(hidden_states, masks.mask))
+        xz = project(mixer.in_proj, unmasked(hidden_states, masks.mask))
         x, z = (xz[..., i::2].contiguous() for i in (0, 1)) if has_heads else xz.chunk(2, -1)
         silu, in_place = is_plain_silu(mixer.act), can_step(x, masks, cache, layer)
         u = continue_conv(mixer.conv1d, x, silu, masks, cache, layer, in_place)
@@ -56,7 +57,7 @@ def make_forward(*, has_norms: bool = False, has_heads: bool = False) -> Callabl
             y = step_scan(inputs, cache.get_recurrent_state(layer))
         else:
             y = _scan(inputs, masks, mixer.A_log.shape, cache, layer)
-        return mixer.out_proj(y.to(hidden_states.dtype))
+        return project(mixer.out_proj, y.to(hidden_states.dtype))
 
     # We read these submodules' weights without calling them, so a device map must load them first.
     bypassed = ["conv1d"] if has_heads else ["conv1d", "dt_proj"]
@@ -78,7 +79,7 @@ def _fused_step(mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any) -> Tens
 
 def _scan_inputs(mixer: Any, u: Tensor, z: Tensor, has_norms: bool) -> ScanInputs:
     n = mixer.ssm_state_size
-    low_rank, B, C = mixer.x_proj(u).split([mixer.time_step_rank, n, n], -1)
+    low_rank, B, C = project(mixer.x_proj, u).split([mixer.time_step_rank, n, n], -1)
     if has_norms:
         low_rank, B, C = mixer.dt_layernorm(low_rank), mixer.b_layernorm(B), mixer.c_layernorm(C)
     delta, bias = project_delta(mixer.dt_proj, low_rank, hasattr(mixer.config, "_is_quantized"))

@@ -9,6 +9,7 @@ from torch import nn
 
 from vortex_rs._transformers import backbone, generation, hooks, norms
 from vortex_rs._transformers.families import BY_MODEL_TYPE, Match, Wrapper
+from vortex_rs._transformers.linears import with_our_products
 from vortex_rs._transformers.packing import pack
 
 
@@ -23,17 +24,19 @@ def for_module(match: Match) -> dict[str, Any]:
         }
     if role == "mixer":
         kind = match.mixer_kind
-        forward = kind.forward if kind.wrapper is None else _wrap(base, kind.wrapper)
-        return {"forward": forward, **kind.methods}
+        if kind.wrapper is None:
+            return {"forward": kind.forward}
+        return {"forward": with_our_products(_wrap(base, kind.wrapper), base), **kind.methods}
+    if role == "dense":
+        return {"forward": with_our_products(base.forward, base)}
     if role == "backbone":
         run = functools.partial(
             backbone.run, attention_kind=family.attention, drops_kwargs=match.drops_kwargs
         )
-        return {"forward": _wrap(base, run)}
+        return {"forward": with_our_products(_wrap(base, run), base)}
+    forward = _wrap(base, _call_with_packed_kwargs) if match.drops_kwargs else base.forward
     methods = generation.make_methods(base, family.attention)
-    if match.drops_kwargs:
-        methods["forward"] = _wrap(base, _call_with_packed_kwargs)
-    return methods
+    return {"forward": with_our_products(forward, base), **methods}
 
 
 def for_hook(base: Any, model_type: str) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """mamba_ssm's function for a whole first-generation layer."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
 from vortex_rs.mamba._nn.gated_norm import rmsnorm_fn
 from vortex_rs.mamba._scan import refuse_complex, selective_scan_fn
+from vortex_rs.torch._linear import linear
 from vortex_rs.torch._ops import check_tensors
 
 
@@ -90,10 +90,10 @@ def mamba_inner_fn(
 
     x, z = xz.chunk(2, 1)
     u = causal_conv1d_fn(x, conv1d_weight.squeeze(1), conv1d_bias, activation="silu")
-    projected = functional.linear(u.mT, x_proj_weight)
-    delta = finish(functional.linear(projected[..., :rank], delta_proj_weight), None, dt_rms_weight)
+    projected = linear(u.mT, x_proj_weight)
+    delta = finish(linear(projected[..., :rank], delta_proj_weight), None, dt_rms_weight)
     B = finish(projected[..., rank : rank + n], B_proj_bias, b_rms_weight) if B is None else B
     C = finish(projected[..., -n:], C_proj_bias, c_rms_weight) if C is None else C
     y = selective_scan_fn(u, delta, A, B, C, D, z, delta_bias, delta_softplus)
     bias = None if out_proj_bias is None else out_proj_bias.to(out_proj_weight.dtype)
-    return functional.linear(y.mT, out_proj_weight, bias)
+    return linear(y.mT, out_proj_weight, bias)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vortex_rs.torch._linear import linear
 from vortex_rs.torch._ops import (
     CONV_STEP,
     SCAN_STEP,
@@ -42,7 +43,7 @@ def project_delta(
     # Reading the bare weight would skip an adapter, a hook or dequantisation.
     if not is_plain(dt_proj, nn.Linear) or is_quantised:
         return dt_proj(low_rank), None
-    return functional.linear(low_rank, dt_proj.weight), dt_proj.bias
+    return linear(low_rank, dt_proj.weight), dt_proj.bias
 
 
 def step_scan(x: ScanInputs, state: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._conv import causal_conv1d_fn
 from vortex_rs.mamba._documents import document_bounds, sequence_masks
 from vortex_rs.torch import ssd_scan
+from vortex_rs.torch._linear import linear
 from vortex_rs.torch._ops import NORM, NormInputs, check_tensors
 
 
@@ -178,7 +179,7 @@ def mamba_split_conv1d_scan_combined(
     if mlp:
         y = torch.cat([functional.silu(mlp_gate) * mlp_x, y], -1)
     if outproj_weight is not None:
-        y = functional.linear(y, outproj_weight, outproj_bias)
+        y = linear(y, outproj_weight, outproj_bias)
     return (y, final) if return_final_states else y
 
 

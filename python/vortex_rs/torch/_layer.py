@@ -11,6 +11,7 @@ from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes, expect_shape
 from vortex_rs._migrations.layer import layer_state
 from vortex_rs.torch import _backends, _fused_decode
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import SCAN, ScanInputs, check_tensors, state_dtype
 from vortex_rs.torch._state import SSMState
 from vortex_rs.torch._submodules import convolve, refresh_pruned
@@ -185,12 +186,13 @@ class VortexSSM(nn.Module):
         scan, history = self._unpack(state, x)
         (*steps, _), n = x.shape, self.d_state
         batch, length = steps[0], steps[1] if len(steps) == 2 else 1
-        x, z = self.in_proj(x).reshape(batch, length, 2, self.d_inner).unbind(2)
+        xz = project(self.in_proj, x, self.backend)
+        x, z = xz.reshape(batch, length, 2, self.d_inner).unbind(2)
         u, history = convolve(self.conv1d, x, history, reset, mask, backend=self.backend)
-        mixed = self.x_proj(u.view(*steps, self.d_inner))
+        mixed = project(self.x_proj, u.view(*steps, self.d_inner), self.backend)
         mixed = mixed.reshape(batch, length, 1, self.dt_rank + 2 * n)
         low_rank, B, C = mixed.split_with_sizes((self.dt_rank, n, n), -1)
-        delta = self.dt_proj(low_rank.view(*steps, self.dt_rank)).view_as(u)
+        delta = project(self.dt_proj, low_rank.view(*steps, self.dt_rank), self.backend).view_as(u)
         A = -self.log_neg_A.to(state_dtype(u)).exp() if self.stable else self.A_log
         inputs = ScanInputs(
             u,
@@ -207,7 +209,8 @@ class VortexSSM(nn.Module):
             scale_input=False,
         )
         y, scan = SCAN(inputs, self.backend)
-        return self.out_proj(y.view(*steps, self.d_inner)), SSMState(scan, history)
+        y = project(self.out_proj, y.view(*steps, self.d_inner), self.backend)
+        return y, SSMState(scan, history)
 
     def _unpack(self, state: State, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if state is None:

@@ -25,6 +25,8 @@ mod _native {
     #[pymodule_export]
     use super::ops::fused_decode::token_step;
     #[pymodule_export]
+    use super::ops::linear::multiply;
+    #[pymodule_export]
     use super::ops::norm::{norm_backward, norm_forward};
     #[pymodule_export]
     use super::ops::scan::{scan_backward, scan_forward, scan_step};
@@ -35,7 +37,7 @@ mod _native {
     #[pymodule_export]
     use super::runtime::threads::available_cpus;
     #[pymodule_export]
-    use super::runtime::{available_isas, isa};
+    use super::runtime::{available_isas, is_amd, isa};
 
     #[pymodule_export]
     const CHUNK: usize = vortex_core::runtime::CHUNK;

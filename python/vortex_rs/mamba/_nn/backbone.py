@@ -13,6 +13,7 @@ from vortex_rs.mamba._nn.block import Block, Factory, GatedMLP, add_and_normalis
 from vortex_rs.mamba._nn.mamba import Mamba
 from vortex_rs.mamba._nn.mamba2 import Mamba2
 from vortex_rs.mamba._nn.norm import RMSNorm
+from vortex_rs.torch._embedding import embed
 
 _LAYERS = {"Mamba1": Mamba, "Mamba2": Mamba2}
 
@@ -139,7 +140,7 @@ class MixerModel(nn.Module):
     def forward(
         self, input_ids: Tensor, inference_params: Any = None, **mixer_kwargs: Any
     ) -> Tensor:
-        x, residual = self.embedding(input_ids), None
+        x, residual = embed(self.embedding, input_ids), None
         for layer in self.layers:
             x, residual = layer(x, residual, inference_params=inference_params, **mixer_kwargs)
         return add_and_normalise(self, self.norm_f, x, residual)[0]

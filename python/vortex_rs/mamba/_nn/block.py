@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vortex_rs.mamba._nn.norm import RMSNorm, layer_norm_fn
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import state_dtype
 from vortex_rs.torch._submodules import is_plain
 
@@ -148,5 +149,5 @@ class GatedMLP(nn.Module):
         self.fc2 = nn.Linear(hidden, out, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Any:
-        values, gate = self.fc1(x).chunk(2, -1)
-        return self.fc2(values * self.activation(gate))
+        values, gate = project(self.fc1, x).chunk(2, -1)
+        return project(self.fc2, values * self.activation(gate))

@@ -13,6 +13,7 @@ from vortex_rs._core.files import StrPath
 from vortex_rs.mamba._nn import files
 from vortex_rs.mamba._nn.backbone import MixerModel, init_weights
 from vortex_rs.mamba._nn.generation import GenerationMixin
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import require
 
 _HEAD, _EMBEDDING = "lm_head.weight", "backbone.embedding.weight"
@@ -108,7 +109,8 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
         if all(mixer_kwargs.get(name) is None for name in ("seq_idx", "cu_seqlens")):
             _refuse_restarts(position_ids)
         x = self.backbone(input_ids, inference_params=inference_params, **mixer_kwargs)
-        return CausalLMOutput(self.lm_head(x[:, -num_last_tokens:] if num_last_tokens > 0 else x))
+        x = x[:, -num_last_tokens:] if num_last_tokens > 0 else x
+        return CausalLMOutput(project(self.lm_head, x))
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any

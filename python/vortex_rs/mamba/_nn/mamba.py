@@ -19,6 +19,7 @@ from vortex_rs.mamba._nn.parameters import (
 )
 from vortex_rs.mamba._nn.states import LayerCache
 from vortex_rs.torch import _fused_decode
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
 
 _FORK_OPTIONS = ("bimamba", "bimamba_type", "if_devide_out", "if_divide_out", "init_layer_scale")
@@ -123,7 +124,7 @@ class Mamba(Mixer):
     def _inner(self, projected: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         x, z = projected.chunk(2, -1)
         u, n = self._convolve(x, masks, cache), self.d_state
-        low_rank, B, C = self.x_proj(u).split([self.dt_rank, n, n], -1)
+        low_rank, B, C = project(self.x_proj, u).split([self.dt_rank, n, n], -1)
         delta, bias = project_delta(self.dt_proj, low_rank)
         A, B, C = self.A_log.to(state_dtype(u)).exp().neg(), B.unsqueeze(2), C.unsqueeze(2)
         inputs = ScanInputs(u, delta, A, B, C, self.D, z, delta_bias=bias, delta_softplus=True)

@@ -10,6 +10,7 @@ from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import SILU, step_conv
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.states import LayerCache
+from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import can_bypass_dispatcher, check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
 
@@ -38,10 +39,10 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
     def _mix(self, hidden_states: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
-        x = self.in_proj(hidden_states)
+        x = project(self.in_proj, hidden_states)
         steps = self._piece_length(x) if cache is None and masks.reset is None else None
         x = self._inner(x, masks, cache) if steps is None else self._in_pieces(x, steps)
-        out: Tensor = self.out_proj(x)
+        out: Tensor = project(self.out_proj, x)
         return out
 
     def _piece_length(self, x: Tensor) -> int | None:

@@ -18,7 +18,10 @@ from vortex_rs.torch._ops.framework.modes import (
     can_bypass_dispatcher,
     has_function_mode,
     has_hooks,
+    has_saved_tensor_hooks,
+    is_eager,
     is_hooked,
+    is_plain_gradient,
     is_transformed,
 )
 from vortex_rs.torch._ops.framework.no_gradient import without_gradient
@@ -58,8 +61,11 @@ __all__ = [
     "check_tensors",
     "has_function_mode",
     "has_hooks",
+    "has_saved_tensor_hooks",
     "in_mamba_layout",
+    "is_eager",
     "is_hooked",
+    "is_plain_gradient",
     "is_symbolic",
     "is_transformed",
     "may_be_true",

@@ -4,6 +4,7 @@ mod arguments;
 pub mod conv;
 pub mod delta;
 pub mod fused_decode;
+pub mod linear;
 pub mod norm;
 pub mod scan;
 pub mod ssd;

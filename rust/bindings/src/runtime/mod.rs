@@ -45,6 +45,11 @@ pub fn available_isas() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
 }
 
+#[pyfunction]
+pub fn is_amd() -> bool {
+    vortex_core::simd::is_amd()
+}
+
 /// What Ctrl-C does to a running kernel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CtrlC {

@@ -47,6 +47,19 @@ impl Level {
     }
 }
 
+/// Whether AMD made this CPU.
+pub fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        // SAFETY: every x86-64 CPU has the instruction. Newer compilers know that.
+        #[allow(unused_unsafe)]
+        let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+        [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 impl Isa {
     /// Every supported instruction set, narrowest first.
     pub fn available() -> impl Iterator<Item = Isa> {

@@ -15,11 +15,17 @@ def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
     """Whether no gradient, tracer, mode or subclass needs to see this call. It can then skip
     torch's dispatcher, which costs more than a one-token kernel.
     """
+    if not is_eager(tensors):
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+
+
+def is_eager(tensors: list[Tensor]) -> bool:
+    """Whether nothing but reverse-mode autograd needs to see this call."""
     if torch.compiler.is_compiling() or tensors[0].is_meta:
         return False
-    records = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in PLAIN or tensor.is_neg() or (records and tensor.requires_grad):
+        if type(tensor) not in PLAIN or tensor.is_neg():
             return False
     try:
         return not (
@@ -32,10 +38,25 @@ def can_bypass_dispatcher(tensors: list[Tensor]) -> bool:
         return False
 
 
+def is_plain_gradient(gradient: Tensor) -> bool:
+    """Whether a backward pass may give this to a kernel, and not only to torch's operators.
+
+    With `is_grads_batched`, the gradient looks like a plain tensor, but has no storage.
+    """
+    has_storage = getattr(torch._C, "_has_storage", None)
+    return can_bypass_dispatcher([gradient]) and has_storage is not None and has_storage(gradient)
+
+
 def has_function_mode() -> bool:
     """Whether a torch function mode or autocast would intercept a call such as `linear`."""
     is_enabled = getattr(torch._C, "_is_torch_function_mode_enabled", None)
     return is_enabled is None or is_enabled() or torch.is_autocast_enabled("cpu")
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether the tensors that autograd saves go to a hook, as in activation checkpointing."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
