@@ -44,7 +44,7 @@ def exact(*tensors):
 
 
 # Rows, inputs and outputs, on both sides of each size at which the kernel's loops change.
-SIZES = [(1, 1, 1), (3, 131, 19), (16, 40, 33), (17, 257, 31), (61, 515, 259), (2051, 7, 5)]
+SIZES = [(1, 1, 1), (3, 131, 19), (16, 40, 33), (17, 257, 31), (61, 515, 771), (2051, 7, 5)]
 
 
 @pytest.mark.parametrize("sizes", SIZES)

@@ -11,8 +11,9 @@ use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
 use crate::simd::{Real, Vector, VectorKernel};
 
-/// The most columns of a tile. Their packed block fills half of a second-level cache of 512 KB.
-const COLUMNS: usize = 256;
+/// The most columns of a tile. Their packed block fits a second-level cache of 1 MB. Where that is
+/// smaller, reading from the third level costs less than packing the left operand more often.
+const COLUMNS: usize = 768;
 /// The most rows of a tile, which keeps the tile in the third-level cache between passes.
 const ROWS: usize = 2048;
 /// The rows of the left operand that are packed at a time.
