@@ -1,3 +1,4 @@
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -59,6 +60,7 @@ def _own_products(monkeypatch):
     dtypes = torch.float32, torch.bfloat16, torch.float16
     monkeypatch.setattr(_linear, "DTYPES", dict.fromkeys(_native.available_isas(), dtypes))
     monkeypatch.setattr(_linear, "FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(_linear, "MOST_ROWS", math.inf)
 
 
 @pytest.fixture

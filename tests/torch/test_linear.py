@@ -138,9 +138,10 @@ def test_whatever_watches_a_layer_gets_the_module_call(calls, context):
     assert calls == [(3, 4)]
 
 
+@torch.no_grad()
 def test_a_processor_or_a_layer_that_would_not_gain_keeps_torchs_products(monkeypatch, calls):
     x, weight = draw((3, 4), (5, 4))
-    for name, value in (("DTYPES", {}), ("FEWEST_WEIGHTS", 21)):
+    for name, value in (("DTYPES", {}), ("FEWEST_WEIGHTS", 21), ("MOST_ROWS", 2)):
         with monkeypatch.context() as patch:
             patch.setattr(_linear, name, value)
             linear(x, weight)

@@ -7,6 +7,7 @@ in it are several times slower than in float32.
 Our products run only in plain eager code, so they are not registered as a torch operator.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,10 @@ from vortex_rs.torch._ops import (
 
 _ON_AMD = {"avx512": (torch.float32,), "avx2": (torch.float32, torch.bfloat16, torch.float16)}
 # For each instruction set, the dtypes whose products are ours on this processor.
-DTYPES: dict[str, tuple[torch.dtype, ...]] = _ON_AMD if _native.is_amd() else {}
+DTYPES: dict[str, tuple[torch.dtype, ...]] = _ON_AMD if _native.amd_family() else {}
+_IS_ZEN_3 = _native.amd_family() == 25 and "avx512" not in _native.available_isas()
+# With more rows of float32 and no gradient, torch's product is as fast.
+MOST_ROWS = 64 if _IS_ZEN_3 else math.inf
 # With fewer weights, the Python here takes longer than the product saves.
 FEWEST_WEIGHTS = 1 << 16
 
@@ -71,7 +75,8 @@ def _ours(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Any:
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
-        return _multiply(x, weight.T, bias)
+        is_as_fast = x.dtype == torch.float32 and x.numel() > MOST_ROWS * x.shape[-1]
+        return None if is_as_fast else _multiply(x, weight.T, bias)
     # Activation checkpointing needs a recomputed call to save the same tensors. If a hook is added
     # or removed in between, one of the two calls is the module's.
     if has_saved_tensor_hooks():

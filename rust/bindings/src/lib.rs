@@ -37,7 +37,7 @@ mod _native {
     #[pymodule_export]
     use super::runtime::threads::available_cpus;
     #[pymodule_export]
-    use super::runtime::{available_isas, is_amd, isa};
+    use super::runtime::{amd_family, available_isas, isa};
 
     #[pymodule_export]
     const CHUNK: usize = vortex_core::runtime::CHUNK;

@@ -46,8 +46,8 @@ pub fn available_isas() -> Vec<&'static str> {
 }
 
 #[pyfunction]
-pub fn is_amd() -> bool {
-    vortex_core::simd::is_amd()
+pub fn amd_family() -> Option<u32> {
+    vortex_core::simd::amd_family()
 }
 
 /// What Ctrl-C does to a running kernel.

@@ -47,17 +47,19 @@ impl Level {
     }
 }
 
-/// Whether AMD made this CPU.
-pub fn is_amd() -> bool {
+/// The family of this CPU, if AMD made it: 23 for Zen 1 and 2, 25 for Zen 3 and 4, 26 for Zen 5.
+pub fn amd_family() -> Option<u32> {
     #[cfg(target_arch = "x86_64")]
     {
-        // SAFETY: every x86-64 CPU has the instruction. Newer compilers know that.
+        // SAFETY: every x86-64 CPU has these two leaves. Newer compilers know that.
         #[allow(unused_unsafe)]
-        let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
-        [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+        let [vendor, model] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+        let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+        let family = (model.eax >> 8 & 0xf) + (model.eax >> 20 & 0xff);
+        (name.as_flattened() == b"AuthenticAMD").then_some(family)
     }
     #[cfg(not(target_arch = "x86_64"))]
-    false
+    None
 }
 
 impl Isa {

@@ -86,7 +86,7 @@ mod scalar;
 pub use dispatch::VectorKernel;
 pub(crate) use dispatch::with_precision;
 pub use dtype::DType;
-pub use isa::{Isa, is_amd};
+pub use isa::{Isa, amd_family};
 
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
