@@ -23,9 +23,10 @@ def with_our_products(forward: Callable[..., Any], base: type[Any]) -> Callable[
     """Wraps a `forward` of our subclass of `base`. A user's subclass gets no twin."""
 
     @functools.wraps(forward)
-    def wrapped(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _may_gain(*args, *kwargs.values()) and type(module).__base__ is base:
-            twin: Any = object.__new__(_twin_class(type(module)))
+    def wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
+        cls: Any = type(module)
+        if _may_gain(*args, *kwargs.values()) and cls.__base__ is base:
+            twin = object.__new__(_twin_class(cls))
             object.__setattr__(twin, "__dict__", vars(module))
             module = twin
         return forward(module, *args, **kwargs)

@@ -31,7 +31,7 @@ def embed(module: Any, ids: Tensor) -> Any:
         return module(ids)
     if not isinstance(ids, Tensor) or not can_bypass_dispatcher([ids]) or has_saved_tensor_hooks():
         return module(ids)
-    return _Embedding.apply(weight, ids, module.padding_idx)  # type: ignore[no-untyped-call]
+    return _Embedding.apply(weight, ids, module.padding_idx)
 
 
 class _Embedding(torch.autograd.Function):

@@ -81,7 +81,7 @@ def _ours(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Any:
     # or removed in between, one of the two calls is the module's.
     if has_saved_tensor_hooks():
         return None
-    return _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return _Linear.apply(x, weight, bias)
 
 
 def _suit_kernel(tensors: list[Tensor]) -> bool:
