@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from tests.checks import assert_near
+from tests.mamba.test_attention import make as attention
 from tests.mamba.test_language_model import IDS as PROMPTS
 from tests.mamba.test_language_model import MIXERS, twins
 from tests.mamba.test_layers import LAYERS, in_parts, make, with_gradients
+from tests.mamba.test_mamba3 import make as mamba3
 from tests.shards.files import command, load
 from tests.transformers.families import FAMILIES, build
 from tests.transformers.test_packing import IDS, PADDINGS, collate
@@ -32,6 +34,12 @@ def assert_same_on_both(run, module, *tensors, limit=1e-4):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_stand_in_layer_trains(name):
     assert_same_on_both(with_gradients, make(name), torch.randn(2, 11, 12))
+
+
+@pytest.mark.parametrize("build", [mamba3, attention])
+def test_mamba3_and_attention_train_and_continue(build):
+    assert_same_on_both(with_gradients, build(), torch.randn(2, 11, 12))
+    assert_same_on_both(lambda *a: in_parts(*a, [5, 6, 11])[:1], build(), torch.randn(2, 11, 12))
 
 
 @pytest.mark.parametrize("name", ["first", "second"])

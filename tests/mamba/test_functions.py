@@ -189,3 +189,10 @@ def test_the_scan_has_the_strides_of_mamba_ssm(backend, constant):
             assert y.stride() == like.stride()
             if z is not None:
                 assert_near(y, want)
+
+
+def test_a_step_takes_the_first_rows_of_a_larger_state():
+    state, (x, dt), (B, C) = torch.randn(4, 6, 3), torch.rand(2, 2, 6), torch.randn(2, 2, 3)
+    want, given = state.clone(), (x, dt, -torch.rand(6, 3), B, C)
+    y = selective_state_update(want, *given, state_batch_indices=torch.arange(2))
+    assert torch.equal(selective_state_update(state, *given), y) and torch.equal(state, want)

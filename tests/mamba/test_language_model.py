@@ -86,8 +86,6 @@ def test_initial_values():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"attn_layer_idx": [1]}, NotImplementedError, "attn_layer_idx.*no attention"),
-        ({"ssm_cfg": {"layer": "Mamba3"}}, NotImplementedError, "Mamba3"),
         ({"ssm_cfg": {"layer": "S4"}}, ValueError, "S4"),
         ({"pad_vocab_size_multiple": 0}, ValueError, "pad_vocab_size_multiple"),
     ],
@@ -263,3 +261,19 @@ def test_documents_that_only_position_ids_mark_are_refused():
     with pytest.raises(ValueError, match=r"position_ids restart.*seq_idx"):
         model(ids, steps % 3)
     assert_near(model(ids, steps % 3, seq_idx=steps // 3).logits[:, 3:], model(ids[:, 3:]).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "ignored"), [({"top_k": 4}, {"min_p": 0.99}), ({"min_p": 0.01}, {"top_p": 0.01})]
+)
+def test_top_k_overrides_min_p_which_overrides_top_p(options, ignored):
+    model, found = make(), []
+    for more in ({}, ignored):
+        torch.manual_seed(0)
+        found.append(model.generate(IDS, 30, **{"top_k": 0} | options | more, temperature=9))
+    assert torch.equal(*found) and not torch.equal(found[0], model.generate(IDS, 30))
+
+
+def test_the_result_of_generate_has_keys():
+    found = make().generate(IDS, 12, return_dict_in_generate=True)
+    assert list(found.keys()) == ["sequences"] and dict(found)["sequences"] is found.sequences

@@ -159,3 +159,10 @@ def test_decoding_continues_the_scan(auto, is_expanded, monkeypatch):
         y = mamba.selective_state_update(state, x, spread(dt, 3), A, B, C, *rest)
         assert_near(y, want[:, t])
     assert_near(state, want_state)
+
+
+def test_initial_states_belong_to_the_first_document_whatever_its_index():
+    x, B, first = torch.randn(1, 6, 2, 3), torch.randn(1, 6, 1, 4), torch.randn(1, 2, 3, 4)
+    given = x, torch.rand(1, 6, 2), -torch.rand(2), B, B, 4
+    y = mamba_chunk_scan_combined(*given, initial_states=first, seq_idx=torch.full((1, 6), 3))
+    assert_near(y, mamba_chunk_scan_combined(*given, initial_states=first))

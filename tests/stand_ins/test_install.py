@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -12,23 +11,31 @@ from types import ModuleType
 import pytest
 import torch
 
+from tests.stand_ins.processes import python
 from tests.transformers.families import FAMILIES, build
 from vortex_rs import mamba
 from vortex_rs._stand_ins import PACKAGES, STUBS
 from vortex_rs.mamba._interface import is_original_imported
 
 PROMISED = {
-    "": "Mamba Mamba2 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
+    "": "Mamba Mamba2 Mamba3 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
     ".modules.mamba_simple": "Mamba Block",
     ".modules.mamba2": "Mamba2",
+    ".modules.mamba2_simple": "Mamba2Simple",
+    ".modules.mamba3": "Mamba3",
+    ".modules.mha": "MHA",
+    ".modules.ssd_minimal": "ssd_minimal_discrete segsum segsum_unstable",
+    ".utils.torch": "custom_fwd custom_bwd",
+    "causal_conv1d_cuda": "causal_conv1d_fwd causal_conv1d_bwd causal_conv1d_update",
+    "causal_conv1d.cpp_functions": "causal_conv1d_fwd_function causal_conv1d_bwd_function",
     ".modules.block": "Block",
     ".modules.mlp": "GatedMLP",
     ".models.config_mamba": "MambaConfig",
     ".models.mixer_seq_simple": "MambaLMHeadModel MixerModel create_block _init_weights",
     ".ops.selective_scan_interface": "selective_scan_fn selective_scan_ref mamba_inner_fn "
     "mamba_inner_ref",
-    ".ops.triton.layer_norm": "RMSNorm layer_norm_fn rms_norm_fn",
-    ".ops.triton.layernorm": "RMSNorm layer_norm_fn rms_norm_fn",
+    ".ops.triton.layer_norm": "RMSNorm layer_norm_fn rms_norm_fn layer_norm_ref rms_norm_ref",
+    ".ops.triton.layernorm": "RMSNorm layer_norm_fn rms_norm_fn layer_norm_ref rms_norm_ref",
     ".ops.triton.layernorm_gated": "RMSNorm LayerNorm rmsnorm_fn layernorm_fn",
     ".ops.triton.ssd_combined": "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined",
     ".ops.triton.selective_state_update": "selective_state_update",
@@ -41,26 +48,6 @@ PROMISED = {
     "selective_scan_cuda_oflex": "fwd bwd",
 }
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def undone(monkeypatch):
-    """Takes back whatever `install` does in this process."""
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
-        del sys.modules[name]
-
-
-def python(*words, **options):
-    command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-
-
-def fake_package(folder):
-    (folder / "mamba_ssm").mkdir()
-    (folder / "mamba_ssm" / "__init__.py").write_text("raise SystemExit('the other copy')")
 
 
 def test_every_promised_name_imports_and_pickles(undone):
@@ -77,15 +64,14 @@ def test_every_promised_name_imports_and_pickles(undone):
     assert not is_original_imported("mamba_ssm.ops.triton.ssd_combined")
 
 
-def test_it_wins_over_another_copy_and_a_second_call_changes_nothing(undone, tmp_path):
+def test_a_second_call_changes_nothing(undone, recwarn):
     first = sys.path[0]
     mamba.install()
     assert sys.path[0] == first
-    fake_package(tmp_path)
-    sys.path.insert(0, str(tmp_path))
     module, before = importlib.import_module("mamba_ssm"), (sys.path[:], sys.meta_path[:])
     mamba.install()
     assert (sys.path, sys.meta_path) == before and sys.modules["mamba_ssm"] is module
+    assert not recwarn
 
 
 @pytest.mark.parametrize("name", ["mamba_ssm", "causal_conv1d"])
@@ -101,16 +87,17 @@ def test_after_the_real_package_it_changes_nothing(undone, name):
 def test_each_stub_gives_its_stand_in(undone, name):
     sys.path.insert(0, str(STUBS))
     module = importlib.import_module(name)
-    assert any(hasattr(module, each) for each in ("Mamba", "causal_conv1d_fn", "fwd"))
+    assert any(
+        hasattr(module, each) for each in ("Mamba", "causal_conv1d_fn", "fwd", "causal_conv1d_fwd")
+    )
     assert importlib.import_module("mamba_ssm.modules.mamba2").Mamba2 is mamba.Mamba2
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("from mamba_ssm.distributed.tensor_parallel import RowParallelLinear", "tensor parallel"),
-        ("from mamba_ssm.modules.mha import MHA", "attention"),
-        ("from mamba_ssm import Mamba3", "Mamba-3"),
+        ("from mamba_ssm.distributed.tensor_parallel import ParallelEmbeddings", "tensor parallel"),
+        ("from mamba_ssm.ops.tilelang.mamba3.mamba3_mimo import mamba3_mimo", "ops.tilelang"),
         ("from mamba_ssm.ops.selective_scan_interface import bimamba_inner_fn", "Vim"),
         ("from mamba_ssm.utils.generation import anything", "provide mamba_ssm.*anything"),
     ],
@@ -119,8 +106,26 @@ def test_a_name_that_is_lacking_says_so(undone, line, message):
     mamba.install()
     with pytest.raises(ImportError, match=f"vortex-rs.*{message}"):
         exec(line)
-    with pytest.raises(AttributeError, match="Mamba-3"):
-        _ = sys.modules["mamba_ssm"].Mamba3
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("ops.triton.layernorm_gated", "_layer_norm_fwd"),
+        ("ops.triton.ssd_chunk_state", "_chunk_cumsum_fwd"),
+        ("distributed.tensor_parallel", "RowParallelLinear"),
+    ],
+)
+def test_a_name_that_is_seldom_called_raises_only_then(undone, module, name):
+    mamba.install()
+    exec(f"from mamba_ssm.{module} import {name}", found := {})
+    with pytest.raises(NotImplementedError, match=f"does not provide mamba_ssm.{module}.{name}"):
+        found[name](1)
+
+
+def test_a_bad_choice_for_cuda(undone):
+    with pytest.raises(ValueError, match="cuda is 'mps'; expected 'cpu' or None"):
+        mamba.install(cuda="mps")
 
 
 WORKERS = """
@@ -150,13 +155,11 @@ def test_install_reaches_spawned_workers(tmp_path):
 
 
 @pytest.mark.slow
-def test_run_reaches_spawned_workers_and_warns_of_a_copy_beside_the_script(tmp_path):
+def test_run_reaches_spawned_workers(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS + "    import neighbour")
     (tmp_path / "neighbour.py").write_text("print('found')")
-    fake_package(tmp_path)
     done = python("-m", "vortex_rs", "run", tmp_path / "train.py")
     assert done.stdout == f"{(mamba.Mamba.__module__, 3)}\nfound\n", done.stderr
-    assert f"replace the mamba_ssm in {tmp_path}" in done.stderr
 
 
 @pytest.mark.parametrize(

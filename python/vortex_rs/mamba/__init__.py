@@ -15,6 +15,7 @@ with _needs("torch"):
     from vortex_rs.mamba._nn.language_model import MambaConfig, MambaLMHeadModel
     from vortex_rs.mamba._nn.mamba import Mamba
     from vortex_rs.mamba._nn.mamba2 import Mamba2
+    from vortex_rs.mamba._nn.mamba3 import Mamba3
     from vortex_rs.mamba._nn.norm import RMSNorm
     from vortex_rs.mamba._nn.states import InferenceParams
     from vortex_rs.mamba._scan import selective_scan_fn, selective_state_update
@@ -37,6 +38,7 @@ __all__ = [
     "InferenceParams",
     "Mamba",
     "Mamba2",
+    "Mamba3",
     "MambaConfig",
     "MambaLMHeadModel",
     "RMSNorm",

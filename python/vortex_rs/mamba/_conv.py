@@ -50,9 +50,14 @@ def causal_conv1d_fn(
     Returns:
         y, like `x`, or `(y, final_states)`.
     """
+    # In causal_conv1d 1.0 the activation was the fourth argument, and in 1.1 the fifth.
+    if activation is None and isinstance(seq_idx, str):
+        seq_idx, activation = None, seq_idx
+    if activation is None and isinstance(initial_states, str):
+        initial_states, activation = None, initial_states
     states = {"initial_states": initial_states, "final_states_out": final_states_out}
     check_tensors({"x": x, "weight": weight}, bias=bias, **states)
-    batch, dim, _, width = _sizes(x, weight, bias)
+    batch, dim, _, width = sizes(x, weight, bias)
     for name, each in states.items():
         expect_shape(name, each, "batch dim width-1", batch, dim, width - 1)
     reset, mask = sequence_masks(seq_idx, x.mT)
@@ -97,7 +102,7 @@ def causal_conv1d_update(
     """
     check_tensors({"x": x, "conv_state": conv_state, "weight": weight}, bias=bias)
     series = x[..., None] if x.ndim == 2 else x
-    batch, dim, _, width = _sizes(series, weight, bias)
+    batch, dim, _, width = sizes(series, weight, bias)
     expect_axes("conv_state", conv_state, "batch dim state_len")
     rows, kept = batch if conv_state_indices is None else len(conv_state), conv_state.shape[2]
     expect_shape("conv_state", conv_state, "batch dim state_len", rows, dim, kept)
@@ -141,7 +146,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     return states.index_put((is_inside,), x[rows[is_inside]]).mT
 
 
-def _sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int, int]:
+def sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int, int]:
     expect_axes("x", x, "batch dim length")
     expect_axes("weight", weight, "dim width")
     (batch, dim, length), width = x.shape, weight.shape[1]

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs._core.shapes import check_groups, check_n, expect_axes, expect_shape
-from vortex_rs.torch import use_backend
 from vortex_rs.torch._ops import (
     SCAN,
     SCAN_AS_MAMBA,
@@ -83,12 +82,6 @@ def selective_scan_fn(
     return (y.mT, state) if return_last_state else y.mT
 
 
-def selective_scan_ref(*args: Any, **kwargs: Any) -> Any:
-    """`selective_scan_fn` on the reference backend: a slow loop in plain torch."""
-    with use_backend("reference"):
-        return selective_scan_fn(*args, **kwargs)
-
-
 def refuse_complex(A: object) -> None:
     if isinstance(A, Tensor) and A.is_complex():
         raise TypeError(f"A has dtype {A.dtype}, and complex A is not supported")
@@ -147,7 +140,7 @@ def selective_state_update(
     dt_bias are then expanded, with `Tensor.expand`, from one value for each head.
 
     Args:
-        state: (batch, dim, n). It is updated.
+        state: (batch, dim, n). It is updated. If it has more rows, the first ones are used.
         x, dt, z: (batch, dim).
         A: (dim, n).
         B, C: (batch, n) or (batch, groups, n).
@@ -165,6 +158,7 @@ def selective_state_update(
     expect_axes("x", x, f"batch {axes}")
     (_, *inner, n), batch = state.shape, len(x)
     if state_batch_indices is None:
+        state = state[:batch] if len(state) > batch else state
         expect_shape("state", state, f"batch {axes} n", batch, *inner, n)
     for name, series in (("x", x), ("dt", dt), ("z", z)):
         expect_shape(name, series, f"batch {axes}", batch, *inner)

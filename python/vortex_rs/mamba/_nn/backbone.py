@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from vortex_rs._core import checks
+from vortex_rs.mamba._nn.attention import MHA
 from vortex_rs.mamba._nn.block import Block, Factory, GatedMLP, add_and_normalise
 from vortex_rs.mamba._nn.mamba import Mamba
 from vortex_rs.mamba._nn.mamba2 import Mamba2
+from vortex_rs.mamba._nn.mamba3 import Mamba3
 from vortex_rs.mamba._nn.norm import RMSNorm
 from vortex_rs.torch._embedding import embed
 
-_LAYERS = {"Mamba1": Mamba, "Mamba2": Mamba2}
+_LAYERS: dict[str, Any] = {"Mamba1": Mamba, "Mamba2": Mamba2, "Mamba3": Mamba3}
 
 
 def create_block(
@@ -34,26 +36,21 @@ def create_block(
 ) -> Block:
     """One block of a model, from the fields of a `MambaConfig`."""
     if layer_idx in (attn_layer_idx or ()):
-        raise _no_attention(attn_layer_idx)
-    options, factory_kwargs = copy.deepcopy(dict(ssm_cfg or {})), {"device": device, "dtype": dtype}
-    if (kind := options.pop("layer", "Mamba1")) not in _LAYERS:
-        error = NotImplementedError if kind == "Mamba3" else ValueError
-        raise error(f"ssm_cfg has layer={kind!r}, but vortex-rs has only 'Mamba1' and 'Mamba2'")
+        layer, options = MHA, dict(attn_cfg or {})
+    else:
+        options = copy.deepcopy(dict(ssm_cfg or {}))
+        if (kind := options.pop("layer", "Mamba1")) not in _LAYERS:
+            raise ValueError(f"ssm_cfg has layer={kind!r}; expected one of {', '.join(_LAYERS)}")
+        layer = _LAYERS[kind]
+    factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
     mlp: Factory = nn.Identity
     if d_intermediate is None or checks.integer("d_intermediate", d_intermediate, 0):
         mlp = partial(GatedMLP, hidden_features=d_intermediate, device=device, dtype=dtype)
-    mixer = partial(_LAYERS[kind], layer_idx=layer_idx, **options, **factory_kwargs)
+    mixer = partial(layer, layer_idx=layer_idx, **options, **factory_kwargs)
     norm = _norm(rms_norm, norm_epsilon, **factory_kwargs)
     block = Block(d_model, mixer, mlp, norm, fused_add_norm, residual_in_fp32)
     vars(block)["layer_idx"] = layer_idx
     return block
-
-
-def _no_attention(attn_layer_idx: object) -> NotImplementedError:
-    return NotImplementedError(
-        f"attn_layer_idx is {attn_layer_idx}, but vortex-rs has no attention layers; "
-        "for a hybrid model, use transformers with vortex_rs.mamba.accelerate"
-    )
 
 
 def _norm(is_rms: bool, eps: float, **factory_kwargs: Any) -> Factory:
@@ -112,8 +109,6 @@ class MixerModel(nn.Module):
     ) -> None:
         super().__init__()
         indices = range(checks.integer("n_layer", n_layer, 0))
-        if any(index in indices for index in attn_layer_idx or ()):
-            raise _no_attention(attn_layer_idx)
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
         sizes = checks.integer("vocab_size", vocab_size, 1), checks.integer("d_model", d_model, 1)
@@ -123,6 +118,8 @@ class MixerModel(nn.Module):
             d_model,
             d_intermediate,
             ssm_cfg,
+            attn_layer_idx,
+            attn_cfg,
             norm_epsilon=norm_epsilon,
             rms_norm=rms_norm,
             residual_in_fp32=residual_in_fp32,

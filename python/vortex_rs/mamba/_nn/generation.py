@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import ItemsView, KeysView, ValuesView
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,16 @@ class GenerateOutput(NamedTuple):
 
     def __getitem__(self, key: Any) -> Any:
         return self._asdict()[key] if isinstance(key, str) else tuple.__getitem__(self, key)
+
+    def keys(self) -> KeysView[str]:
+        """The names of the fields that are not None."""
+        return dict(self.items()).keys()
+
+    def values(self) -> ValuesView[Any]:
+        return dict(self.items()).values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return {name: each for name, each in self._asdict().items() if each is not None}.items()
 
 
 @dataclass
@@ -57,12 +68,12 @@ class _Sampler:
     def _draw(self, logits: Tensor) -> Tensor:
         below_best = (logits - logits.amax(1, keepdim=True)) / self.temperature
         chances = below_best.softmax(1)
-        if 0 < self.top_p < 1:
+        if self.min_p and self.top_k <= 0:
+            chances = chances * (below_best >= math.log(self.min_p))
+        elif 0 < self.top_p < 1:
             ranked, order = chances.sort(descending=True)
             # A token stays if the likelier ones do not yet make up top_p.
             chances = chances.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < self.top_p))
-        if self.min_p:
-            chances = chances * (below_best >= math.log(self.min_p))
         return torch.multinomial(chances, 1)
 
 
@@ -99,6 +110,7 @@ class GenerationMixin:
             top_k: Draw among this many likeliest tokens. 1 is greedy, and 0 allows all.
             top_p: If above 0, draw among the fewest tokens whose probabilities add up to this.
             min_p: If above 0, draw among tokens at least this likely, relative to the likeliest.
+                As in mamba_ssm, it applies only with a `top_k` of 0, and then in place of `top_p`.
             temperature: Divides the logits. 0 is greedy.
             repetition_penalty: Above 1, lowers the logits of the tokens so far by this factor.
             eos_token_id: Stop when every sequence gives this, or one of these, at the same step.
@@ -127,7 +139,7 @@ class GenerationMixin:
             raise ValueError(f"teacher_outputs has {len(forced)} sequences; expected {batch}")
         sample = _Sampler(top_k, top_p, min_p, temperature, repetition_penalty)
 
-        params, start = InferenceParams(max_length, batch), time.perf_counter()
+        params, start = InferenceParams(max(max_length, length), batch), time.perf_counter()
         tokens, scores, positions = [input_ids], [], None
         if streamer is not None:
             streamer.put(input_ids.cpu())

@@ -25,8 +25,9 @@ class MambaConfig:
 
     Attributes:
         d_intermediate: The width of an MLP after each mixer, or 0 for none.
-        ssm_cfg: Arguments for each mixer. Its "layer" is "Mamba1", the default, or "Mamba2".
-        attn_layer_idx, attn_cfg: For attention layers, which are refused.
+        ssm_cfg: Arguments for each mixer. Its "layer" is "Mamba1" (the default), "Mamba2" or
+            "Mamba3".
+        attn_layer_idx, attn_cfg: The blocks whose mixer is an `MHA`, and its arguments.
         rms_norm: Whether the norms are `RMSNorm`s, or `nn.LayerNorm`s.
         residual_in_fp32, fused_add_norm: As in `Block`.
         pad_vocab_size_multiple: `vocab_size` is rounded up to a multiple of this.
@@ -101,7 +102,7 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
 
         Args:
             input_ids: (batch, length).
-            position_ids: No layer depends on position. If these restart, as for packed documents,
+            position_ids: No layer reads them. If they restart, as for packed documents,
                 `seq_idx` or `cu_seqlens` must say so too.
             num_last_tokens: If above 0, only that many last tokens get logits.
             mixer_kwargs: For each mixer, such as `Mamba2`'s `seq_idx`.

@@ -17,7 +17,7 @@ from vortex_rs.mamba._nn.parameters import (
     inner_width,
     without_weight_decay,
 )
-from vortex_rs.mamba._nn.states import LayerCache
+from vortex_rs.mamba._nn.states import LayerCache, write_state
 from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import SCAN, ScanInputs, state_dtype
@@ -133,7 +133,7 @@ class Mamba(Mixer):
         if cache.can_step(x, masks):
             return step_scan(inputs, cache.ssm_state)
         y, state = SCAN(inputs._replace(initial_state=cache.read(cache.ssm_state)))
-        cache.write(cache.ssm_state, state, y)
+        write_state(cache.ssm_state, state, y)
         return y
 
 
@@ -141,7 +141,7 @@ def _refuse_options(options: dict[str, Any]) -> None:
     for name in options:
         if name in _FORK_OPTIONS:
             raise NotImplementedError(
-                f"{name} is an option of Vim's bidirectional fork of mamba_ssm, "
-                "which vortex-rs does not provide"
+                f"{name} is an option of Vim's bidirectional fork of mamba_ssm; put the folder "
+                "that holds the fork's mamba_ssm on PYTHONPATH, and use `vortex-rs run`"
             )
         raise TypeError(f"Mamba got an unexpected keyword argument {name!r}")

@@ -16,11 +16,12 @@ from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import (
     depthwise,
+    divisor,
     draw_dt_bias,
     inner_width,
     without_weight_decay,
 )
-from vortex_rs.mamba._nn.states import LayerCache
+from vortex_rs.mamba._nn.states import LayerCache, write_state
 from vortex_rs.torch._ops import check_tensors, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 
@@ -82,9 +83,9 @@ class Mamba2(Mixer):
         self.d_conv = checks.integer("d_conv", d_conv, 1)
         self.d_inner = inner = inner_width(d_model, expand)
         self.d_ssm = dim = inner if d_ssm is None else checks.integer("d_ssm", d_ssm, 1, inner)
-        self.headdim = _divisor("headdim", headdim, dim, "the scan's channels")
+        self.headdim = divisor("headdim", headdim, dim, "the scan's channels")
         self.nheads = heads = dim // self.headdim
-        self.ngroups = _divisor("ngroups", ngroups, heads, "the heads")
+        self.ngroups = divisor("ngroups", ngroups, heads, "the heads")
         if len(A_init_range) != 2 or not 0 < A_init_range[0] <= A_init_range[1]:
             raise ValueError(f"A_init_range is {A_init_range!r}; expected 0 < lowest ≤ highest")
         self.dt_limit = check_dt_limit(dt_limit)
@@ -201,17 +202,11 @@ class Mamba2(Mixer):
             mask=masks.mask,
         )
         if cache is not None:
-            cache.write(cache.ssm_state, state, y)
+            write_state(cache.ssm_state, state, y)
         return y.flatten(2)
-
-
-def _divisor(name: str, value: int, total: int, of: str) -> int:
-    if total % checks.integer(name, value, 1):
-        raise ValueError(f"{name} is {value}, which does not divide {of}, {total}")
-    return int(value)
 
 
 def _unflatten(u: Tensor, seqlen: int) -> Tensor:
     check_tensors({"u": u})
     expect_axes("u", u, "batch·seqlen d_model")
-    return torch.unflatten(u, 0, (-1, _divisor("seqlen", seqlen, u.shape[0], "the rows of u")))
+    return torch.unflatten(u, 0, (-1, divisor("seqlen", seqlen, u.shape[0], "the rows of u")))

@@ -9,7 +9,7 @@ from vortex_rs._core.shapes import expect_axes, expect_shape
 from vortex_rs.mamba._documents import SequenceMasks
 from vortex_rs.mamba._mixer_ops import SILU, step_conv
 from vortex_rs.mamba._nn import gated_norm
-from vortex_rs.mamba._nn.states import LayerCache
+from vortex_rs.mamba._nn.states import LayerCache, states_for, write_state
 from vortex_rs.torch._linear import project
 from vortex_rs.torch._ops import can_bypass_dispatcher, check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._submodules import convolve, is_plain_silu, refresh_pruned
@@ -108,20 +108,7 @@ class Mixer(nn.Module):
     def _get_states_from_cache(
         self, inference_params: Any, batch_size: int, initialize_states: bool = False
     ) -> tuple[Tensor, Tensor]:
-        if self.layer_idx is None:
-            raise ValueError("layer_idx is None, but a layer needs one to use inference_params")
-        if offset := getattr(inference_params, "batch_size_offset", 0):
-            raise NotImplementedError(
-                f"inference_params.batch_size_offset is {offset}, which only attention layers "
-                "have a use for; pass slices of the states in key_value_memory_dict"
-            )
-        states = inference_params.key_value_memory_dict
-        if self.layer_idx not in states:
-            states[self.layer_idx] = self.allocate_inference_cache(batch_size, 0)
-        conv_state, ssm_state = states[self.layer_idx]
-        if conv_state.shape[:1] != (batch_size,):
-            resized = _resized((conv_state, ssm_state), batch_size, inference_params)
-            conv_state, ssm_state = states[self.layer_idx] = resized
+        conv_state, ssm_state = states_for(self, inference_params, batch_size)
         if initialize_states:
             conv_state.zero_()
             ssm_state.zero_()
@@ -161,17 +148,5 @@ class Mixer(nn.Module):
             if history is None:
                 history = x.new_zeros(x.shape[0], *cache.conv_state.shape[1:])
             u, history = convolve(self.conv1d, x, history, *masks, silu=is_fused)
-            cache.write(cache.conv_state, history, u)
+            write_state(cache.conv_state, history, u)
         return u if is_fused else self.act(u)
-
-
-def _resized(states: tuple[Tensor, Tensor], batch: int, inference_params: Any) -> Any:
-    """States for a batch of another size, or the same states if resizing would lose values."""
-    if inference_params.seqlen_offset > 0:
-        # One prompt may have filled every row, and then continue alone.
-        is_one_prompt = batch == 1 and all(bool((each == each[:1]).all()) for each in states)
-        return tuple(each[:1] for each in states) if is_one_prompt else states
-    rows = len(states[0])
-    if batch == 1 and 0 < rows <= getattr(inference_params, "max_batch_size", rows):
-        return states
-    return tuple(each.new_zeros((batch, *each.shape[1:])) for each in states)

@@ -1,4 +1,4 @@
-"""Sizes and initial values of the parameters that `Mamba` and `Mamba2` share."""
+"""Sizes and initial values of the parameters that the layers share."""
 
 import math
 from typing import Any
@@ -12,6 +12,12 @@ from vortex_rs._core import checks
 def inner_width(d_model: int, expand: float) -> int:
     width = int(checks.finite("expand", expand, 0, above=True) * d_model)
     return checks.integer("expand · d_model", width, 1)
+
+
+def divisor(name: str, value: int, total: int, of: str) -> int:
+    if total % checks.integer(name, value, 1):
+        raise ValueError(f"{name} is {value}, which does not divide {of}, {total}")
+    return int(value)
 
 
 def depthwise(channels: int, width: int, bias: bool, **factory_kwargs: Any) -> nn.Conv1d:

@@ -17,10 +17,11 @@ class InferenceParams:
     Attributes:
         seqlen_offset: How many tokens came before this call; the caller advances it. At 0 a layer
             starts afresh, and otherwise it continues from its states.
-        key_value_memory_dict: For each `layer_idx`, its `(conv_state, ssm_state)`.
-        batch_size_offset: Must stay 0.
+        key_value_memory_dict: For each `layer_idx`, the layer's states.
+        batch_size_offset: An attention layer's first row of the states. The others need 0.
         max_batch_size: A first call with one prompt fills existing states of up to this many rows.
-        max_seqlen, lengths_per_sample: Only attention layers would need these.
+        max_seqlen: How many tokens an attention layer has room for.
+        lengths_per_sample: If given, attention takes each row's offset from it, after the prompt.
     """
 
     max_seqlen: int
@@ -51,16 +52,53 @@ class LayerCache(NamedTuple):
         return is_plain and x.shape[1] == 1 and not torch.is_grad_enabled()
 
     def read(self, state: Tensor) -> Tensor | None:
-        if self.is_fresh:
-            return None
-        # `recall` copies, since the backward pass needs values that this call will overwrite.
-        return _uncompiled(state_graphs.recall)(state) if torch.is_grad_enabled() else state
+        return None if self.is_fresh else read_state(state)
 
-    def write(self, state: Tensor, value: Tensor, y: Tensor) -> None:
-        """Stores `value` in `state`. `y` is the other result of the operator that gave `value`."""
-        state.copy_(value.detach())
-        if value.requires_grad:
-            _uncompiled(state_graphs.remember)(state, value, y)
+
+def read_state(state: Tensor) -> Tensor:
+    # `recall` copies, since the backward pass needs values that this call will overwrite.
+    return _uncompiled(state_graphs.recall)(state) if torch.is_grad_enabled() else state
+
+
+def write_state(state: Tensor, value: Tensor, y: Tensor) -> None:
+    """Stores `value` in `state`. `y` is the other result of the operator that gave `value`."""
+    state.copy_(value.detach())
+    if value.requires_grad:
+        _uncompiled(state_graphs.remember)(state, value, y)
+
+
+def states_in(inference_params: Any, layer_idx: int | None) -> Any:
+    """Every layer's states, for a layer that has a key among them."""
+    if layer_idx is None:
+        raise ValueError("layer_idx is None, but a layer needs one to use inference_params")
+    return inference_params.key_value_memory_dict
+
+
+def states_for(layer: Any, inference_params: Any, batch: int) -> Any:
+    """A recurrent layer's states, which are made or resized if need be."""
+    states = states_in(inference_params, layer.layer_idx)
+    if offset := getattr(inference_params, "batch_size_offset", 0):
+        raise NotImplementedError(
+            f"inference_params.batch_size_offset is {offset}, which only attention layers "
+            "have a use for; pass slices of the states in key_value_memory_dict"
+        )
+    if layer.layer_idx not in states:
+        states[layer.layer_idx] = layer.allocate_inference_cache(batch, 0)
+    if states[layer.layer_idx][0].shape[:1] != (batch,):
+        states[layer.layer_idx] = _resized(states[layer.layer_idx], batch, inference_params)
+    return states[layer.layer_idx]
+
+
+def _resized(states: tuple[Tensor, ...], batch: int, inference_params: Any) -> Any:
+    """States for a batch of another size, or the same states if resizing would lose values."""
+    if inference_params.seqlen_offset > 0:
+        # One prompt may have filled every row, and then continue alone.
+        is_one_prompt = batch == 1 and all(bool((each == each[:1]).all()) for each in states)
+        return tuple(each[:1] for each in states) if is_one_prompt else states
+    rows = len(states[0])
+    if batch == 1 and 0 < rows <= getattr(inference_params, "max_batch_size", rows):
+        return states
+    return tuple(each.new_zeros((batch, *each.shape[1:])) for each in states)
 
 
 def _uncompiled(function: Any) -> Any:

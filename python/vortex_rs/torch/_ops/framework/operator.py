@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vortex_rs.torch import _backends
 from vortex_rs.torch._ops.framework import autograd, modes, vmap
@@ -42,3 +43,25 @@ class Operator(OperatorPair[Inputs, Results]):
             outputs = self.op(*self.leading(backend, keep), *x)
         found: Results = self.results.type(*as_tuple(outputs)[: len(self.results.tensors)])
         return found
+
+    def gradients(self, x: Inputs, *grad_results: Tensor | None) -> list[Tensor | None]:
+        """The gradient of each float input, or None if it is absent, without autograd's graph.
+
+        It is for an operator with no checkpoints. Only the first result's gradient is required.
+        """
+        backend = _backends.choose("auto", x[0], self.backends)
+        floats = {field.name: getattr(x, field.name) for field in self.inputs.floats}
+        if backend not in self.plain:
+            found = as_tuple(self.grad_op(backend, *grad_results, *x))
+            return [
+                None if each is None else grad
+                for each, grad in zip(floats.values(), found, strict=True)
+            ]
+        named = dict(zip(self.inputs.type._fields, x, strict=True))
+        given = {name: each for name, each in floats.items() if each is not None}
+        results, back = torch.func.vjp(
+            lambda given: self.plain[backend](type(x)(**named | given)), given
+        )[:2]
+        pairs = zip(results, grad_results, strict=True)
+        (grads,) = back(results._make(torch.zeros_like(y) if g is None else g for y, g in pairs))
+        return [grads.get(name) for name in floats]
