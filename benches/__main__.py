@@ -27,6 +27,7 @@ CPU_SUITES = (
     "delta",
     "qwen",
     "stand_ins",
+    "redirect",
 )
 GPU_SUITES = ("gpu", "gpu_peers")
 

@@ -194,5 +194,5 @@ def test_the_scan_has_the_strides_of_mamba_ssm(backend, constant):
 def test_a_step_takes_the_first_rows_of_a_larger_state():
     state, (x, dt), (B, C) = torch.randn(4, 6, 3), torch.rand(2, 2, 6), torch.randn(2, 2, 3)
     want, given = state.clone(), (x, dt, -torch.rand(6, 3), B, C)
-    y = selective_state_update(want, *given, state_batch_indices=torch.arange(2))
-    assert torch.equal(selective_state_update(state, *given), y) and torch.equal(state, want)
+    y = mamba.selective_state_update(want, *given, state_batch_indices=torch.arange(2))
+    assert torch.equal(mamba.selective_state_update(state, *given), y) and torch.equal(state, want)

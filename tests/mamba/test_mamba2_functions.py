@@ -164,5 +164,5 @@ def test_decoding_continues_the_scan(auto, is_expanded, monkeypatch):
 def test_initial_states_belong_to_the_first_document_whatever_its_index():
     x, B, first = torch.randn(1, 6, 2, 3), torch.randn(1, 6, 1, 4), torch.randn(1, 2, 3, 4)
     given = x, torch.rand(1, 6, 2), -torch.rand(2), B, B, 4
-    y = mamba_chunk_scan_combined(*given, initial_states=first, seq_idx=torch.full((1, 6), 3))
-    assert_near(y, mamba_chunk_scan_combined(*given, initial_states=first))
+    y = mamba.mamba_chunk_scan_combined(*given, initial_states=first, seq_idx=torch.full((1, 6), 3))
+    assert_near(y, mamba.mamba_chunk_scan_combined(*given, initial_states=first))

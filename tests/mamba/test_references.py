@@ -107,19 +107,19 @@ def test_a_second_generation_layer(agree):
     agree(want, lambda: compat.mamba_conv1d_scan_ref(*given, ngroups=2))
 
 
-def test_the_norms(agree):
+def test_the_gated_norm(agree):
     x, residual, weight = draw((3, 8), (3, 8), (8,))
     want = compat.rmsnorm_fn(x, weight, None, residual, 0.1, 4, False)
     agree(want, lambda: compat.gated_rms_norm_ref(x, weight, None, residual, 0.1, 4, False, True))
-    for function, reference in (
-        (compat.rms_norm_fn, compat.rms_norm_ref),
-        (compat.layer_norm_fn, compat.layer_norm_ref),
-    ):
-        options = {"dropout_p": 0.5, "prenorm": True}
-        y, total, mask, _ = function(x, weight, None, residual, **options, return_dropout_mask=True)
-        agree(
-            (y, total), lambda: reference(x, weight, None, residual, **options, dropout_mask=mask)
-        )
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+def test_the_norms_of_a_sum(agree, name):
+    function, reference = (getattr(compat, f"{name}_{kind}") for kind in ("fn", "ref"))
+    x, residual, weight = draw((3, 8), (3, 8), (8,))
+    given, options = (x, weight, None, residual), {"dropout_p": 0.5, "prenorm": True}
+    y, total, mask, _ = function(*given, **options, return_dropout_mask=True)
+    agree((y, total), lambda: reference(*given, **options, dropout_mask=mask))
 
 
 def test_the_norms_of_mamba_ssm_1_keep_their_order_of_arguments():
