@@ -26,10 +26,10 @@ from vortex_rs.mamba._nn.language_model import CausalLMOutput
 from vortex_rs.mamba._nn.mamba2_simple import Mamba2Simple
 from vortex_rs.mamba._nn.mamba3 import heavy_tail_activation
 from vortex_rs.mamba._nn.norm import layer_norm_fn, rms_norm_fn
-from vortex_rs.mamba._nn.norm_v1 import layer_norm_fn as layer_norm_fn_v1
-from vortex_rs.mamba._nn.norm_v1 import layer_norm_ref as layer_norm_ref_v1
-from vortex_rs.mamba._nn.norm_v1 import rms_norm_fn as rms_norm_fn_v1
-from vortex_rs.mamba._nn.norm_v1 import rms_norm_ref as rms_norm_ref_v1
+from vortex_rs.mamba._norm_v1 import layer_norm_fn as layer_norm_fn_v1
+from vortex_rs.mamba._norm_v1 import layer_norm_ref as layer_norm_ref_v1
+from vortex_rs.mamba._norm_v1 import rms_norm_fn as rms_norm_fn_v1
+from vortex_rs.mamba._norm_v1 import rms_norm_ref as rms_norm_ref_v1
 from vortex_rs.mamba._references import (
     causal_conv1d_ref,
     causal_conv1d_update_ref,
