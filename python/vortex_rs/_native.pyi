@@ -23,6 +23,7 @@ __all__ = [
     "__version__",
     "accumulate",
     "accumulate_for_fit",
+    "amd_family",
     "available_cpus",
     "available_isas",
     "conv_backward",
@@ -31,11 +32,15 @@ __all__ = [
     "delta_backward",
     "delta_forward",
     "delta_step",
+    "delta_token",
     "design_matrix",
     "distinct",
     "explain_bus_errors",
     "extent",
     "isa",
+    "mamba2_token",
+    "mamba_token",
+    "multiply",
     "norm_backward",
     "norm_forward",
     "norms",
@@ -48,7 +53,6 @@ __all__ = [
     "ssd_backward",
     "ssd_forward",
     "ssd_step",
-    "token_step",
 ]
 
 _Doubles = NDArray[np.float64]
@@ -224,7 +228,9 @@ def conv_backward(
     threads: Threads,
 ) -> None: ...
 def conv_step(inputs: object, y: _Array, threads: Threads) -> None: ...
-def token_step(inputs: Any, threads: Threads) -> bool: ...
+def mamba_token(token: object, layer: object, threads: Threads) -> bool: ...
+def mamba2_token(token: object, layer: object, threads: Threads) -> bool: ...
+def delta_token(token: object, layer: object, threads: Threads) -> bool: ...
 def extent(values: NDArray[np.int64], rows: NDArray[np.uintp]) -> tuple[int, int]: ...
 def distinct(
     values: NDArray[np.int64], rows: NDArray[np.uintp], extent: tuple[int, int]

@@ -1,6 +1,7 @@
 """One token through a whole layer in one native call, and the cases that must not take it."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from tests.backends import rust_variants
 from tests.checks import assert_near
 from vortex_rs import _native
-from vortex_rs.mamba import Mamba
+from vortex_rs.mamba import Mamba, Mamba2
 from vortex_rs.torch import SSMState, VortexSSM, _fused_decode, use_backend
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -22,8 +23,14 @@ LIMITS = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 4e-3, torch.
 @pytest.fixture(autouse=True)
 def taken(monkeypatch):
     """What the native call answered, each time that it was asked."""
-    answers, real = [], _native.token_step
-    monkeypatch.setattr(_native, "token_step", lambda *a: answers.append(real(*a)) or answers[-1])
+    answers = []
+
+    def record(real, *arguments):
+        answers.append(real(*arguments))
+        return answers[-1]
+
+    for name in ("mamba_token", "mamba2_token", "delta_token"):
+        monkeypatch.setattr(_native, name, functools.partial(record, getattr(_native, name)))
     torch.manual_seed(0)
     with torch.no_grad():
         yield answers
@@ -64,8 +71,18 @@ def test_steps_match_a_whole_pass_in_float64(variant, taken, dtype, batch, width
 
 @rust_variants
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_mamba_updates_its_states_in_place(variant, taken, dtype):
-    layer, x = Mamba(37, 9, bias=True).to(dtype), torch.randn(3, 1, 37).to(dtype)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Mamba(36, 9, bias=True),
+        lambda: Mamba2(36, 19, headdim=9, ngroups=2, bias=True, dt_limit=(0.02, 0.05)),
+        lambda: Mamba2(36, 5, headdim=4, D_has_hdim=True, norm_before_gate=True, conv_bias=False),
+    ],
+)
+def test_mamba_updates_its_states_in_place(variant, taken, dtype, make):
+    layer, x = make().to(dtype), torch.randn(3, 1, 36).to(dtype)
+    for parameter in layer.parameters():
+        parameter.mul_(torch.rand_like(parameter) + 0.5)
     ours = [each.normal_() for each in layer.allocate_inference_cache(3, 0)]
     theirs, version = [each.clone() for each in ours], ours[1]._version
     with usual_path():
@@ -76,18 +93,19 @@ def test_mamba_updates_its_states_in_place(variant, taken, dtype):
     assert ours[1]._version > version
 
 
-def test_an_accelerated_model_decodes_with_it(taken):
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "nemotron", "qwen3_5", "olmo"])
+def test_an_accelerated_model_decodes_with_it(taken, family):
     pytest.importorskip("transformers")
     from tests.transformers.families import build
     from vortex_rs.mamba import accelerate
 
-    stock = build("mamba").eval()
+    stock = build(family).eval()
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ids = torch.tensor([[3, 4, 5], [9, 8, 7]])
     got, want = (
         each.generate(ids, **options) for each in (accelerate(copy.deepcopy(stock)), stock)
     )
-    assert taken == [True] * 3 * stock.config.num_hidden_layers
+    assert taken == [True] * 3 * sum(hasattr(each, "A_log") for each in stock.modules())
     assert_near(torch.stack(got.logits), torch.stack(want.logits))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vortex_rs.mamba._interface import SequenceMasks, step_conv
+from vortex_rs.torch import _fused_decode
 from vortex_rs.torch._ops import real_resets
 from vortex_rs.torch._submodules import convolve
 
@@ -33,6 +34,26 @@ def can_step(x: Tensor, masks: SequenceMasks, cache: Any, layer: int) -> bool:
         return False
     state = cache.get_recurrent_state(layer)
     return state is not None and state.device == x.device
+
+
+# Takes a mixer, one token and the states. Gives the output, or None if it has changed nothing.
+FusedStep = Callable[[Any, Tensor, _fused_decode.States], Tensor | None]
+
+
+def decode(
+    step: FusedStep, mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any
+) -> Tensor | None:
+    """One token through the whole mixer in one native call, or None if that does not apply."""
+    layer = mixer.layer_idx
+    if cache is None or not _fused_decode.is_eligible(x, 3) or not masks.are_absent():
+        return None
+    history, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
+    if history is None or state is None or cache.is_recording_past(layer):
+        return None
+    y = step(mixer, x, _fused_decode.States(history, state))
+    if y is not None:
+        cache.increase_count(layer, state_idx=0)
+    return y
 
 
 def continue_conv(

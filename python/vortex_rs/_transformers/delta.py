@@ -5,19 +5,19 @@ assisted generation, it then calls the recurrent hook on each of the last few.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs._transformers import conv
+from vortex_rs._transformers import conv, norms
 from vortex_rs._transformers.boundaries import document_bounds
-from vortex_rs._transformers.cache import can_step
+from vortex_rs._transformers.cache import can_step, decode
 from vortex_rs._transformers.hooks import Replacement, is_kernelized
 from vortex_rs._transformers.packing import masks_for_mixer
-from vortex_rs.mamba._interface import SequenceMasks, require
-from vortex_rs.torch import delta_rule
+from vortex_rs.mamba._interface import SILU, SequenceMasks, require
+from vortex_rs.torch import _fused_decode, delta_rule
 from vortex_rs.torch._ops import DELTA_STEP, DeltaStepInputs, unmasked
 
 # The keyword under which `call_mixer` passes a `_MixerCall` to the hooks.
@@ -42,10 +42,35 @@ class _MixerCall:
         return self.masks.at(slice(self._step - length, self._step))
 
 
-def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls transformers' `forward`, adding what its hooks need."""
+class Layout(NamedTuple):
+    """The names of a Gated DeltaNet's submodules, as `_fused_decode.delta_net` takes them."""
+
+    projections: tuple[str, ...]
+    norm: str
+
+    def __call__(self, mixer: Any, x: Tensor, states: _fused_decode.States) -> Tensor | None:
+        norm = norms.for_fused_step(mixer._modules.get(self.norm))
+        if norm is None or mixer.activation not in SILU or is_kernelized(mixer, _ALL_HOOKS):
+            return None
+        max_beta = 2.0 if vars(mixer).get("allow_neg_eigval") else 1.0
+        sizes = self.projections, mixer.num_k_heads, max_beta
+        return _fused_decode.delta_net(mixer, *sizes, norm, x, states)
+
+
+QWEN3_5 = Layout(("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"), "norm")
+OLMO = Layout(("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj", "o_proj"), "o_norm")
+
+
+def call_mixer(
+    forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any], *, layout: Layout | None = None
+) -> Any:
+    """Calls transformers' `forward`, adding what its hooks need. With a `layout`, a native call can
+    replace it for one token.
+    """
     x, cache = kwargs["hidden_states"], kwargs.get("cache", kwargs.get("cache_params"))
     masks = conv.add_masks(kwargs, x, kwargs.get("attention_mask"))
+    if layout is not None and (y := decode(layout, mixer, x, masks, cache)) is not None:
+        return y
     # The masks say what it said, and Gated DeltaNet passes its hooks an argument of this name.
     kwargs.pop("cu_seqlens", None)
     if torch.compiler.is_compiling() and is_kernelized(mixer, _RULE_HOOKS):
@@ -166,4 +191,7 @@ GATED_DELTA_NET_HOOKS = _hooks(
     chunk_gated_delta_rule=chunked, fused_recurrent_gated_delta_rule=recurrent
 )
 KDA_HOOKS = _hooks(chunk_kda=chunked, fused_recurrent_kda=recurrent)
+_ALL_HOOKS = {
+    name for key, each in GATED_DELTA_NET_HOOKS.items() for name in (key, *each.inner_hooks)
+}
 _RULE_HOOKS = tuple(name for name in GATED_DELTA_NET_HOOKS | KDA_HOOKS if name not in conv.HOOKS)

@@ -4,7 +4,8 @@ Classes are identified by name, so that transformers imports no family but the m
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from vortex_rs._transformers import conv, delta, dynamic_conv, mamba1, mamba2, ngrams
@@ -88,7 +89,12 @@ _MAMBA1 = MixerKind(forward=mamba1.make_forward())
 _MAMBA1_WITH_NORMS = MixerKind(forward=mamba1.make_forward(has_norms=True))
 _MAMBA1_WITH_HEADS = MixerKind(forward=mamba1.make_forward(has_heads=True))
 _MAMBA2 = MixerKind(wrapper=mamba2.call_mixer, hooks=mamba2.HOOKS)
-_DELTA_NET = MixerKind(wrapper=delta.call_mixer, hooks=delta.GATED_DELTA_NET_HOOKS)
+_SCALED_MAMBA2 = replace(_MAMBA2, wrapper=partial(mamba2.call_mixer, can_fuse=False))
+_INTERLEAVED_DELTA_NET = MixerKind(wrapper=delta.call_mixer, hooks=delta.GATED_DELTA_NET_HOOKS)
+_DELTA_NET = replace(
+    _INTERLEAVED_DELTA_NET, wrapper=partial(delta.call_mixer, layout=delta.QWEN3_5)
+)
+_OLMO_DELTA_NET = replace(_DELTA_NET, wrapper=partial(delta.call_mixer, layout=delta.OLMO))
 _KDA = MixerKind(wrapper=delta.call_mixer, hooks=delta.KDA_HOOKS)
 _CONV = MixerKind(wrapper=conv.call_mixer, hooks=conv.HOOKS)
 _DYNAMIC_CONV = MixerKind(wrapper=conv.call_mixer, hooks=dynamic_conv.HOOKS)
@@ -109,17 +115,22 @@ FAMILIES = (
     Family("Zamba", "zamba", {"MambaMixer": _MAMBA1_WITH_HEADS}),
     Family("Mamba2", "mamba2", {"Mixer": _MAMBA2}, attention=None),
     Family("Bamba", "bamba", {"Mixer": _MAMBA2}),
-    Family("FalconH1", "falcon_h1", {"Mixer": _MAMBA2}),
+    Family("FalconH1", "falcon_h1", {"Mixer": _SCALED_MAMBA2}),
     Family("GraniteMoeHybrid", "granitemoehybrid", {"MambaLayer": _MAMBA2}),
     Family("NemotronH", "nemotron_h", {"Mamba2Mixer": _MAMBA2}),
     Family("Zamba2", "zamba2", {"MambaMixer": _MAMBA2}),
-    Family("Qwen3Next", "qwen3_next", {"GatedDeltaNet": _DELTA_NET}, has_zero_centred_norm=True),
+    Family(
+        "Qwen3Next",
+        "qwen3_next",
+        {"GatedDeltaNet": _INTERLEAVED_DELTA_NET},
+        has_zero_centred_norm=True,
+    ),
     Family("Qwen3_5", "qwen3_5", {"GatedDeltaNet": _DELTA_NET}, **_QWEN),
     Family("Qwen3_5Moe", "qwen3_5_moe", {"GatedDeltaNet": _DELTA_NET}, **_QWEN),
     Family("Qwen4", "qwen4", {"TextGatedDeltaNet": _DELTA_NET}, **_QWEN),
     Family("Qwen4Moe", "qwen4_moe", _QWEN4_MOE, **_QWEN),
     Family("Qwen4Exp", "qwen4_exp", _QWEN4_MOE, **_QWEN),
-    Family("OlmoHybrid", "olmo_hybrid", {"GatedDeltaNet": _DELTA_NET}),
+    Family("OlmoHybrid", "olmo_hybrid", {"GatedDeltaNet": _OLMO_DELTA_NET}),
     Family("LaraMini", "lara_mini", {"GatedDeltaNet": _DELTA_NET}),
     Family("KimiLinear", "kimi_linear", {"DeltaAttention": _KDA}),
     Family("Glm5Next", "glm5_next", {"TextLinearAttention": _KDA}, "TextModel"),

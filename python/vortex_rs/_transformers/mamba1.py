@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan
+from vortex_rs._transformers.cache import can_step, continue_conv, continue_scan, decode
 from vortex_rs._transformers.packing import masks_for_mixer, unpack
 from vortex_rs.mamba._interface import SequenceMasks, project_delta, step_scan
 from vortex_rs.torch import _fused_decode
@@ -42,7 +42,7 @@ def make_forward(*, has_norms: bool = False, has_heads: bool = False) -> Callabl
         cache, layer = kwargs.get("cache_params", cache), mixer.layer_idx
         attention_mask, kwargs = unpack(attention_mask, kwargs)
         masks = masks_for_mixer(kwargs, hidden_states, attention_mask)
-        if can_fuse and (y := _fused_step(mixer, hidden_states, masks, cache)) is not None:
+        if can_fuse and (y := decode(_fused_step, mixer, hidden_states, masks, cache)) is not None:
             return y
         xz = project(mixer.in_proj, unmasked(hidden_states, masks.mask))
         x, z = (xz[..., i::2].contiguous() for i in (0, 1)) if has_heads else xz.chunk(2, -1)
@@ -65,16 +65,8 @@ def make_forward(*, has_norms: bool = False, has_heads: bool = False) -> Callabl
     return with_loaded_weights
 
 
-def _fused_step(mixer: Any, x: Tensor, masks: SequenceMasks, cache: Any) -> Tensor | None:
-    """One token through the whole mixer in one native call, or None if that does not apply."""
-    layer = mixer.layer_idx
-    if not (_fused_decode.is_eligible(x, 3) and can_step(x, masks, cache, layer)):
-        return None
-    states = _fused_decode.States(cache.get_conv_state(layer), cache.get_recurrent_state(layer))
-    y = _fused_decode.step(mixer, mixer.A_log, _fused_decode.MAMBA, x, states)
-    if y is not None:
-        cache.increase_count(layer, state_idx=0)
-    return y
+def _fused_step(mixer: Any, x: Tensor, states: _fused_decode.States) -> Tensor | None:
+    return _fused_decode.mamba(mixer, mixer.A_log, _fused_decode.MAMBA, x, states)
 
 
 def _scan_inputs(mixer: Any, u: Tensor, z: Tensor, has_norms: bool) -> ScanInputs:

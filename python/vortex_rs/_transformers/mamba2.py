@@ -10,22 +10,37 @@ import torch
 from torch import Tensor
 
 from vortex_rs._core.shapes import expect_shape
-from vortex_rs._transformers import conv
-from vortex_rs._transformers.cache import can_step, continue_scan
-from vortex_rs._transformers.hooks import Replacement
+from vortex_rs._transformers import conv, norms
+from vortex_rs._transformers.cache import can_step, continue_scan, decode
+from vortex_rs._transformers.hooks import Replacement, is_kernelized
 from vortex_rs._transformers.packing import masks_for_mixer
-from vortex_rs.mamba._interface import limits_dt, step_ssd
-from vortex_rs.torch import ssd_scan
+from vortex_rs.mamba._interface import SILU, limits_dt, step_ssd
+from vortex_rs.torch import _fused_decode, ssd_scan
 from vortex_rs.torch._submodules import is_plain_silu
 
 
-def call_mixer(forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls transformers' `forward`, adding the masks and `mixer.act` for its hooks."""
-    conv.add_masks(kwargs, kwargs["hidden_states"], kwargs.get("attention_mask"))
+def call_mixer(
+    forward: Callable[..., Any], mixer: Any, kwargs: dict[str, Any], *, can_fuse: bool = True
+) -> Any:
+    """Calls transformers' `forward`, adding the masks and `mixer.act` for its hooks.
+
+    `can_fuse` says that `forward` is the usual one, which a native call can replace for one token.
+    """
+    x, cache = kwargs["hidden_states"], kwargs.get("cache", kwargs.get("cache_params"))
+    masks = conv.add_masks(kwargs, x, kwargs.get("attention_mask"))
+    if can_fuse and (y := decode(_fused_step, mixer, x, masks, cache)) is not None:
+        return y
     if not is_plain_silu(mixer.act):
         # Not the module itself, which a device map would move if it found it among the arguments.
         kwargs[conv.ACTIVATION_KWARG] = mixer.act.__call__
     return forward(mixer, **kwargs)
+
+
+def _fused_step(mixer: Any, x: Tensor, states: _fused_decode.States) -> Tensor | None:
+    norm = norms.for_fused_step(mixer._modules.get("norm"))
+    if norm is None or mixer.activation not in SILU or is_kernelized(mixer, _ALL_HOOKS):
+        return None
+    return _fused_decode.mamba2(mixer, mixer.n_groups, mixer.time_step_limit, norm, x, states)
 
 
 def decline_fused_layer(*args: Any, **kwargs: Any) -> None:
@@ -88,3 +103,4 @@ HOOKS = conv.HOOKS | {
     ),
     "mamba_split_conv1d_scan_combined": Replacement(decline_fused_layer),
 }
+_ALL_HOOKS = {name for key, each in HOOKS.items() for name in (key, *each.inner_hooks)}

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from vortex_rs.mamba._interface import SILU
-from vortex_rs.torch._ops import NORM, NormInputs
+from vortex_rs.torch._fused_decode import Norm
+from vortex_rs.torch._ops import NORM, NormInputs, is_hooked
 
 
 def make_forward(base: Any, is_zero_centred: bool) -> Callable[..., Any]:
@@ -56,20 +57,35 @@ def _kernel_applies(norm: Any, x: Tensor, gate: Tensor | None) -> bool:
     return bool(weight.shape == x.shape[-1:] and x.dtype in (weight.dtype, torch.float32))
 
 
+def for_fused_step(norm: Any) -> Norm | None:
+    """A gated norm's weight and options, or None if the module must be called."""
+    if norm is None or type(norm).forward.__module__ != __name__:
+        return None
+    if is_hooked(norm) or vars(norm).get("activation") not in (None, *SILU):
+        return None
+    weight = norm.weight
+    return Norm(weight, *_options(norm, weight.numel()))
+
+
+def _options(norm: Any, dim: int) -> tuple[int, float, bool]:
+    """The size of a group, epsilon, and whether the gate comes last."""
+    options = vars(norm)
+    size = options.get("group_size") or dim // options.get("n_groups", 1)
+    eps = norm.variance_epsilon if "variance_epsilon" in options else norm.eps
+    # The delta rule's norms name their gate's activation, and apply it last.
+    return size, eps, options.get("norm_before_gate", options.get("activation") is not None)
+
+
 def _normalise(norm: Any, x: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
     dim = x.shape[-1]
-    options = vars(norm)
-    # The delta rule's norms name their gate's activation, and apply it last.
-    activation = options.get("activation")
+    activation = vars(norm).get("activation")
     if gate is not None and activation not in (None, *SILU):
         gate = ACT2FN[activation](gate.float())
         return torch.mul(_normalise(norm, x, weight, None), gate).to(x.dtype)
-    size = options.get("group_size") or dim // options.get("n_groups", 1)
+    size, eps, gates_last = _options(norm, dim)
     shape, given = (dim // size, size), x.shape
     # Each view slows decoding, and one token in one group has the right shape already.
     if is_reshaped := given[1:] != shape:
         x, gate = x.reshape(-1, *shape), None if gate is None else gate.reshape(-1, *shape)
-    gates_last = options.get("norm_before_gate", activation is not None)
-    eps = norm.variance_epsilon if "variance_epsilon" in options else norm.eps
     y = NORM(NormInputs(x, weight.view(shape), gate, eps, gates_last)).y
     return y.view(given) if is_reshaped else y

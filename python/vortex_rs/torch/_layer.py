@@ -172,7 +172,7 @@ class VortexSSM(nn.Module):
         history = x.new_empty((*sizes, self.d_conv - 1))
         options = _fused_decode.LayerOptions(A_is_log=self.stable, scale_input=False, silu=False)
         A = self.log_neg_A if self.stable else self.A_log
-        y = _fused_decode.step(
+        y = _fused_decode.mamba(
             self, A, options, x, _fused_decode.States(state.conv, state.scan, history, scan)
         )
         return None if y is None else (y, SSMState(scan, history))

@@ -27,6 +27,7 @@ from vortex_rs.torch._ops import (
     is_hooked,
     is_plain_gradient,
 )
+from vortex_rs.torch._submodules import weights_of
 
 _ON_AMD = {"avx512": (torch.float32,), "avx2": (torch.float32, torch.bfloat16, torch.float16)}
 # For each instruction set, the dtypes whose products are ours on this processor.
@@ -41,7 +42,7 @@ FEWEST_WEIGHTS = 1 << 16
 def project(module: Any, x: Tensor, backend: str = "auto") -> Any:
     """`module(x)`. A module with an adapter or a hook is always called."""
     if _may_be_ours(x) and type(module) is nn.Linear and not is_hooked(module):
-        y = _ours(x, module.weight, module.bias, backend)
+        y = _ours(x, *weights_of(module), backend)
         if y is not None:
             return y
     return module(x)

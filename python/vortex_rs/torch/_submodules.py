@@ -36,6 +36,14 @@ def _has_only_device_hook(module: Any) -> bool:
     )
 
 
+def weights_of(module: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias. torch's lookup of a parameter is slow enough to show in decoding."""
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias
+
+
 def is_plain_conv(conv1d: Any) -> bool:
     """Whether the convolution's kernels compute what this module does."""
     return is_plain(conv1d, nn.Conv1d) and conv1d.dilation == conv1d.stride == (1,)

@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use super::ops::delta::{delta_backward, delta_forward, delta_step};
     #[pymodule_export]
-    use super::ops::fused_decode::token_step;
+    use super::ops::fused_decode::{delta_token, mamba_token, mamba2_token};
     #[pymodule_export]
     use super::ops::linear::multiply;
     #[pymodule_export]

@@ -116,7 +116,7 @@ class Mamba(Mixer):
         )
         if cache is not None and is_token and self.activation in SILU:
             states = _fused_decode.States(cache.conv_state, cache.ssm_state)
-            y = _fused_decode.step(self, self.A_log, _fused_decode.MAMBA, x, states)
+            y = _fused_decode.mamba(self, self.A_log, _fused_decode.MAMBA, x, states)
             if y is not None:
                 return y
         return super()._mix(x, masks, cache)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from vortex_rs._core import checks
 from vortex_rs._core.shapes import MAX_N, expect_axes
 from vortex_rs.mamba._documents import SequenceMasks, document_bounds, sequence_masks
-from vortex_rs.mamba._mixer_ops import step_ssd
+from vortex_rs.mamba._mixer_ops import SILU, step_ssd
 from vortex_rs.mamba._nn import gated_norm
 from vortex_rs.mamba._nn.mixer import Mixer
 from vortex_rs.mamba._nn.parameters import (
@@ -22,7 +22,8 @@ from vortex_rs.mamba._nn.parameters import (
     without_weight_decay,
 )
 from vortex_rs.mamba._nn.states import LayerCache, write_state
-from vortex_rs.torch._ops import check_tensors, state_dtype
+from vortex_rs.torch import _fused_decode
+from vortex_rs.torch._ops import check_tensors, is_hooked, state_dtype
 from vortex_rs.torch._ssd import check_dt_limit, ssd_scan
 
 
@@ -161,6 +162,22 @@ class Mamba2(Mixer):
 
     def _state_sizes(self) -> dict[str, int]:
         return {"nheads": self.nheads, "headdim": self.headdim, "d_state": self.d_state}
+
+    def _mix(self, hidden_states: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
+        x, norm = hidden_states, self._modules.get("norm")
+        is_token = (
+            cache is not None and _fused_decode.is_eligible(x, 3) and cache.can_step(x, masks)
+        )
+        is_usual = self.rmsnorm and self.d_ssm == self.d_inner and self.activation in SILU
+        if cache is not None and is_token and is_usual and type(norm) is gated_norm.RMSNorm:
+            size = norm.group_size or self.d_inner
+            gated = _fused_decode.Norm(norm.weight, size, norm.eps, bool(norm.norm_before_gate))
+            states = _fused_decode.States(cache.conv_state, cache.ssm_state)
+            if norm.bias is None and not is_hooked(norm):
+                y = _fused_decode.mamba2(self, self.ngroups, self.dt_limit, gated, x, states)
+                if y is not None:
+                    return y
+        return super()._mix(x, masks, cache)
 
     def _inner(self, projected: Tensor, masks: SequenceMasks, cache: LayerCache | None) -> Tensor:
         dim, mlp, n = self.d_ssm, self.d_inner - self.d_ssm, self.ngroups * self.d_state

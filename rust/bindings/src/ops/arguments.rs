@@ -34,6 +34,8 @@ lends! {
     Integers => &'a [i64], |integers| Ok(&integers.0);
     bool => bool, |value| Ok(*value);
     f64 => f64, |value| Ok(*value);
+    usize => usize, |value| Ok(*value);
+    (f64, f64) => (f64, f64), |value| Ok(*value);
 }
 
 impl<'a, T, Owner: Lend<'a, T>> Lend<'a, Option<T>> for Option<Owner> {

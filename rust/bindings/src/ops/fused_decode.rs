@@ -1,7 +1,11 @@
-//! Decodes one token through a whole Mamba-1 layer.
+//! Decodes one token through a whole layer.
+//!
+//! Each function returns false, having changed nothing, if any array is unsuitable. The caller then
+//! takes its general path, which computes the step or reports what is wrong.
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use vortex_core::ops::fused_decode::{self, Layer, State};
+use vortex_core::ops::fused_decode::{DeltaNet, Mamba, Mamba2, Mixer, State, Token};
 use vortex_core::ops::linear::Linear;
 
 use super::arguments::{Lend, by_name};
@@ -9,74 +13,133 @@ use crate::array::Array;
 use crate::runtime::threads::Threads;
 use crate::runtime::{CtrlC, run};
 
+/// A weight, and perhaps a bias.
+type Weights = (Array, Option<Array>);
+
+impl<'a> Lend<'a, Linear<'a>> for Weights {
+    fn lend(&'a self) -> PyResult<Linear<'a>> {
+        Ok(Linear { weight: self.0.view(), bias: self.1.lend()? })
+    }
+}
+
 by_name! {
-    struct Inputs {
+    struct TokenArrays {
         x: Array,
         y: Array,
         history: Array,
         state: Array,
         new_history: Option<Array>,
         new_state: Option<Array>,
-        in_weight: Array,
-        in_bias: Option<Array>,
-        x_weight: Array,
-        x_bias: Option<Array>,
-        dt_weight: Array,
-        dt_bias: Option<Array>,
-        out_weight: Array,
-        out_bias: Option<Array>,
-        conv_weight as "taps": Array,
-        conv_bias: Option<Array>,
+        conv1d: Weights,
+        silu: bool,
+        out_proj: Weights,
+    }
+}
+
+by_name! {
+    struct MambaArrays for Mamba {
+        in_proj: Weights,
+        x_proj: Weights,
+        dt_proj: Weights,
         a as "A": Array,
         d as "D": Array,
         a_is_log as "A_is_log": bool,
         scale_input: bool,
-        silu: bool,
     }
 }
 
-fn linear<'a>(weight: &'a Array, bias: &'a Option<Array>) -> Linear<'a> {
-    Linear { weight: weight.view(), bias: bias.as_ref().map(Array::view) }
+by_name! {
+    struct Mamba2Arrays for Mamba2 {
+        in_proj: Weights,
+        a_log as "A_log": Array,
+        dt_bias: Array,
+        d as "D": Array,
+        dt_limit: (f64, f64),
+        groups: usize,
+        norm_weight: Array,
+        norm_size: usize,
+        eps: f64,
+        norm_before_gate: bool,
+    }
+}
+
+by_name! {
+    struct DeltaNetArrays {
+        in_projs: Vec<Weights>,
+        a_log as "A_log": Array,
+        dt_bias: Array,
+        key_heads: usize,
+        max_beta: f64,
+        norm_weight: Array,
+        eps: f64,
+    }
+}
+
+#[pyfunction]
+pub fn mamba_token(token: &Bound<PyAny>, layer: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
+    let Some(given) = if_suitable::<MambaArrays>(layer)? else { return Ok(false) };
+    step(token, &given.lend()?, threads)
+}
+
+#[pyfunction]
+pub fn mamba2_token(
+    token: &Bound<PyAny>,
+    layer: &Bound<PyAny>,
+    threads: Threads,
+) -> PyResult<bool> {
+    let Some(given) = if_suitable::<Mamba2Arrays>(layer)? else { return Ok(false) };
+    step(token, &given.lend()?, threads)
+}
+
+#[pyfunction]
+pub fn delta_token(token: &Bound<PyAny>, layer: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
+    let Some(given) = if_suitable::<DeltaNetArrays>(layer)? else { return Ok(false) };
+    let in_projs: Vec<Linear> = given.in_projs.iter().map(Lend::lend).collect::<PyResult<_>>()?;
+    let mixer = DeltaNet {
+        in_projs: &in_projs,
+        a_log: given.a_log.view(),
+        dt_bias: given.dt_bias.view(),
+        key_heads: given.key_heads,
+        max_beta: given.max_beta,
+        norm_weight: given.norm_weight.view(),
+        eps: given.eps,
+    };
+    step(token, &mixer, threads)
+}
+
+fn if_suitable<'py, T>(object: &Bound<'py, PyAny>) -> PyResult<Option<T>>
+where
+    T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
+{
+    match object.extract::<T>() {
+        Err(error) if error.is_instance_of::<PyException>(object.py()) => Ok(None),
+        found => found.map(Some),
+    }
 }
 
 fn state<'a>(before: &'a Array, after: &'a Option<Array>) -> PyResult<State<'a>> {
     Ok(State { before: before.view(), after: after.as_ref().unwrap_or(before).output()? })
 }
 
-/// Returns false, having changed nothing, if any array is unsuitable. The caller then takes its
-/// general path, which computes the step or reports what is wrong.
-#[pyfunction]
-pub fn token_step(inputs: &Bound<PyAny>, threads: Threads) -> PyResult<bool> {
-    let py = inputs.py();
-    let given: Inputs = match inputs.extract() {
-        Ok(given) => given,
-        Err(error) if error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
-            return Ok(false);
-        }
-        Err(error) => return Err(error),
+fn step(token: &Bound<PyAny>, mixer: &(impl Mixer + Sync), threads: Threads) -> PyResult<bool> {
+    let (py, Some(given)) = (token.py(), if_suitable::<TokenArrays>(token)?) else {
+        return Ok(false);
     };
     let (x, y) = (given.x.view(), given.y.output()?);
     // x and y may be (batch, 1, d_model).
     let has_length = x.shape()[1] == 1 && y.view().shape()[1] == 1;
-    let layer = Layer {
+    let token = Token {
         x: if has_length { x.at(1, 0) } else { x },
         y: if has_length { y.at(1, 0) } else { y },
         conv_state: state(&given.history, &given.new_history)?,
-        ssm_state: state(&given.state, &given.new_state)?,
-        in_proj: linear(&given.in_weight, &given.in_bias),
-        x_proj: linear(&given.x_weight, &given.x_bias),
-        dt_proj: linear(&given.dt_weight, &given.dt_bias),
-        out_proj: linear(&given.out_weight, &given.out_bias),
-        conv_weight: given.conv_weight.view(),
-        conv_bias: given.conv_bias.lend()?,
-        a: given.a.view(),
-        d: given.d.view(),
-        a_is_log: given.a_is_log,
-        scale_input: given.scale_input,
+        state: state(&given.state, &given.new_state)?,
+        conv_weight: given.conv1d.0.view(),
+        conv_bias: given.conv1d.1.lend()?,
         silu: given.silu,
+        out_proj: given.out_proj.lend()?,
     };
-    if !layer.is_consistent() {
+    if !mixer.suits(&token) {
         return Ok(false);
     }
-    run(py, threads, CtrlC::Waits, |workers| fused_decode::step(workers, &layer)).map(|()| true)
+    run(py, threads, CtrlC::Waits, |workers| mixer.step(workers, &token)).map(|()| true)
 }

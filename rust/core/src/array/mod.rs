@@ -146,6 +146,17 @@ impl<'a> View<'a> {
         self
     }
 
+    /// Splits `axis` into `count` equal parts and their size, like `torch.unflatten`. The last axis
+    /// must have size 1.
+    #[inline]
+    pub fn split(self, axis: usize, count: usize) -> Self {
+        assert!(self.shape[axis].is_multiple_of(count));
+        let (mut view, size) = (self.with_axis(axis), self.shape[axis] / count);
+        (view.shape[axis], view.shape[axis + 1]) = (count, size);
+        view.strides[axis] = self.strides[axis] * size as isize;
+        view
+    }
+
     /// Broadcasts `axis`, which must have size 1, to `size`.
     #[inline]
     pub fn repeated(mut self, axis: usize, size: usize) -> Self {
@@ -244,6 +255,11 @@ impl<'a> Output<'a> {
     #[inline]
     pub fn with_axis(self, axis: usize) -> Self {
         Output(self.0.with_axis(axis))
+    }
+
+    #[inline]
+    pub fn split(self, axis: usize, count: usize) -> Self {
+        Output(self.0.split(axis, count))
     }
 
     #[inline]

@@ -1,4 +1,7 @@
 //! A linear layer for a batch of a few rows, whose time is that of reading the weight from memory.
+//!
+//! A task reads four distant parts of the weight side by side. The processor's prefetcher then has
+//! four long streams to follow. Adjacent rows with software prefetching are half as fast.
 
 use std::ops::Range;
 
@@ -7,10 +10,10 @@ use crate::runtime::error::Result;
 use crate::runtime::pool::Workers;
 use crate::simd::{DType, MAX_LANES, Real, Vector, VectorKernel};
 
-/// Rows of the weight that are read side by side.
-const UNROLL: usize = 4;
-/// The number of weights that one task reads.
-const PER_TASK: usize = 1 << 16;
+/// The parts of the weight that a task reads side by side.
+const STREAMS: usize = 4;
+/// The most weights that one task reads.
+const PER_TASK: usize = 1 << 20;
 /// The cost of reading one weight, where an operation on registers costs 1.
 const COST: usize = 8;
 
@@ -35,8 +38,11 @@ impl Linear<'_> {
     /// Computes `y`, which is `(batch, outputs)`, from `x`, which is `(batch, inputs)`.
     pub(crate) fn apply(&self, workers: &Workers, x: View, y: Output) -> Result<()> {
         let [outputs, inputs, ..] = self.weight.shape();
-        let size = PER_TASK.div_ceil(inputs).next_multiple_of(MAX_LANES);
-        workers.for_each(outputs.div_ceil(size), outputs * inputs * COST, |index, _| {
+        let work = outputs * inputs * COST;
+        let tasks =
+            (outputs * inputs).div_ceil(PER_TASK).next_multiple_of(workers.threads_for(work));
+        let size = outputs.div_ceil(tasks).next_multiple_of(MAX_LANES);
+        workers.for_each(outputs.div_ceil(size), work, |index, _| {
             let task =
                 Task { linear: self, x, y, rows: index * size..outputs.min((index + 1) * size) };
             workers.isa.run_for(x.dtype(), task);
@@ -59,22 +65,21 @@ impl VectorKernel for Task<'_> {
     fn run<V: Vector>(&self) {
         let Task { linear: Linear { weight, bias }, x, y, rows } = self;
         let ([batch, inputs, ..], weight) = (x.shape(), weight.with_axis(0));
-        let (vectors, last) = (inputs.div_ceil(V::LANES), weight.shape()[1] - 1);
+        let (vectors, last) = (inputs.div_ceil(V::LANES), rows.end - 1);
         let mut values = vec![V::zero(); batch * vectors];
         for (i, row) in values.chunks_mut(vectors).enumerate() {
             x.load_row(i, row);
         }
-        // For each sequence and row, products that are still to be summed over the lanes.
-        let mut lanes = vec![[V::zero(); MAX_LANES]; batch];
-        for some in pieces(rows.clone(), V::LANES) {
-            for first in some.clone().step_by(UNROLL) {
-                let mut rows = [last; 2 * UNROLL];
-                (0..2 * UNROLL).for_each(|i| rows[i] = last.min(first + i));
+        // For each sequence, stream and row, products that are still to be summed over the lanes.
+        let mut lanes = vec![[[V::zero(); MAX_LANES]; STREAMS]; batch];
+        let per_stream = rows.len().div_ceil(STREAMS);
+        for some in pieces(0..per_stream, V::LANES) {
+            let starts: [usize; STREAMS] = std::array::from_fn(|i| rows.start + i * per_stream);
+            for row in some.clone() {
                 let weights = WeightRows {
-                    current: weight.rows(&rows, last),
-                    next: weight.rows(&rows[UNROLL..], last),
+                    rows: weight.rows(&starts.map(|start| last.min(start + row)), last),
                     whole: weight.whole_vectors::<V>(),
-                    first: first - some.start,
+                    lane: row - some.start,
                 };
                 for (values, lanes) in values
                     .chunks(V::REGISTER_BLOCK * vectors)
@@ -88,36 +93,38 @@ impl VectorKernel for Task<'_> {
                     }
                 }
             }
-            for (i, lanes) in lanes.iter().enumerate() {
-                let mut sum = V::sum_each(lanes);
-                if let Some(bias) = bias {
-                    sum = sum + bias.transposed().vector(0, &some);
+            for (stream, start) in starts.into_iter().enumerate() {
+                let outputs = start + some.start..rows.end.min(start + some.end);
+                for (i, lanes) in lanes.iter().enumerate().filter(|_| !outputs.is_empty()) {
+                    let mut sum = V::sum_each(&lanes[stream]);
+                    if let Some(bias) = bias {
+                        sum = sum + bias.transposed().vector(0, &outputs);
+                    }
+                    y.store(i, &outputs, &[sum]);
                 }
-                y.store(i, &some, &[sum]);
             }
         }
     }
 }
 
-/// The rows of the weight that are being multiplied, and the rows to prefetch.
+/// One row of each stream.
 struct WeightRows<'a> {
-    current: Rows<'a, UNROLL>,
-    next: Rows<'a, UNROLL>,
+    rows: Rows<'a, STREAMS>,
     whole: usize,
-    /// The index of the first current row among each sequence's `lanes`.
-    first: usize,
+    /// The index of these rows among each stream's `lanes`.
+    lane: usize,
 }
 
 impl WeightRows<'_> {
-    /// Multiplies the current rows by the inputs of `S` sequences.
+    /// Multiplies the rows by the inputs of `S` sequences.
     #[inline(always)]
     fn multiply<V: Vector, const S: usize>(
         &self,
         values: &[V],
-        lanes: &mut [[V; MAX_LANES]],
+        lanes: &mut [[[V; MAX_LANES]; STREAMS]],
         dtype: DType,
     ) {
-        let (mut sums, count) = ([[V::zero(); UNROLL]; S], values.len() / S);
+        let (mut sums, count) = ([[V::zero(); STREAMS]; S], values.len() / S);
         // Each dtype gets a loop of its own.
         match dtype {
             DType::F16 => self.add(0..self.whole, Some(DType::F16), values, &mut sums),
@@ -126,7 +133,9 @@ impl WeightRows<'_> {
         }
         self.add(self.whole..count, None, values, &mut sums);
         for s in 0..S {
-            lanes[s][self.first..][..UNROLL].copy_from_slice(&sums[s]);
+            for i in 0..STREAMS {
+                lanes[s][i][self.lane] = sums[s][i];
+            }
         }
     }
 
@@ -136,19 +145,16 @@ impl WeightRows<'_> {
         vectors: Range<usize>,
         whole: Option<DType>,
         values: &[V],
-        sums: &mut [[V; UNROLL]; S],
+        sums: &mut [[V; STREAMS]; S],
     ) {
         let mut rows = [&values[..0]; S];
         for s in 0..S {
             rows[s] = &values[s * (values.len() / S)..][..vectors.end];
         }
         for j in vectors {
-            if let Some(dtype) = whole {
-                self.next.prefetch(j * V::LANES, dtype);
-            }
-            let found = self.current.read::<V>(j * V::LANES, whole);
+            let found = self.rows.read::<V>(j * V::LANES, whole);
             for s in 0..S {
-                for i in 0..UNROLL {
+                for i in 0..STREAMS {
                     sums[s][i] = found[i].mul_add(rows[s][j], sums[s][i]);
                 }
             }
