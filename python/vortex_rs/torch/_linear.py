@@ -26,6 +26,8 @@ from vortex_rs.torch._ops import (
     is_eager,
     is_hooked,
     is_plain_gradient,
+    recycled,
+    recycled_bytes,
 )
 from vortex_rs.torch._submodules import weights_of
 
@@ -98,7 +100,7 @@ def _suit_kernel(tensors: list[Tensor]) -> bool:
 def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`. It is no view, so that the caller may change it in place."""
     depth, columns = right.shape
-    out = left.new_empty((*left.shape[:-1], columns), dtype=torch.float32)
+    out: Tensor = recycled(left.new_empty((*left.shape[:-1], columns), dtype=torch.float32))
     rows = left.reshape(-1, depth)
     _native.multiply(rows, right, bias, out.view(-1, columns), threads_for(is_torch=True))
     return out if left.dtype == torch.float32 else out.to(left.dtype)
@@ -110,7 +112,8 @@ def _weight_gradient(left: Tensor, right: Tensor) -> Tensor:
     It does that only if nothing else has the storage, and a tensor that was given to a kernel
     shares its storage with a Python object. So the kernel fills an array.
     """
-    out = np.empty((left.shape[0], right.shape[1]), np.float32)
+    rows, columns = left.shape[0], right.shape[1]
+    out = recycled_bytes(4 * rows * columns).view(np.float32).reshape(rows, columns)
     _native.multiply(left, right, None, out, threads_for(is_torch=True))
     return torch.from_numpy(out).to(left.dtype)
 

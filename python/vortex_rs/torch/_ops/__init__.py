@@ -26,6 +26,7 @@ from vortex_rs.torch._ops.framework.modes import (
 )
 from vortex_rs.torch._ops.framework.no_gradient import without_gradient
 from vortex_rs.torch._ops.framework.padding import real_resets, unmasked
+from vortex_rs.torch._ops.framework.recycling import recycled, recycled_bytes
 from vortex_rs.torch._ops.framework.values import is_symbolic, may_be_true, refuse_repeats, require
 from vortex_rs.torch._ops.norm import NORM, NormInputs
 from vortex_rs.torch._ops.scan import SCAN, SCAN_AS_MAMBA, SCAN_STEP, ScanInputs, ScanStepInputs
@@ -70,6 +71,8 @@ __all__ = [
     "is_transformed",
     "may_be_true",
     "real_resets",
+    "recycled",
+    "recycled_bytes",
     "refuse_repeats",
     "require",
     "state_dtype",

@@ -10,6 +10,7 @@ from vortex_rs.torch._ops.framework import autograd, modes, vmap
 from vortex_rs.torch._ops.framework.base import Inputs, Results
 from vortex_rs.torch._ops.framework.library import as_tuple
 from vortex_rs.torch._ops.framework.pair import OperatorPair
+from vortex_rs.torch._ops.framework.recycling import recycled
 
 
 class Operator(OperatorPair[Inputs, Results]):
@@ -31,7 +32,7 @@ class Operator(OperatorPair[Inputs, Results]):
             return self.plain[backend](x)
         tensors = self.inputs.present(x)
         if modes.can_bypass_dispatcher(tensors):
-            results = self.allocate(x)
+            results = self.results.type(*map(recycled, self.allocate(x)))
             self.kernels(backend).forward(x, results, None)
             return results
         if modes.may_have_tangents(tensors):

@@ -27,6 +27,7 @@ from torch import Tensor
 from vortex_rs.torch._ops.framework.base import Base, Inputs, Results
 from vortex_rs.torch._ops.framework.checks import state_dtype
 from vortex_rs.torch._ops.framework.library import define
+from vortex_rs.torch._ops.framework.recycling import recycled
 
 
 class OperatorPair(Base[Inputs, Results]):
@@ -80,6 +81,8 @@ class OperatorPair(Base[Inputs, Results]):
         if is_real:
             self.check(x)
         kernels, results = self.kernels(backend), self.allocate(x)
+        if is_real:
+            results = self.results.type(*map(recycled, results))
         if not self.checkpoint_axes:
             if is_real:
                 kernels.forward(x, results, None)
@@ -99,6 +102,7 @@ class OperatorPair(Base[Inputs, Results]):
         found = {name: torch.empty_like(each) for name, each in floats.items() if each is not None}
         if is_real:
             self.check(x, grad_results)
+            found = {name: recycled(each) for name, each in found.items()}
             if checkpoints is not None:
                 checkpoints = self.unflatten(checkpoints, backend, x)
             tensors = [found.get(field.name) for field in self.inputs.tensors]
