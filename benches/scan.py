@@ -146,7 +146,7 @@ def run() -> Iterator[Result]:
     }
     for name, (x, target) in plain.items():
         yield from against_limits(name, peers.ours, x, target)
-    yield from against_limits("vision", peers.ours_by_time, vision_inputs(), 1.5)
+    yield from against_limits("vision", peers.ours_by_time, vision_inputs(), 1.2)
     for name, (x, _) in plain.items():
         yield against_ggml(name, x)
     yield from against_peers(inputs)

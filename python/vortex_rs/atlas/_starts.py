@@ -7,7 +7,6 @@ A token that is merely common at some position is not enough, since its rows sti
 came before. So this compares whole starts of sequences, in a sample of bounded size.
 """
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -70,15 +69,16 @@ class Starts:
         chosen = np.argsort(ranks)[:_SAMPLE]
         firsts, lengths = firsts[chosen], lengths[chosen]
 
-        ends = lengths.cumsum()
-        steps = np.arange(lengths.sum()) - (ends - lengths).repeat(lengths)
-        rows = real.indices[firsts.repeat(lengths) + steps].view(np.intp)
-        ids = token_ids[rows]
-        is_known = (positions[rows] == steps) & (ids < MAX_VOCABULARY)
-        if used.flags is not None:
-            is_known &= used.flags[rows]
-        ids = np.where(is_known, ids, _UNKNOWN).astype(np.int32)
-        tokens = (ids[start:end] for start, end in itertools.pairwise([0, *ends.tolist()]))
+        # One sequence at a time, the temporaries stay in the cache.
+        steps, tokens = np.arange(lengths.max(initial=0)), []
+        for first, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
+            own = slice(first, first + length)
+            rows = own if real.flags is None else real.indices[own].view(np.intp)
+            ids = token_ids[rows]
+            is_known = (positions[rows] == steps[:length]) & (ids < MAX_VOCABULARY)
+            if used.flags is not None:
+                is_known &= used.flags[rows]
+            tokens.append(np.where(is_known, ids, _UNKNOWN).astype(np.int32))
         return cls(tuple(ranks[chosen].tolist()), tuple(tokens))
 
     @classmethod
@@ -91,8 +91,7 @@ class Starts:
         """The sample of the sequences of both."""
         ranks, tokens = self.ranks + other.ranks, self.tokens + other.tokens
         kept = sorted(range(len(ranks)), key=ranks.__getitem__)[:_SAMPLE]
-        # A view would keep all the tokens of its piece in memory.
-        return type(self)(tuple(ranks[i] for i in kept), tuple(tokens[i].copy() for i in kept))
+        return type(self)(tuple(ranks[i] for i in kept), tuple(tokens[i] for i in kept))
 
     def followed_by(self, later: Self) -> Self:
         """The latest sequences of a stream."""

@@ -45,14 +45,12 @@ impl<V: Vector> Panels<V> {
 
     /// Multiplies `ROWS` rows of `left`, from `row` on, by the block. `out` gets as much of the
     /// product as it has room for, plus its own values if `adds`. Its dtype must be that of `V`.
-    /// `between` is called before each panel.
     #[inline(always)]
     pub fn multiply<const ROWS: usize>(
         &self,
         (left, row): (&Matrix<V>, usize),
         out: Output,
         adds: bool,
-        mut between: impl FnMut(),
     ) {
         let ([rows, columns, ..], dtype) = (out.0.shape, V::Scalar::DTYPE);
         out.0.check(rows, columns);
@@ -65,7 +63,6 @@ impl<V: Vector> Panels<V> {
         }
         let panels = &self.columns.as_chunks::<PANEL>().0[..columns.div_ceil(width)];
         for (panel, right) in panels.iter().enumerate() {
-            between();
             let corner = out.0.data.wrapping_add(panel * size_of::<[V; PANEL]>());
             let row = |i: usize| corner.wrapping_offset(i as isize * out.0.strides[0]);
             for i in 0..ROWS {

@@ -2,10 +2,12 @@
 //!
 //! A task takes one tile of the result. Each value is summed in the order of its terms, [`DEPTH`]
 //! at a time, so its bits depend neither on the tiles nor on the number of threads.
+//!
+//! Operands are not prefetched. Packing reads long runs, which the processor follows by itself.
 
 use std::ops::Range;
 
-use crate::array::{DEPTH, Matrix, Output, PANEL, Panels, Prefetcher, View, pieces};
+use crate::array::{DEPTH, Matrix, Output, PANEL, Panels, View, pieces};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
@@ -100,25 +102,15 @@ impl Task<'_> {
         if let Some(bias) = bias {
             bias.transposed().load_row(0, &mut biases);
         }
-        let calls = |rows: usize| rows.div_ceil(HEIGHT) * columns.div_ceil(PANEL * V::LANES);
-        let (mut next_left, mut next_right) = (Paced::default(), Paced::default());
 
         for terms in pieces(0..depth, DEPTH) {
             self.cancellation.check_before(rows * columns * terms.len())?;
             panels.pack(right.part(0, terms.clone()));
-            let later = terms.end..depth.min(terms.end + DEPTH);
-            next_right.aim(right.part(0, later.clone()), calls(rows));
             for some in pieces(0..rows, PACKED_ROWS) {
                 left.part(1, terms.clone()).load_rows(some.start, &mut packed, 0..some.len());
-                let (first, next) = if some.end < rows { (some.end, &terms) } else { (0, &later) };
-                let block = left.part(0, first..rows.min(first + PACKED_ROWS));
-                next_left.aim(block.part(1, next.clone()), calls(some.len()));
                 for few in pieces(some.clone(), HEIGHT) {
                     let (from, to) = ((&packed, few.start - some.start), out.part(0, few.clone()));
-                    panels.multiply::<HEIGHT>(from, to, terms.start > 0, || {
-                        next_left.fetch();
-                        next_right.fetch();
-                    });
+                    panels.multiply::<HEIGHT>(from, to, terms.start > 0);
                     if bias.is_some() && terms.end == depth {
                         for row in few {
                             out.change_row(
@@ -133,32 +125,5 @@ impl Task<'_> {
             }
         }
         Ok(())
-    }
-}
-
-/// Prefetches a block of an operand evenly over some calls of the microkernel.
-#[derive(Default)]
-struct Paced {
-    prefetcher: Prefetcher,
-    rows: usize,
-    calls: usize,
-    credit: usize,
-}
-
-impl Paced {
-    fn aim(&mut self, block: View, calls: usize) {
-        let block = if block.is_dense_along(1) { block } else { block.transposed() };
-        (self.rows, self.calls, self.credit) = (block.shape()[0], calls, 0);
-        self.prefetcher.clear();
-        self.prefetcher.add(block, 0..self.rows);
-    }
-
-    #[inline(always)]
-    fn fetch(&mut self) {
-        self.credit += self.rows;
-        while self.credit >= self.calls {
-            self.credit -= self.calls;
-            self.prefetcher.fetch();
-        }
     }
 }
