@@ -12,7 +12,7 @@ from benches.harness import HEADER, THREADS
 
 CPU_SUITES = (
     "scan",
-    "layer",
+    "mixers",
     "atlas",
     "effects",
     "echoes",

@@ -38,7 +38,7 @@ def generate(model: Any, ids: torch.Tensor) -> None:
 
 def linear_layers(model: Any, work: Call) -> Layers:
     """Each call of a linear layer in `work`, with an input of that shape."""
-    calls: list[tuple[torch.nn.Module, torch.Size]] = []
+    calls: list[tuple[Any, torch.Size]] = []
     hooks = [
         layer.register_forward_pre_hook(lambda layer, args: calls.append((layer, args[0].shape)))
         for layer in model.modules()
@@ -47,7 +47,8 @@ def linear_layers(model: Any, work: Call) -> Layers:
     work()
     for hook in hooks:
         hook.remove()
-    inputs = {shape: torch.randn(shape, dtype=model.dtype).requires_grad_() for _, shape in calls}
+    dtype = calls[0][0].weight.dtype
+    inputs = {shape: torch.randn(shape, dtype=dtype).requires_grad_() for _, shape in calls}
     return [(layer, inputs[shape]) for layer, shape in calls]
 
 

@@ -1,4 +1,4 @@
-"""mamba_ssm's layers against their products and against mambapy, and the time to import them."""
+"""mamba_ssm's layer against mambapy's, and the time to import the stand-ins."""
 
 import statistics
 import subprocess
@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from benches.harness import Call, Result, race, times
-from benches.layer import LENGTH, WIDTH, products
-from vortex_rs.mamba import Mamba, Mamba2
+from vortex_rs.mamba import Mamba
 
 SMALL = (32, 256, 64)
 IMPORT = """
@@ -20,14 +19,6 @@ vortex_rs.mamba.install()
 import mamba_ssm
 print(time.perf_counter() - start, len({"transformers", "triton"} & sys.modules.keys()))
 """
-
-
-@torch.inference_mode()
-def forward(layer: torch.nn.Module) -> Result:
-    x = torch.randn(1, LENGTH, WIDTH)
-    took = race({"layer": lambda: layer(x), "products": products(layer, 1, LENGTH)}, 9, 0.4)
-    work = f"`{type(layer).__name__}({WIDTH})` forward / its products"
-    return times(work, took["layer"], took["products"], at_most=1.2)
 
 
 def training_step(layer: torch.nn.Module) -> Call:
@@ -64,7 +55,5 @@ def imports() -> Iterator[Result]:
 
 
 def run() -> Iterator[Result]:
-    yield forward(Mamba(WIDTH))
-    yield forward(Mamba2(WIDTH))
     yield training()
     yield from imports()

@@ -50,7 +50,7 @@ mod tile;
 pub use extent::extent;
 pub(crate) use in_place::{InPlace, InPlaceOutput};
 pub(crate) use matmul::{Accumulate, Matrix, ProductShape, Structure};
-pub(crate) use panels::{DEPTH, PANEL, Panels};
+pub(crate) use panels::{DEPTH, Panels};
 pub(crate) use pieces::pieces;
 pub(crate) use prefetch::{Prefetcher, Schedule, Share, TileStream};
 pub(crate) use row::{FLOATS_PER_LINE, OutputRows, Rows, SequentialPrefetch};

@@ -10,7 +10,7 @@ use crate::simd::{Real, Vector, outlined, prefetch};
 /// The most terms of each sum that one pass over the result adds.
 pub const DEPTH: usize = 256;
 /// The vectors in a row of a panel.
-pub const PANEL: usize = 2;
+const PANEL: usize = 2;
 /// The terms that one iteration of the inner loop adds.
 const UNROLLED: usize = 4;
 /// Rows whose stride is a power of two share a set of the cache, which holds this many.

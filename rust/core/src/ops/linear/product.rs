@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::array::{DEPTH, Matrix, Output, PANEL, Panels, View, pieces};
+use crate::array::{DEPTH, Matrix, Output, Panels, View, pieces};
 use crate::runtime::error::Result;
 use crate::runtime::pages::map_pages;
 use crate::runtime::pool::{Cancellation, Workers};
