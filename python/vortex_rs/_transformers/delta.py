@@ -48,7 +48,7 @@ class Layout(NamedTuple):
     projections: tuple[str, ...]
     norm: str
 
-    def __call__(self, mixer: Any, x: Tensor, states: _fused_decode.States) -> Tensor | None:
+    def step(self, mixer: Any, x: Tensor, states: _fused_decode.States) -> Tensor | None:
         norm = norms.for_fused_step(mixer._modules.get(self.norm))
         if norm is None or mixer.activation not in SILU or is_kernelized(mixer, _ALL_HOOKS):
             return None
@@ -69,7 +69,7 @@ def call_mixer(
     """
     x, cache = kwargs["hidden_states"], kwargs.get("cache", kwargs.get("cache_params"))
     masks = conv.add_masks(kwargs, x, kwargs.get("attention_mask"))
-    if layout is not None and (y := decode(layout, mixer, x, masks, cache)) is not None:
+    if layout is not None and (y := decode(layout.step, mixer, x, masks, cache)) is not None:
         return y
     # The masks say what it said, and Gated DeltaNet passes its hooks an argument of this name.
     kwargs.pop("cu_seqlens", None)

@@ -32,7 +32,7 @@ class Operator(OperatorPair[Inputs, Results]):
             return self.plain[backend](x)
         tensors = self.inputs.present(x)
         if modes.can_bypass_dispatcher(tensors):
-            results = self.results.type(*map(recycled, self.allocate(x)))
+            results: Results = self.results.type(*map(recycled, self.allocate(x)))
             self.kernels(backend).forward(x, results, None)
             return results
         if modes.may_have_tangents(tensors):
