@@ -4,6 +4,7 @@ import base64
 import hashlib
 import importlib
 import json
+import shutil
 import sys
 from importlib.machinery import PathFinder
 
@@ -12,6 +13,7 @@ import torch
 
 from tests.stand_ins.processes import run, write
 from vortex_rs import mamba
+from vortex_rs._stand_ins import STUBS
 
 FORK = {
     "mamba_ssm/__init__.py": "from mamba_ssm.modules.both_ways import Mamba",
@@ -97,6 +99,10 @@ def test_a_fork_that_is_installed_as_editable(undone, tmp_path):
     write(tmp_path / "clone", FORK)
     sys.meta_path.append(Editable())
     assert imported(tmp_path).Mamba.is_fork
+
+
+def test_the_stubs_of_another_environment_are_no_fork(undone, tmp_path):
+    assert imported(shutil.copytree(STUBS, tmp_path / "_stand_ins" / "stubs")).Mamba is mamba.Mamba
 
 
 def test_a_folder_that_only_has_the_name_is_no_fork(undone, tmp_path):

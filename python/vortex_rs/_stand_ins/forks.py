@@ -23,7 +23,8 @@ _UPSTREAM = r"github\.com/(state-spaces/mamba|Dao-AILab/causal-conv1d)/releases/
 
 def find(name: str) -> ModuleSpec | None:
     """The fork that Python would import but for us, if there is one."""
-    path = [each for each in sys.path if Path(each).resolve() != STUBS.resolve()]
+    # The path may also have the stubs of another environment's vortex-rs.
+    path = [each for each in sys.path if Path(each).parts[-2:] != STUBS.parts[-2:]]
     spec = PathFinder.find_spec(name, path)
     if spec is None or spec.origin is None:
         # An editable install has a finder of its own, after the one for the path.

@@ -70,10 +70,10 @@ def _redirect(torch: Any) -> None:
     # Unlike `is_available`, this leaves the script free to choose its devices, and to fork.
     if torch.cuda.device_count():
         # A worker from which the script hides the GPU is to see that it has none.
-        del os.environ[REDIRECT]
+        os.environ.pop(REDIRECT, None)
         return
     cuda.redirect()
-    if os.environ[REDIRECT] != "cpu":
+    if os.environ.get(REDIRECT) != "cpu":
         os.environ[REDIRECT] = "cpu"
         print("vortex-rs: there is no CUDA device, so CUDA code runs on the CPU.", file=sys.stderr)
 

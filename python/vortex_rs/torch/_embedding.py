@@ -27,7 +27,8 @@ def embed(module: Any, ids: Tensor) -> Any:
         return module(ids)
     weight = module.weight
     is_usual = module.max_norm is None and not (module.sparse or module.scale_grad_by_freq)
-    if not (is_usual and weight.requires_grad and _linear.takes([weight], weight)):
+    is_trained = weight.requires_grad and _linear.may_be_ours(weight)
+    if not (is_usual and is_trained and _linear.takes([weight], weight)):
         return module(ids)
     if not isinstance(ids, Tensor) or not can_bypass_dispatcher([ids]) or has_saved_tensor_hooks():
         return module(ids)

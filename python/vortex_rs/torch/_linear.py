@@ -43,7 +43,7 @@ FEWEST_WEIGHTS = 1 << 16
 
 def project(module: Any, x: Tensor, backend: str = "auto") -> Any:
     """`module(x)`. A module with an adapter or a hook is always called."""
-    if _may_be_ours(x) and type(module) is nn.Linear and not is_hooked(module):
+    if may_be_ours(x) and type(module) is nn.Linear and not is_hooked(module):
         y = _ours(x, *weights_of(module), backend)
         if y is not None:
             return y
@@ -52,7 +52,7 @@ def project(module: Any, x: Tensor, backend: str = "auto") -> Any:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`."""
-    y = _ours(x, weight, bias, "auto") if _may_be_ours(x) else None
+    y = _ours(x, weight, bias, "auto") if may_be_ours(x) else None
     return functional.linear(x, weight, bias) if y is None else y
 
 
@@ -64,7 +64,8 @@ def takes(tensors: list[Tensor], weight: Tensor, backend: str = "auto") -> bool:
     return is_large and _backends.choose(backend, weight) == "rust"
 
 
-def _may_be_ours(x: object) -> bool:
+def may_be_ours(x: object) -> bool:
+    """A cheap first test, of the processor and the dtype."""
     if torch.compiler.is_compiling() or not isinstance(x, Tensor):
         return False
     return x.is_cpu and x.dtype in DTYPES.get(_native.isa(), ())
