@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tests.checks import assert_near
-from tests.transformers.families import FAMILIES, build
+from tests.transformers.families import FAMILIES, STATE_SPACE, build
 from vortex_rs.mamba import (
     InferenceParams,
     Mamba,
@@ -31,12 +31,19 @@ X = torch.randn(2, 11, 16, generator=torch.Generator().manual_seed(0))
 INDEX = torch.tensor([[0, 0, 0, 0, 1, 2, 2, 2, 2, 2, 2], [-1, 0, 0, -1, -1, 0, 0, 0, 1, 1, -1]])
 
 
+def conv_of(name):
+    return "conv" if name.startswith("lfm") else "conv1d"
+
+
 def make(name):
     """A layer, and its model's config if it is one of transformers' mixers."""
     torch.manual_seed(0)
     if name in FAMILIES:
         model = accelerate(build(name))
-        return next(each for each in model.modules() if hasattr(each, "conv1d")), model.config
+        has_conv = (
+            m for m in model.modules() if isinstance(getattr(m, conv_of(name), 0), nn.Conv1d)
+        )
+        return next(has_conv), model.config
     layer = LAYERS[name]()
     for parameter in layer.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.3)
@@ -75,12 +82,12 @@ def lora(layer, merged, target):
     down, up = (getattr(getattr(layer, target), f"lora_{x}").default.weight for x in "AB")
     diagonal = torch.eye(rank).view(rank, rank, *[1] * (base.weight.ndim - 2))
     change = torch.randn_like(base.weight) / 2
-    if target == "conv1d":
+    if target != "dt_proj":
         down.data, up.data = diagonal * change, torch.ones_like(up)
     else:
         down.data, up.data = change, diagonal
     getattr(merged, target).weight.data += change
-    return lambda: down.grad if target != "conv1d" else (down.grad * diagonal).sum(1, True), 1
+    return lambda: down.grad if target == "dt_proj" else (down.grad * diagonal).sum(1, True), 1
 
 
 def pruning(layer, merged, target):
@@ -104,7 +111,7 @@ def marks_for(name):
     return () if name in (*LAYERS, "mamba", "mamba2") else pytest.mark.slow
 
 
-TARGETS = [(name, "conv1d") for name in (*LAYERS, *FAMILIES)]
+TARGETS = [(name, conv_of(name)) for name in (*LAYERS, *FAMILIES)]
 TARGETS += [(name, "dt_proj") for name in ("VortexSSM", "Mamba", "mamba", "falcon", "jamba")]
 
 
@@ -126,7 +133,8 @@ def test_a_change_gives_the_results_and_gradient_of_the_changed_weight(name, tar
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=marks_for(name)) for name in ("Mamba", "Mamba2", *FAMILIES)]
+    "name",
+    [pytest.param(name, marks=marks_for(name)) for name in ("Mamba", "Mamba2", *STATE_SPACE)],
 )
 def test_the_activation_may_be_hooked_or_replaced(name):
     (hooked, config), (replaced, _), (scaled, _) = make(name), make(name), make(name)

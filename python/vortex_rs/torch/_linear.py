@@ -43,7 +43,8 @@ FEWEST_WEIGHTS = 1 << 16
 
 def project(module: Any, x: Tensor, backend: str = "auto") -> Any:
     """`module(x)`. A module with an adapter or a hook is always called."""
-    if may_be_ours(x) and type(module) is nn.Linear and not is_hooked(module):
+    is_wanted = backend in ("auto", "rust") and may_be_ours(x)
+    if is_wanted and type(module) is nn.Linear and not is_hooked(module):
         y = _ours(x, *weights_of(module), backend)
         if y is not None:
             return y

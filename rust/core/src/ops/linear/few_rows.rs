@@ -1,7 +1,7 @@
 //! A linear layer for a batch of a few rows, whose time is that of reading the weight from memory.
 //!
 //! A task reads four distant parts of the weight side by side. The processor's prefetcher then has
-//! four long streams to follow. Adjacent rows with software prefetching are half as fast.
+//! four long streams to follow. Adjacent rows with software prefetching take 1.7 times as long.
 
 use std::ops::Range;
 
