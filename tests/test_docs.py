@@ -25,6 +25,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.stem in ("README", "corpus", "harvest")], ids=lambda p: p.name
 )
