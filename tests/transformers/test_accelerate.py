@@ -87,6 +87,7 @@ def test_logits_and_gradients(auto, stock, mask):
     assert_all_near(*(logits_and_gradients(model, **given) for model in models))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

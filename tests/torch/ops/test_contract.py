@@ -501,6 +501,7 @@ def test_a_compiled_second_derivative_raises_too(spec, backend):
         torch.compile(twice, backend="aot_eager")(p.weight)
 
 
+@pytest.mark.slow
 @each(is_fast, is_plain, is_differentiable)
 def test_plain_backends_have_second_derivatives(spec, backend):
     def second(p):
