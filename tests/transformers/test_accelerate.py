@@ -157,7 +157,8 @@ def test_lora(stock, accelerate_first):
             targets = r".*layers\.\d\.(linear_attn|self_attn|conv)\.\w*proj\w*(\.linear)?"
             found = [name for name, each in model.named_modules() if type(each) is torch.nn.Linear]
             targets = [name for name in found if re.fullmatch(targets, name)]
-        config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        # At the default alpha, rounding the weights once can move a gradient by half the limit.
+        config = LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
         return get_peft_model(model, config)
 
     original = copy.deepcopy(stock)
