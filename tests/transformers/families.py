@@ -68,10 +68,13 @@ KIMI = LATENT | {"linear_head_dim": 6, "linear_num_heads": 3}
 GLM = KIMI | INDEXED | {"q_lora_rank": 8, "hc_mult": 2, "hc_sinkhorn_iters": 2, "index_kpool": 2}
 GLM |= {"index_topk": 4, "index_head_dim": 8, "index_n_heads": 24}
 SLIDING = {"num_hidden_layers": 3, "sliding_window": 4}
+# With keys this short, a document's first output can be nearly 0. At the default epsilon, the norm
+# after it would magnify one rounding of the weights to half the tests' limit.
+STEADY = {"rms_norm_eps": 1e-2}
 DELTA_RULE = {
-    "qwen3_next": ("qwen3_next", DELTA_NET | QWEN_MOE),
-    "qwen3_5": ("qwen3_5_text", QWEN3_5),
-    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_MOE),
+    "qwen3_next": ("qwen3_next", DELTA_NET | QWEN_MOE | STEADY),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5 | STEADY),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_MOE | STEADY),
     "qwen4": ("qwen4_text", QWEN4 | {"output_gate_type": "sigmoid"}),
     "qwen4_moe": ("qwen4_moe_text", QWEN4 | QWEN_MOE | NGRAMS),
     "qwen4_exp": ("qwen4_exp_text", QWEN4 | QWEN_MOE | NGRAMS),
