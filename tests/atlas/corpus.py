@@ -8,9 +8,23 @@ import vortex_rs as vx
 TAME = vx.AtlasConfig(positional_harmonics=2, rope_base=30.0, sink_positions=0)
 
 
+def zipf(rng, count, exponent=1.3):
+    """Devroye's rejection method. Fixtures need the same draws from every release of NumPy, and
+    those of `rng.zipf` differ between them."""
+    tail = exponent - 1
+    draws, least = [], 2.0 ** (-63 * tail)
+    while len(draws) < count:
+        u, v = rng.random(), rng.random()
+        k = int((u * least + (1 - u)) ** (-1 / tail))
+        ratio = (1 + 1 / k) ** tail
+        if k < 2**63 and v * k * (ratio - 1) / (2**tail - 1) <= ratio / 2**tail:
+            draws.append(k)
+    return np.array(draws, np.int64)
+
+
 def corpus(sequences=12, length=48, dims=19, seed=0, dtype=np.float64):
     rng = np.random.default_rng(seed)
-    ids = rng.zipf(1.3, (sequences, length)) % 200
+    ids = zipf(rng, sequences * length).reshape(sequences, length) % 200
     z = design(ids, TAME)
     x = z @ rng.normal(size=(z.shape[1], dims)) + rng.normal(size=(len(z), dims))
     return x.reshape(sequences, length, dims).astype(dtype), ids
