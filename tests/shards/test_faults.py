@@ -302,7 +302,8 @@ from vortex_rs.cli import main
 before = set(sys.modules)
 for words in ["fit a.npz --out new", "score new a.npz", "apply new a.npz --out out"]:
     main(words.split(), standalone_mode=False)
-sys.exit(" ".join(set(sys.modules) - before) or 0)
+# Older releases of tqdm ask for termios late. It is written in C, so nothing is compiled.
+sys.exit(" ".join(set(sys.modules) - before - {"termios"}) or 0)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
