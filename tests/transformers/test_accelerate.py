@@ -234,9 +234,13 @@ def test_bfloat16_is_about_as_near_to_float32(auto, stock, tmp_path):
 def test_saving_copying_and_accelerating_again(stock, tmp_path):
     model = faster(stock)
     assert accelerate(model) is model
-    model.save_pretrained(tmp_path)
-    loaded = type(stock).from_pretrained(tmp_path)
-    assert torch.equal(loaded(IDS).logits, stock(IDS).logits)
+    # Both are loaded: on torch 2.11, loading alone can change the last bits of the logits.
+    logits = []
+    for name, each in (("ours", model), ("stock", stock)):
+        each.save_pretrained(tmp_path / name)
+        logits.append(type(stock).from_pretrained(tmp_path / name)(IDS).logits)
+    assert torch.equal(*logits)
+    assert_near(logits[0], stock(IDS).logits)
     want = model(IDS[:1], use_cache=False, **packed([5, 8])).logits
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(faster(stock)))):
         assert torch.equal(twin(IDS[:1], use_cache=False, **packed([5, 8])).logits, want)
